@@ -1,0 +1,1 @@
+"""See how a program uses libc and the kernel, and find where it breaks."""

@@ -1,0 +1,3 @@
+from bpfsee.cli import main
+
+main()

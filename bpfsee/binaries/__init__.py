@@ -1,0 +1,1 @@
+"""What files on disk say: ELF, probe sites, unwind rules and symbols."""

@@ -1,0 +1,1 @@
+"""Kernel maps in, results out."""

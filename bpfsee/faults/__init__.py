@@ -1,0 +1,1 @@
+"""Fault plans, runs under the shim, and the hunt."""

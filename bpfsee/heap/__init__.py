@@ -1,0 +1,1 @@
+"""The leak verdict: which unfreed blocks a process can still reach."""

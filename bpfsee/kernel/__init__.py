@@ -1,0 +1,1 @@
+"""The only code that touches BCC and the bpf system call."""

@@ -1,0 +1,1 @@
+"""Results in, one format out. Nothing here needs root or BCC."""

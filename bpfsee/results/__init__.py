@@ -1,0 +1,1 @@
+"""Results as plain typed data, and their JSON form."""

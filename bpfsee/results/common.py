@@ -1,0 +1,66 @@
+"""What every kind of result has."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    offset: int | None = None  # the address as the module's ELF file gives it
+    inlined: bool = False
+
+
+Stack = tuple[Frame, ...]  # innermost first
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Something that was missed or can't be seen."""
+
+    cause: str
+    count: int
+    advice: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """How a launched command ended. Exactly one field is set."""
+
+    code: int | None = None
+    signal: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """One bar of a latency histogram: calls that took at least low_ns and under high_ns."""
+
+    low_ns: int
+    high_ns: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class CallSite:
+    """The part of a row that came from one stack."""
+
+    stack: Stack
+    calls: int | None
+    total_ns: int | None = None
+    cut: bool = False  # the stack's outer frames are missing
+
+
+@dataclass(kw_only=True, slots=True)
+class Result:
+    kind: ClassVar[str]
+
+    target: str = ""  # a quoted command line, "pid 42", "cgroup /a" or "all processes"
+    wall_ns: int = 0
+    exit: Exit | None = None
+    complete: bool = True  # no event was dropped, and no figure is a lower bound
+    gaps: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # hints that take nothing from the figures
+    overhead_ns: int | None = None  # an estimate of the time that tracing added to the target

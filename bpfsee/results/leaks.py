@@ -1,0 +1,98 @@
+"""The result of `bpfsee leaks`."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from bpfsee.results.common import Result, Stack
+
+State = Literal["lost", "indirect", "possible", "reachable", "suppressed", "unknown"]
+
+
+@dataclass(slots=True)
+class Amount:
+    blocks: int = 0
+    bytes: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class Totals:
+    """The states add up to `unfreed`."""
+
+    unfreed: Amount = field(default_factory=Amount)
+    lost: Amount = field(default_factory=Amount)
+    indirect: Amount = field(default_factory=Amount)
+    possible: Amount = field(default_factory=Amount)
+    reachable: Amount = field(default_factory=Amount)
+    suppressed: Amount = field(default_factory=Amount)
+    unknown: Amount = field(default_factory=Amount)
+
+
+@dataclass(kw_only=True, slots=True)
+class LeakSite:
+    """The unfreed blocks of one process that share a stack and a state."""
+
+    pid: int
+    exe: str
+    state: State
+    blocks: int
+    bytes: int
+    stack: Stack
+    cut: bool = False  # the stack's outer frames are missing
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # (block size, how many)
+    # Lost by a distribution's program inside the distribution's files, while the user's own code
+    # ran too: summed up in one line, and no reason to fail a gate.
+    distribution: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class AllocationSite:
+    """Every allocation from one stack of one executable, freed or not."""
+
+    exe: str
+    allocations: int
+    bytes: int
+    stack: Stack
+    cut: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class GrowingSite:
+    """A stack whose live bytes kept rising while a running process was watched."""
+
+    pid: int
+    exe: str
+    bytes: int
+    bytes_per_second: int
+    steadiness: float  # the share of the intervals in which it rose
+    stack: Stack
+
+
+@dataclass(frozen=True, slots=True)
+class HeapSample:
+    at_ns: int
+    bytes: int
+
+
+@dataclass(kw_only=True, slots=True)
+class SuppressionHits:
+    rule: str
+    blocks: int = 0
+    bytes: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class LeaksResult(Result):
+    kind: ClassVar[str] = "leaks"
+
+    allocations: int = 0
+    frees: int = 0
+    allocated_bytes: int = 0
+    peak_bytes: int = 0  # the highest that any one process reached
+    allocators: list[str] = field(default_factory=list)  # the files whose allocator was traced
+    totals: Totals = field(default_factory=Totals)
+    sites: list[LeakSite] = field(default_factory=list)
+    busiest: list[AllocationSite] = field(default_factory=list)
+    growing: list[GrowingSite] = field(default_factory=list)
+    heap_over_time: list[HeapSample] = field(default_factory=list)
+    suppressions: list[SuppressionHits] = field(default_factory=list)
+    pause_ns: int | None = None  # the longest that a running process was paused for a scan
