@@ -1,0 +1,38 @@
+"""Opening files whose names come from a target."""
+
+import ctypes
+import errno
+import os
+import stat
+import struct
+
+_SYS_OPENAT2 = 437
+_RESOLVE_IN_ROOT = 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def open_regular(path: str, root: int | None = None) -> int:
+    """Open a regular file for reading, or raise OSError. Links stay inside the folder `root`.
+
+    Merely opening a FIFO blocks and opening a device acts on it, so the kind is checked first.
+    """
+    handle = os.open(path, os.O_PATH) if root is None else _locate_in_root(path, root)
+    try:
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", path)
+        # Without O_NONBLOCK, the owner could stall us with a lease.
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
+def _locate_in_root(path: str, root: int) -> int:
+    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
+    handle: int = _libc.syscall(
+        _SYS_OPENAT2, root, os.fsencode(path), how, ctypes.c_size_t(len(how))
+    )
+    if handle < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), path)
+    return handle

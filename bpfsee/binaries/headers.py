@@ -1,0 +1,95 @@
+"""The program and section headers of an ELF file, from libelf."""
+
+import ctypes
+import os
+import struct
+from typing import NamedTuple
+
+from bpfsee.binaries.elfutils import POINTER, elf_handle, function
+from bpfsee.errors import BpfseeError
+
+_IDENTITY = b"\x7fELF\x02\x01"  # 64 bits, little-endian
+_EM_X86_64 = 62
+_FILE_HEADER = struct.Struct("<18xH4xQ8xQ12xH2x")
+_PROGRAM_HEADER = struct.Struct("<IIQQ8xQQQ")
+_SECTION_HEADER = struct.Struct("<IIQQQQI20x")
+
+
+class ElfError(BpfseeError):
+    """The file is not a readable x86-64 ELF file."""
+
+
+class ProgramHeader(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    vaddr: int
+    filesz: int
+    memsz: int
+    align: int
+
+
+class SectionHeader(NamedTuple):
+    name: str
+    type: int
+    flags: int
+    vaddr: int
+    offset: int
+    size: int
+    link: int
+
+
+class Headers(NamedTuple):
+    entry: int
+    programs: list[ProgramHeader]
+    sections: list[SectionHeader]  # by index; empty if stripped or cut off
+
+
+def read_headers(fd: int, path: str) -> Headers:
+    try:
+        start = os.pread(fd, _FILE_HEADER.size, 0)
+    except OSError as error:
+        raise ElfError(f"can't read {path}: {error.strerror}.") from None
+    if len(start) < _FILE_HEADER.size or not start.startswith(_IDENTITY):
+        raise ElfError(f"{path} is not a 64-bit ELF file.")
+    machine, entry, sections_offset, section_count = _FILE_HEADER.unpack(start)
+    if machine != _EM_X86_64:
+        raise ElfError(f"{path} is not built for x86-64.")
+    if sections_offset and not section_count:
+        # Extended numbering, which linked files never need, lets a file claim gigabytes of headers.
+        raise ElfError(f"{path} has more than 65,279 sections.")
+    with elf_handle(fd) as handle:
+        programs = _program_headers(handle)
+        if not programs:
+            raise ElfError(f"{path} is damaged or not linked: it has no program headers.")
+        return Headers(entry, programs, _section_headers(handle, section_count))
+
+
+def _program_headers(handle: ctypes.c_void_p) -> list[ProgramHeader]:
+    count = ctypes.c_size_t()
+    if function("elf_getphdrnum", ctypes.c_int)(handle, ctypes.byref(count)):
+        return []
+    get = function("gelf_getphdr", POINTER)
+    raw = ctypes.create_string_buffer(_PROGRAM_HEADER.size)
+    return [
+        ProgramHeader(*_PROGRAM_HEADER.unpack(raw))
+        for index in range(min(count.value, 0xFFFF))
+        if get(handle, index, raw)
+    ]
+
+
+def _section_headers(handle: ctypes.c_void_p, count: int) -> list[SectionHeader]:
+    names = ctypes.c_size_t()
+    if function("elf_getshdrstrndx", ctypes.c_int)(handle, ctypes.byref(names)):
+        return []
+    get_section = function("elf_getscn", POINTER, POINTER, ctypes.c_size_t)
+    get_header = function("gelf_getshdr", POINTER, POINTER, POINTER)
+    get_name = function("elf_strptr", ctypes.c_char_p, POINTER, ctypes.c_size_t, ctypes.c_size_t)
+    raw = ctypes.create_string_buffer(_SECTION_HEADER.size)
+    sections = []
+    for index in range(count):
+        if not get_header(get_section(handle, index), raw):
+            return []
+        name, *fields = _SECTION_HEADER.unpack(raw)
+        sections.append(SectionHeader(os.fsdecode(get_name(handle, names, name) or b""), *fields))
+    return sections

@@ -1,0 +1,108 @@
+"""ELF's symbol and relocation tables, viewed whole with numpy: a call for each entry is slow."""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SYMBOL = np.dtype(
+    [
+        ("name", "<u4"),
+        ("info", "u1"),
+        ("other", "u1"),
+        ("section", "<u2"),
+        ("address", "<u8"),
+        ("size", "<u8"),
+    ]
+)
+RELA = np.dtype([("address", "<u8"), ("kind", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_STT_FUNC = 2
+_STT_GNU_IFUNC = 10
+_MAX_NAME_BYTES = 1 << 16
+
+
+class Symbol(NamedTuple):
+    name: str
+    address: int
+    size: int
+    is_ifunc: bool
+
+
+class RelocationKind(enum.IntEnum):
+    ABSOLUTE = 1  # R_X86_64_64
+    GLOB_DAT = 6
+    JUMP_SLOT = 7
+    RELATIVE = 8
+    IRELATIVE = 37
+
+
+class Relocation(NamedTuple):
+    address: int
+    kind: RelocationKind
+    symbol: str | None
+    addend: int
+
+
+def view(data: bytes, dtype: Any) -> NDArray[Any]:
+    """The whole entries of a table that may be cut off."""
+    return np.frombuffer(data, dtype, len(data) // np.dtype(dtype).itemsize)
+
+
+class Strings:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __getitem__(self, offset: int) -> str:
+        end = self._data.find(0, offset, offset + _MAX_NAME_BYTES)
+        return self._data[offset:end].decode(errors="replace") if end >= 0 else ""
+
+
+class SymbolTable:
+    def __init__(self, entries: bytes, names: Strings) -> None:
+        self.entries = view(entries, SYMBOL)
+        self._names = names
+
+    def name(self, offset: int) -> str:
+        """Without the version that a full symbol table appends."""
+        return self._names[offset].partition("@")[0]
+
+    def function_entries(self) -> NDArray[Any]:
+        kind = self.entries["info"] & 0xF
+        is_function = (kind == _STT_FUNC) | (kind == _STT_GNU_IFUNC)
+        defined: NDArray[Any] = self.entries[is_function & (self.entries["section"] != 0)]
+        return defined
+
+    def functions(self) -> list[Symbol]:
+        return [
+            Symbol(self.name(name), address, size, info & 0xF == _STT_GNU_IFUNC)
+            for name, info, _, _, address, size in self.function_entries().tolist()
+        ]
+
+    def undefined(self) -> frozenset[str]:
+        offsets = self.entries["name"][self.entries["section"] == 0]
+        return frozenset(map(self.name, offsets.tolist())) - {""}
+
+    def resolve(self, rows: NDArray[Any]) -> list[Relocation]:
+        """The relocations of known kinds among RELA rows that refer to this table."""
+        kinds = {kind.value: kind for kind in RelocationKind}
+        names = self.entries["name"].tolist()
+        return [
+            Relocation(address, kinds[kind], self.name(names[index]) if index else None, addend)
+            for address, kind, index, addend in rows.tolist()
+            if kind in kinds and index < max(len(names), 1)
+        ]
+
+
+def relr_addresses(data: bytes) -> list[int]:
+    """Unpack RELR: an even word is an address, an odd one a bitmap of the 63 slots that follow."""
+    addresses = []
+    following = 0
+    for word in view(data, "<u8").tolist():
+        if word & 1:
+            addresses += [following + 8 * bit for bit in range(63) if word >> (bit + 1) & 1]
+            following += 8 * 63
+        else:
+            addresses.append(word)
+            following = word + 8
+    return addresses
