@@ -1,13 +1,39 @@
 """The `bpfsee` command: finds the subcommand, and turns errors into a message and a status."""
 
 import importlib
+import os
+import signal
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 import click
 
 from bpfsee.errors import BpfseeError
+from bpfsee.targets import caller
 
-SUBCOMMANDS = ("calls", "syscalls", "leaks", "fault", "hunt", "report", "diff", "doctor")
+# The summaries stand here so that `bpfsee --help` imports no subcommand.
+SUBCOMMANDS = {
+    "calls": "Count and time library calls.",
+    "syscalls": "Count and time system calls, with their errors, files and sockets.",
+    "leaks": "Find heap blocks that were never freed, and who allocated them.",
+    "fault": "Run a command under short I/O and failing calls.",
+    "hunt": "Search for the single fault that breaks a command.",
+    "report": "Show a saved JSON result in another format.",
+    "diff": "Compare two saved results.",
+    "doctor": "Check what works on this machine, and how to mend the rest.",
+}
+
+EXAMPLES = """\b
+Examples:
+  bpfsee calls -- sqlite3 :memory: 'select 1'
+  bpfsee syscalls -p 4242 -d 10
+  bpfsee leaks -o leaks.html -- ./app
+  bpfsee hunt -- ./app input.txt
+
+`bpfsee COMMAND --help` has the options of each.
+"""
 
 
 class OnDemandGroup(click.Group):
@@ -20,16 +46,74 @@ class OnDemandGroup(click.Group):
         command: click.Command = importlib.import_module(f"bpfsee.commands.{cmd_name}").command
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(SUBCOMMANDS.items()))
 
-@click.group(cls=OnDemandGroup, context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(
+    cls=OnDemandGroup, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="bpfsee")
 def bpfsee() -> None:
     """See how a program uses libc and the kernel, and find where it breaks."""
 
 
-def main() -> None:
+def main() -> NoReturn:
     try:
-        bpfsee(prog_name="bpfsee")
+        caller.capture()
+        # numpy's idle BLAS threads would slow the start, and take signals meant for the relay.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        status = _run(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+    except (KeyboardInterrupt, click.Abort):
+        _die_of(signal.SIGINT)
+    except BrokenPipeError:
+        _die_of(signal.SIGPIPE)
     except BpfseeError as error:
-        click.echo(f"bpfsee: {error}", err=True)
-        sys.exit(error.status)
+        _fail(str(error), error.status)
+    except OSError as error:
+        place = f"{error.filename!r}: " if error.filename else ""
+        _fail(f"{place}{error.strerror or error}.")
+    except MemoryError:
+        _fail("out of memory.")
+    except Exception as error:
+        if os.environ.get("BPFSEE_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        _fail(f"internal error: {error!r}. BPFSEE_DEBUG=1 shows where.")
+    sys.exit(status)
+
+
+def _run(arguments: Sequence[str]) -> int | str | None:
+    # Not click's own main(): it ends with status 1 on Ctrl-C and on a closed pipe, and 1 means
+    # that something was found.
+    try:
+        with bpfsee.make_context("bpfsee", list(arguments)) as context:
+            bpfsee.invoke(context)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def _fail(message: str, status: int = BpfseeError.status) -> NoReturn:
+    with suppress(OSError):
+        click.echo(f"bpfsee: {message}", err=True)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, complain, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
+def _die_of(number: int) -> NoReturn:
+    from bpfsee.results.common import Exit
+    from bpfsee.targets.launch import pass_on
+
+    pass_on(Exit(signal=number))
