@@ -1,0 +1,113 @@
+"""Fixtures for building workloads and running the command line."""
+
+import functools
+import glob
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+WORKLOADS = Path(__file__).parent / "workloads"
+BPFSEE = [sys.executable, "-m", "bpfsee"]
+NO_SKIPS = "BPFSEE_TEST_NO_SKIPS"
+
+
+def pytest_configure():
+    # Under `sudo scripts/test`, programs would run as a user who can't enter pytest's folders.
+    for name in ("SUDO_UID", "SUDO_GID", "SUDO_USER"):
+        os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernel"):
+        if os.geteuid() != 0:
+            pytest.skip("loading BPF programs needs root")
+        if not glob.glob("/usr/lib*/python3*/*-packages/bcc"):
+            pytest.skip("the distribution's BCC is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get(NO_SKIPS):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}, and {NO_SKIPS} is set"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public_dir():
+    """A folder that every user can read, unlike pytest's own."""
+    with tempfile.TemporaryDirectory(prefix="bpfsee-tests-") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+def compile_command(source, output, flags, compiler):
+    if source.suffix == ".go":
+        return [compiler or "go", "build", "-o", output, *flags, source]
+    if source.suffix == ".rs":
+        return [compiler or "rustc", "-g", "-o", output, source, *flags]
+    default = {".c": "gcc", ".cpp": "g++"}[source.suffix]
+    return [compiler or default, "-g", "-O1", "-pthread", "-o", output, source, *flags]
+
+
+@pytest.fixture(scope="session")
+def build(public_dir):
+    """build("threads.c", "-O2") compiles tests/workloads/threads.c once, and gives the Path.
+
+    The suffix may be left out. C and C++ get `-g -O1 -pthread` ahead of the flags.
+    """
+
+    @functools.cache
+    def build(name, *flags, compiler=None, output=None):
+        names = [name + suffix for suffix in ("", ".c", ".cpp", ".rs", ".go")]
+        sources = [WORKLOADS / each for each in names if (WORKLOADS / each).is_file()]
+        assert sources, f"no workload {name} in {WORKLOADS}"
+        folder = Path(tempfile.mkdtemp(dir=public_dir))
+        folder.chmod(0o755)
+        program = folder / (output or sources[0].stem)
+        command = compile_command(sources[0], program, flags, compiler)
+        if not shutil.which(command[0]):
+            pytest.skip(f"{command[0]} is not installed")
+        built = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert built.returncode == 0, built.stderr
+        return program
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def bpfsee():
+    """bpfsee("calls", "--", "true") runs the command line. Keywords go to subprocess.run."""
+
+    def run(*args, **options):
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        if "input" not in options:
+            defaults["stdin"] = subprocess.DEVNULL
+        if options.pop("capture_output", False):
+            options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        words = [arg if isinstance(arg, bytes) else str(arg) for arg in args]
+        return subprocess.run([*BPFSEE, *words], **{"timeout": 120, **defaults, **options})
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def result_of(bpfsee):
+    """result_of("calls", "--", "true") gives the parsed JSON result and the CompletedProcess."""
+
+    def run(subcommand, *args, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            report = Path(folder, "result.json")
+            process = bpfsee(subcommand, "-o", report, *args, **options)
+            written = report.exists() and report.read_text()
+        assert written, f"no result, status {process.returncode}: {process.stderr}"
+        return json.loads(written), process
+
+    return run
