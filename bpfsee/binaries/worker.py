@@ -1,0 +1,111 @@
+"""A forked child that does the parsing, so that a hostile file can crash or hang only that."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import resource
+import signal
+import socket
+import struct
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+MAX_SECONDS = 60  # for one answer
+MAX_EXTRA_MEMORY = 16 << 30
+_LENGTH = struct.Struct("<Q")
+
+
+class WorkerError(Exception):
+    """The child crashed, or ran out of time or memory."""
+
+
+class Worker:
+    """Runs `answer` in the child, which has only the descriptors in `keep`."""
+
+    def __init__(self, answer: Callable[[bytes], bytes], keep: Iterable[int]) -> None:
+        try:
+            self._channel, childs_end = socket.socketpair()
+            pid = os.fork()
+        except OSError as error:
+            raise WorkerError(error.strerror) from None
+        if not pid:
+            try:
+                _detach({childs_end.fileno(), *keep})
+                _serve(childs_end, answer)
+            finally:
+                os._exit(0)
+        childs_end.close()
+        self.close = weakref.finalize(self, _stop, self._channel, pid, os.getpid())
+
+    def ask(self, question: bytes = b"") -> bytes:
+        try:
+            _send(self._channel, question)
+            return _receive(self._channel)
+        except (OSError, EOFError):
+            self.close()
+            raise WorkerError("its parser crashed or timed out") from None
+
+
+def run_isolated(compute: Callable[[], bytes], keep: Iterable[int]) -> bytes:
+    worker = Worker(lambda _: compute(), keep)
+    try:
+        return worker.ask()
+    finally:
+        worker.close()
+
+
+def _detach(keep: set[int]) -> None:
+    """Let go of the parent's descriptors above all: a held one could keep probes attached."""
+    gc.disable()  # the parent's finalisers must not run here
+    faulthandler.disable()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)  # the parent still wants its report
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    used = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    for fd in set(map(int, os.listdir("/proc/self/fd"))) - keep:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (used + MAX_EXTRA_MEMORY,) * 2)
+
+
+def _serve(channel: socket.socket, answer: Callable[[bytes], bytes]) -> None:
+    while True:
+        question = _receive(channel)
+        signal.alarm(MAX_SECONDS)
+        reply = answer(question)
+        signal.alarm(0)
+        _send(channel, reply)
+
+
+def _stop(channel: socket.socket, pid: int, parent: int) -> None:
+    channel.close()
+    if os.getpid() == parent:
+        with contextlib.suppress(ChildProcessError):  # a wait for any child took it
+            if os.waitpid(pid, os.WNOHANG) == (0, 0):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
+def _send(channel: socket.socket, message: bytes) -> None:
+    channel.sendall(_LENGTH.pack(len(message)) + message, socket.MSG_NOSIGNAL)
+
+
+def _receive(channel: socket.socket) -> bytes:
+    (length,) = _LENGTH.unpack(_receive_exactly(channel, _LENGTH.size))
+    return _receive_exactly(channel, length)
+
+
+def _receive_exactly(channel: socket.socket, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        part = channel.recv(length - len(data), socket.MSG_WAITALL)
+        if not part:
+            raise EOFError
+        data += part
+    return data
