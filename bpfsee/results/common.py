@@ -12,6 +12,9 @@ class Frame:
     module: str | None = None
     offset: int | None = None  # the address as the module's ELF file gives it
     inlined: bool = False
+    # What suppressions match on. They are not saved.
+    symbol: str | None = field(default=None, compare=False, repr=False)  # as the linker names it
+    module_path: str | None = field(default=None, compare=False, repr=False)
 
 
 Stack = tuple[Frame, ...]  # innermost first
