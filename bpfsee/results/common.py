@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import msgspec
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+
+# Used like a frozen dataclass, but built and hashed in C: a large result holds millions.
+class Frame(msgspec.Struct, frozen=True, gc=False):
     function: str | None = None
     file: str | None = None
     line: int | None = None
@@ -13,8 +15,8 @@ class Frame:
     offset: int | None = None  # the address as the module's ELF file gives it
     inlined: bool = False
     # What suppressions match on. They are not saved.
-    symbol: str | None = field(default=None, compare=False, repr=False)  # as the linker names it
-    module_path: str | None = field(default=None, compare=False, repr=False)
+    symbol: str | None = None  # as the linker names it
+    module_path: str | None = None
 
 
 Stack = tuple[Frame, ...]  # innermost first
@@ -29,8 +31,7 @@ class Gap:
     advice: str
 
 
-@dataclass(frozen=True, slots=True)
-class Exit:
+class Exit(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a launched command ended. Exactly one field is set."""
 
     code: int | None = None

@@ -1,0 +1,135 @@
+"""The options that say where a report goes and what it looks like."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from bpfsee.results.kinds import KINDS
+
+if TYPE_CHECKING:
+    from bpfsee.reporters.document import View
+    from bpfsee.reporters.sink import Sink
+
+Command = Callable[..., Any]
+
+SHOWN_STATES = ("all", "possible", "reachable", "suppressed")
+# A page scrolls and sorts, so it holds more than a terminal.
+PAGE_ROWS, PAGE_STACKS = 2000, 200
+
+
+class OutputOptions(NamedTuple):
+    kind: str
+    path: str | None = None
+    format: str | None = None
+    top: int | None = None
+    sort: str | None = None
+    show: tuple[str, ...] = ()
+    listen: tuple[str, int] | None = None
+    interval: float | None = None  # the command's own `-i`, which must be named "interval"
+
+    def open(self, launched: bool) -> "Sink":
+        """Call before tracing: it refuses an unwritable file, an unfitting format, a busy port."""
+        from bpfsee.reporters.sink import Sink
+
+        return Sink(self, launched)
+
+    def view(self, format: str) -> "View":
+        from bpfsee.reporters.document import View
+
+        if self.top is not None:
+            return View(top=self.top, stacks=self.top, sort=self.sort, show=self.show)
+        if format == "html":
+            return View(top=PAGE_ROWS, stacks=PAGE_STACKS, sort=self.sort, show=self.show)
+        return View(sort=self.sort, show=self.show)
+
+
+def _address(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, _, port = text.strip().rpartition(":")
+    if not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+        raise click.BadParameter(f"{text!r} is not PORT or HOST:PORT, such as 9435 or [::1]:9435.")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _choice(values: list[str]) -> "click.Choice[str]":
+    return click.Choice(list(dict.fromkeys(values)), case_sensitive=False)
+
+
+def output_options(kind: str | None) -> Callable[[Command], Command]:
+    """Adds the options, and hands the command `output: OutputOptions` in their place.
+
+    With None, the kind is known only later, so the options of every kind are offered.
+    """
+    kinds = [KINDS[kind]] if kind else list(KINDS.values())
+    sort_keys = [key for each in kinds for key in each.sort_keys]
+    formats = [format for each in kinds for format in each.formats]
+    options = [
+        click.option(
+            "-o",
+            "--output",
+            "output_path",
+            type=click.Path(readable=False),
+            metavar="FILE",
+            help="Write the report to FILE. Its extension chooses the format.",
+        ),
+        click.option(
+            "--format",
+            "output_format",
+            type=_choice(formats),
+            metavar="FORMAT",
+            help=f"One of {', '.join(dict.fromkeys(formats))}.",
+        ),
+        click.option(
+            "--top",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Show the top N rows and stacks; 0 for all. JSON and CSV always hold all.",
+        ),
+    ]
+    if sort_keys:
+        options.append(click.option("--sort", type=_choice(sort_keys), help="Rank rows by this."))
+    if kind in ("leaks", None):
+        options.append(
+            click.option(
+                "--show",
+                type=_choice(list(SHOWN_STATES)),
+                multiple=True,
+                help="List these unfreed blocks too, beside the lost ones.",
+            )
+        )
+    if kind and "prometheus" in formats:
+        options.append(
+            click.option(
+                "--listen",
+                callback=_address,
+                metavar="[HOST:]PORT",
+                help="Serve live Prometheus metrics, on loopback unless HOST is given.",
+            )
+        )
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_output(*args: Any, **values: Any) -> Any:
+            output = OutputOptions(
+                kind or "",
+                values.pop("output_path"),
+                values.pop("output_format"),
+                values.pop("top"),
+                values.pop("sort", None),
+                values.pop("show", ()),
+                values.pop("listen", None),
+                click.get_current_context().params.get("interval"),
+            )
+            return command(*args, output=output, **values)
+
+        decorated: Command = with_output
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate

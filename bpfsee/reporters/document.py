@@ -1,0 +1,116 @@
+"""The blocks of a report for people. A layout yields them; the terminal and the page draw them.
+
+Layouts pass a target's text as it is: making it safe is the job of whatever draws it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from bpfsee.results.common import Bucket, Result, Stack
+from bpfsee.results.leaks import HeapSample
+
+Tone = Literal["plain", "good", "bad", "warn", "dim"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """The user's choice of what to show."""
+
+    top: int = 20  # rows in a table; 0 for all
+    stacks: int = 10  # stacks or histograms in a section; 0 for all
+    sort: str | None = None
+    show: tuple[str, ...] = ()  # states of leak sites, beyond the default
+    previous: Result | None = None  # on a live screen, the update before: the base of rates
+
+    def first_rows(self, rows: Sequence[T]) -> Sequence[T]:
+        return rows[: self.top or None]
+
+    def first_stacks(self, stacks: Sequence[T]) -> Sequence[T]:
+        return stacks[: self.stacks or None]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The report's first line."""
+
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Paragraph:
+    text: str
+    tone: Tone = "plain"
+    label: str = ""  # a word in front, which alone takes the tone
+
+
+@dataclass(frozen=True, slots=True)
+class Verbatim:
+    """A line that is never wrapped or cut, such as a command to paste."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    title: str
+    numeric: bool = True
+    # On a narrow terminal, columns above 0 are dropped, the highest first, and text is cut.
+    expendable: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    text: str = ""
+    value: float | None = None  # what a page sorts by
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Columns that are empty in every row aren't drawn."""
+
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+
+    def filled_columns(self) -> list[int]:
+        return [i for i in range(len(self.columns)) if any(row[i].text for row in self.rows)]
+
+
+@dataclass(frozen=True, slots=True)
+class Hidden:
+    """Says how many rows or stacks `--top` left out. Nothing is drawn for none."""
+
+    count: int
+    noun: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    title: str
+    stack: Stack
+    cut: bool = False
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    title: str
+    buckets: Sequence[Bucket]
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    title: str
+    samples: Sequence[HeapSample]
+
+
+Block = Verdict | Heading | Paragraph | Verbatim | Table | Hidden | Trace | Histogram | Timeline

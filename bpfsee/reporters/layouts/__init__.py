@@ -1,0 +1,52 @@
+"""What a report for people says, for each kind of result.
+
+The module named after a kind has `layout(result, view)`, which yields blocks, a Verdict first.
+Gaps, notes and the overhead are added here, for every kind.
+"""
+
+import importlib
+import signal
+from collections.abc import Iterator
+
+from bpfsee.reporters.document import Block, Heading, Paragraph, View
+from bpfsee.reporters.text import duration, percent
+from bpfsee.results.common import Gap, Result
+
+
+def blocks(result: Result, view: View) -> Iterator[Block]:
+    module = importlib.import_module(f"{__name__}.{result.kind}")
+    verdict, *body = module.layout(result, view)
+    yield verdict
+    yield Paragraph(run_summary(result), "dim")
+    if not result.complete:
+        yield Paragraph("some events were missed, so figures may be too low.", "warn", "incomplete")
+    yield from body
+    if result.gaps:
+        yield Heading("Not seen")
+        yield from (Paragraph(gap_text(gap), "warn", "gap") for gap in result.gaps)
+    if result.notes:
+        yield Heading("Notes")
+        yield from (Paragraph(note) for note in result.notes)
+
+
+def run_summary(result: Result) -> str:
+    target = result.target if len(result.target) <= 200 else result.target[:199] + "…"
+    parts = [target, duration(result.wall_ns)]
+    if result.exit is not None:
+        parts.append(_ending(result.exit.code, result.exit.signal))
+    if result.overhead_ns is not None:
+        share = percent(result.overhead_ns, result.wall_ns)
+        parts.append(f"overhead ~{duration(result.overhead_ns)}" + (f" ({share})" if share else ""))
+    return " · ".join(filter(None, parts))
+
+
+def _ending(code: int | None, number: int | None) -> str:
+    if number is None:
+        return f"exit {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"killed by {names.get(number, f'signal {number}')}"
+
+
+def gap_text(gap: Gap) -> str:
+    count = f" ({gap.count:,})" if gap.count else ""
+    return f"{gap.cause.rstrip('.')}{count}. {gap.advice}".rstrip()

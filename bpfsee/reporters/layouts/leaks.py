@@ -1,0 +1,263 @@
+"""The report of `bpfsee leaks`."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from bpfsee.reporters import document as doc
+from bpfsee.reporters.document import Cell, Column
+from bpfsee.reporters.layouts import parts
+from bpfsee.reporters.text import counted, duration, frame_text, size
+from bpfsee.results.common import Stack
+from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
+
+LEAKED = ("lost", "indirect")
+STATES: dict[str, tuple[str, doc.Tone]] = {
+    "lost": ("Lost: nothing points to these blocks", "bad"),
+    "indirect": ("Indirectly lost: only lost blocks point to these", "bad"),
+    "possible": ("Possibly lost: pointers lead only into the middle of these blocks", "warn"),
+    "unknown": ("Unfreed, and not scanned for pointers", "warn"),
+    "reachable": ("Reachable: the program still points to these blocks", "plain"),
+    "suppressed": ("Suppressed", "dim"),
+}
+_BUSIEST_SHOWN = 5
+_WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::", "__gnu_cxx::")
+
+
+@dataclass(slots=True)
+class _Group:
+    """The sites of one executable that share a stack and a state."""
+
+    site: LeakSite
+    blocks: int = 0
+    bytes: int = 0
+    pids: set[int] = field(default_factory=set)
+
+
+def layout(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    foreign = [site for site in result.sites if site.distribution and site.state in LEAKED]
+    yield _verdict(result, _sum(foreign))
+    if view.previous:
+        yield from _summary(result, view)
+        yield from _live(result, view)
+        return
+    yield from _sites(result, view)
+    yield from _growing(result, view)
+    yield from _summary(result, view)
+    if foreign and "all" not in view.show:
+        programs = sorted({posixpath.basename(site.exe) for site in foreign})
+        yield doc.Paragraph(
+            f"{_amount(_sum(foreign))} lost inside the distribution's own programs "
+            f"({', '.join(programs)}) are left out of the verdict. `--show all` lists them.",
+            "dim",
+        )
+    if len(result.heap_over_time) > 2:
+        yield doc.Timeline("Live heap", result.heap_over_time)
+    yield from _busiest(result, view)
+    yield from _suppressions(result)
+
+
+def _sum(sites: Iterable[LeakSite | _Group]) -> Amount:
+    amount = Amount()
+    for site in sites:
+        amount.blocks += site.blocks
+        amount.bytes += site.bytes
+    return amount
+
+
+def _amount(amount: Amount | _Group) -> str:
+    return f"{counted(amount.bytes, 'byte')} in {counted(amount.blocks, 'block')}"
+
+
+def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
+    totals = result.totals
+    leaked = Amount(
+        totals.lost.blocks + totals.indirect.blocks - foreign.blocks,
+        totals.lost.bytes + totals.indirect.bytes - foreign.bytes,
+    )
+    if leaked.blocks:
+        caveat = "" if result.complete and not totals.unknown.blocks else ", and there may be more"
+        return doc.Verdict(f"Leaked {_amount(leaked)}{caveat}", "bad")
+    if totals.unknown.blocks:
+        return doc.Verdict(f"No verdict: {_amount(totals.unknown)} unfreed, not scanned", "warn")
+    if not result.complete:
+        return doc.Verdict("No verdict: the trace is incomplete", "warn")
+    if totals.possible.blocks:
+        return doc.Verdict(f"Nothing surely lost; {_amount(totals.possible)} possibly lost", "warn")
+    if foreign.blocks:
+        return doc.Verdict("No leaks in your own programs", "good")
+    if totals.suppressed.blocks:
+        return doc.Verdict(f"No leaks, apart from {_amount(totals.suppressed)} suppressed", "good")
+    if result.exit is None:
+        return doc.Verdict("No leaks among the blocks allocated while tracing", "good")
+    return doc.Verdict("No leaks", "good")
+
+
+def _grouped(sites: Iterable[LeakSite], sort: str | None) -> list[_Group]:
+    groups: dict[tuple[str, str, bool, Stack], _Group] = {}
+    for site in sites:
+        group = groups.setdefault((site.exe, site.state, site.cut, site.stack), _Group(site))
+        group.blocks += site.blocks
+        group.bytes += site.bytes
+        group.pids.add(site.pid)
+    if sort == "blocks":
+        return sorted(groups.values(), key=lambda group: (-group.blocks, -group.bytes))
+    return sorted(groups.values(), key=lambda group: (-group.bytes, -group.blocks))
+
+
+def _sites(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    everything = "all" in view.show
+    several = len({site.pid for site in result.sites}) > 1
+    for state, (heading, tone) in STATES.items():
+        if not (everything or state in (*LEAKED, "unknown", *view.show)):
+            continue
+        sites = (s for s in result.sites if s.state == state and (everything or not s.distribution))
+        groups = _grouped(sites, view.sort)
+        if not groups:
+            continue
+        yield doc.Heading(heading)
+        shown = view.first_stacks(groups)
+        for group in shown:
+            owner = f", {_owner(group)}" if several else ""
+            yield doc.Trace(_amount(group) + owner, group.site.stack, group.site.cut, tone)
+        rest = groups[len(shown) :]
+        yield doc.Hidden(len(rest), "stack", f" with {_amount(_sum(rest))}")
+
+
+def _owner(group: _Group) -> str:
+    if len(group.pids) > 1:
+        return f"{group.site.exe} ({len(group.pids):,} processes)"
+    return f"{group.site.exe} (pid {group.site.pid})"
+
+
+def _growing(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    sites = sorted(result.growing, key=lambda site: -site.bytes_per_second * site.steadiness)
+    if not sites:
+        return
+    yield doc.Heading("Growing steadily")
+    shown = view.first_stacks(sites)
+    for site in shown:
+        yield doc.Trace(
+            f"+{size(site.bytes_per_second)}/s to {size(site.bytes)}, rising in "
+            f"{site.steadiness:.0%} of intervals, {site.exe} (pid {site.pid})",
+            site.stack,
+            tone="warn",
+        )
+    yield doc.Hidden(len(sites) - len(shown), "stack")
+
+
+def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    if view.previous is None:
+        yield doc.Heading("Heap")
+    yield doc.Paragraph(
+        f"{counted(result.allocations, 'allocation')}, {counted(result.frees, 'free')}, "
+        f"{size(result.allocated_bytes)} allocated, peak {size(result.peak_bytes)}"
+    )
+    before = view.previous
+    if isinstance(before, LeaksResult):
+        seconds = max(result.wall_ns - before.wall_ns, 1) / 1e9
+        growth = (result.totals.unfreed.bytes - before.totals.unfreed.bytes) / seconds
+        yield doc.Paragraph(
+            f"{(result.allocations - before.allocations) / seconds:,.0f} allocations/s, "
+            f"{(result.frees - before.frees) / seconds:,.0f} frees/s, live heap {_growth(growth)}"
+        )
+        return
+    amounts: dict[str, Amount] = {state: getattr(result.totals, state) for state in STATES}
+    rows = [
+        [
+            Cell(state, tone=STATES[state][1]),
+            parts.count_cell(amount.bytes),
+            parts.count_cell(amount.blocks),
+        ]
+        for state, amount in amounts.items()
+        if amount.blocks
+    ]
+    yield doc.Table([Column("UNFREED", numeric=False), Column("BYTES"), Column("BLOCKS")], rows)
+    unlisted = [s for s in ("possible", "reachable") if amounts[s].blocks and s not in view.show]
+    if unlisted and "all" not in view.show:
+        yield doc.Paragraph(f"`--show all` lists the {' and '.join(unlisted)} blocks.", "dim")
+    if result.pause_ns is not None:
+        pause = duration(result.pause_ns)
+        yield doc.Paragraph(f"The longest pause of a process for the scan was {pause}.", "dim")
+
+
+def _growth(bytes_per_second: float) -> str:
+    return f"{'-' if bytes_per_second < 0 else '+'}{size(round(abs(bytes_per_second)))}/s"
+
+
+def _allocating_code(stack: Stack) -> str:
+    """The innermost frame that says more than "it allocates", and its caller."""
+    telling = [
+        frame
+        for frame in stack
+        if not (frame.function or "").startswith(_WRAPPERS)
+        and not posixpath.basename(frame.module or "").startswith(("libc.so", "libstdc++"))
+    ] or list(stack)
+    if not telling:
+        return "[unknown]"
+    caller = f" ← {telling[1].function}" if telling[1:] and telling[1].function else ""
+    return frame_text(telling[0]) + caller
+
+
+def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    assert isinstance(view.previous, LeaksResult)
+    seconds = max(result.wall_ns - view.previous.wall_ns, 1) / 1e9
+    earlier = {(g.site.exe, g.site.stack): g.bytes for g in _grouped(view.previous.sites, None)}
+    groups = _grouped(result.sites, view.sort)
+    shown = view.first_rows(groups)
+    columns = [Column("LIVE"), Column("BLOCKS"), Column("GROWTH"), Column("ALLOCATED AT", False)]
+    rows = []
+    for group in shown:
+        growth = (group.bytes - earlier.get((group.site.exe, group.site.stack), 0)) / seconds
+        rows.append(
+            [
+                parts.size_cell(group.bytes),
+                parts.count_cell(group.blocks),
+                Cell(_growth(growth), growth, "warn" if growth > 0 else "dim"),
+                Cell(_allocating_code(group.site.stack)),
+            ]
+        )
+    yield doc.Table(columns, rows)
+    yield doc.Hidden(len(groups) - len(shown), "stack")
+
+
+def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
+    sites = sorted(result.busiest, key=lambda site: (-site.allocations, -site.bytes))
+    if not sites:
+        return
+    # A side dish by default, and as long as any table once the user names a length.
+    shown = sites[:_BUSIEST_SHOWN] if view.top == doc.View.top else view.first_rows(sites)
+    several = len({site.exe for site in shown}) > 1
+    columns = [
+        Column("ALLOCATIONS"),
+        Column("BYTES"),
+        Column("PROGRAM", numeric=False),
+        Column("ALLOCATED AT", numeric=False),
+    ]
+    rows = [
+        [
+            parts.count_cell(site.allocations),
+            parts.size_cell(site.bytes),
+            Cell(posixpath.basename(site.exe) if several else ""),
+            Cell(_allocating_code(site.stack)),
+        ]
+        for site in shown
+    ]
+    yield doc.Heading("Busiest allocation sites")
+    yield doc.Table(columns, rows)
+    yield doc.Hidden(len(sites) - len(shown), "site")
+
+
+def _suppressions(result: LeaksResult) -> Iterator[doc.Block]:
+    if not result.suppressions:
+        return
+    rows = [
+        [
+            parts.count_cell(hits.bytes),
+            parts.count_cell(hits.blocks),
+            Cell(hits.rule, tone="plain" if hits.blocks else "dim"),
+        ]
+        for hits in sorted(result.suppressions, key=lambda hits: (-hits.bytes, -hits.blocks))
+    ]
+    yield doc.Heading("Suppressions")
+    yield doc.Table([Column("BYTES"), Column("BLOCKS"), Column("RULE", numeric=False)], rows)

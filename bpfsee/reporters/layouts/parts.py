@@ -1,0 +1,142 @@
+"""Cells and sections that several layouts use."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from bpfsee.reporters import document as doc
+from bpfsee.reporters.document import Cell, Column
+from bpfsee.reporters.text import counted, duration, frame_text, size
+from bpfsee.results.common import Bucket, CallSite
+
+Row = TypeVar("Row")
+
+PROCESS_COLUMNS = (Column("PID"), Column("PROCESS", numeric=False))
+PERCENTILES = (50, 90, 99)
+
+
+def count_cell(count: float | None, mark: str = "") -> Cell:
+    return Cell() if count is None else Cell(f"{mark}{count:,.0f}", count)
+
+
+def time_cell(ns: float | None, mark: str = "") -> Cell:
+    return Cell() if ns is None else Cell(mark + duration(ns), ns)
+
+
+def size_cell(count: float | None, mark: str = "") -> Cell:
+    return Cell() if count is None else Cell(mark + size(count), count)
+
+
+def id_cell(number: int | None) -> Cell:
+    return Cell() if number is None else Cell(str(number), number)
+
+
+def process_cells(pid: int | None, comm: str | None) -> list[Cell]:
+    return [id_cell(pid), Cell(comm or "")]
+
+
+def with_process(name: str, pid: int | None, comm: str | None) -> str:
+    return name if pid is None else f"{name} in {comm or 'process'} {pid}"
+
+
+class Rates(Generic[Row]):
+    """How fast the rows' figures rose since the update before. Off a live screen there are none."""
+
+    def __init__(
+        self, earlier: Iterable[Row] | None, elapsed_ns: int, key: Callable[[Row], Hashable]
+    ) -> None:
+        self.live = earlier is not None
+        self._earlier = {key(row): row for row in earlier or ()}
+        self._seconds = max(elapsed_ns, 1) / 1e9
+        self._key = key
+
+    def of(self, row: Row, figure: Callable[[Row], int | None]) -> float | None:
+        now = figure(row)
+        if not self.live or now is None:
+            return None
+        earlier = self._earlier.get(self._key(row))
+        return max(now - (0 if earlier is None else figure(earlier) or 0), 0) / self._seconds
+
+
+def percentile_bound(buckets: Sequence[Bucket], percentile: int) -> int | None:
+    """The time under which that share of the calls ended."""
+    wanted = sum(bucket.count for bucket in buckets) * percentile
+    seen = 0
+    for bucket in buckets:
+        seen += 100 * bucket.count
+        if seen >= wanted > 0:
+            return bucket.high_ns
+    return None
+
+
+def histograms(rows: Iterable[tuple[str, list[Bucket]]], view: doc.View) -> Iterator[doc.Block]:
+    filled = [(name, buckets) for name, buckets in rows if any(b.count > 0 for b in buckets)]
+    if not filled or view.previous:
+        return
+    yield doc.Heading("Latency")
+    shown = view.first_stacks(filled)
+    for name, buckets in shown:
+        used = [i for i, bucket in enumerate(buckets) if bucket.count > 0]
+        bounds = (f"p{p} < {duration(percentile_bound(buckets, p) or 0)}" for p in PERCENTILES)
+        yield doc.Histogram(f"{name}: {', '.join(bounds)}", buckets[used[0] : used[-1] + 1])
+    yield doc.Hidden(len(filled) - len(shown), "histogram")
+
+
+def callers(
+    rows: Iterable[tuple[str, list[CallSite]]], view: doc.View, title: str
+) -> Iterator[doc.Block]:
+    """The rows' call sites: a table where each is one line of code, else whole stacks."""
+    sites = [(name, site) for name, row_sites in rows for site in row_sites]
+    if not sites:
+        return
+    if view.sort == "calls":
+        sites.sort(key=lambda named: -(named[1].calls or 0))
+    else:
+        sites.sort(key=lambda named: (-(named[1].total_ns or 0), -(named[1].calls or 0)))
+    yield doc.Heading(title)
+    if all(frame.inlined for _, site in sites for frame in site.stack[:-1]):
+        yield from _caller_table(sites, view)
+        return
+    shown = view.first_stacks(sites)
+    for name, site in shown:
+        figures = [] if site.calls is None else [counted(site.calls, "call")]
+        figures += [] if site.total_ns is None else [duration(site.total_ns)]
+        yield doc.Trace(f"{name}: {', '.join(figures)}", site.stack, site.cut)
+    yield doc.Hidden(len(sites) - len(shown), "stack")
+
+
+def _caller_table(sites: list[tuple[str, CallSite]], view: doc.View) -> Iterator[doc.Block]:
+    shown = first_with_busiest(sites, view, lambda named: named[1].calls)
+    columns = [
+        Column("FUNCTION", numeric=False),
+        Column("CALLS"),
+        Column("TOTAL"),
+        Column("CALLED FROM", numeric=False),
+    ]
+    rows = [
+        [
+            Cell(name),
+            count_cell(site.calls),
+            time_cell(site.total_ns),
+            Cell(frame_text(site.stack[0]) if site.stack else "[unknown]"),
+        ]
+        for name, site in shown
+    ]
+    yield doc.Table(columns, rows)
+    yield doc.Hidden(len(sites) - len(shown), "caller")
+
+
+def first_with_busiest(
+    ranked: Sequence[Row], view: doc.View, calls: Callable[[Row], int | None]
+) -> Sequence[Row]:
+    """The top rows, in order. By default a quarter of the places go to the most called.
+
+    Otherwise a million calls that are too short to time would hide behind one call of 5 µs.
+    """
+    if view.sort or view.previous or not 0 < view.top < len(ranked):
+        return view.first_rows(ranked)
+    busiest = sorted(range(len(ranked)), key=lambda i: -(calls(ranked[i]) or 0))
+    chosen = set(busiest[: view.top // 4])
+    for i in range(view.top):
+        if len(chosen) < view.top:
+            chosen.add(i)
+    return [ranked[i] for i in sorted(chosen)]

@@ -1,0 +1,212 @@
+"""Draws a report's blocks as lines of text."""
+
+import itertools
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import click
+from tabulate import tabulate
+from wcwidth import wcswidth
+
+from bpfsee.reporters import document as doc
+from bpfsee.reporters.text import counted, duration, frame_name, frame_place, safe, size
+from bpfsee.results.common import Frame
+
+_COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
+_GUTTER = 2
+_NARROWEST_TEXT = 14
+_ROOMY_TEXT = 24
+_BAR_WIDTH = 40
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else wcswidth(text)
+
+
+def _head(text: str, width: int) -> str:
+    text = text[:width]
+    while _width(text) > width:
+        text = text[:-1]
+    return text
+
+
+def shorten(text: str, width: int) -> str:
+    """Cuts the middle out, since paths and C++ names differ at both ends."""
+    if _width(text) <= width:
+        return text
+    head = _head(text, width // 2)
+    return head + "…" + _head(text[::-1], max(width - _width(head) - 1, 0))[::-1]
+
+
+@dataclass
+class Terminal:
+    width: int | None = None  # None for a file or a pipe, where nothing is cut or wrapped
+    colour: bool = False
+    _frames: dict[Frame, str] = field(default_factory=dict)
+
+    def lines(self, blocks: Iterable[doc.Block]) -> Iterator[str]:
+        before: doc.Block | None = None
+        for block in blocks:
+            lines = list(self._draw(block))
+            if not lines:
+                continue
+            if before is not None and _stands_apart(before, block):
+                yield ""
+            yield from lines
+            before = block
+
+    def _draw(self, block: doc.Block) -> Iterable[str]:
+        match block:
+            case doc.Verdict(text, tone):
+                return self._wrapped(text, tone, bold=True)
+            case doc.Heading(text):
+                return self._wrapped(text, "plain", bold=True)
+            case doc.Paragraph():
+                return self._paragraph(block)
+            case doc.Verbatim(text):
+                return ["    " + safe(text)]
+            case doc.Hidden(count, noun, detail):
+                text = f"… {counted(count, 'more ' + noun)}{detail} (--top 0 shows all)"
+                return self._wrapped(text, "dim") if count else []
+            case doc.Table():
+                return self._table(block)
+            case doc.Trace():
+                return self._trace(block)
+            case doc.Histogram():
+                return self._histogram(block)
+            case doc.Timeline():
+                return self._timeline(block)
+
+    def _paint(self, text: str, tone: doc.Tone, bold: bool = False) -> str:
+        if not self.colour or not text or (tone == "plain" and not bold):
+            return text
+        return click.style(
+            text, fg=_COLOURS.get(tone), dim=tone == "dim" or None, bold=bold or None
+        )
+
+    def _wrap(self, text: str, indent: int = 0) -> list[str]:
+        text = safe(text)
+        if self.width is None or _width(text) <= self.width:
+            return [text]
+        # textwrap counts characters, so leave room for those that take two cells.
+        room = max(self.width - max(_width(text) - len(text), 0), self.width // 2, indent + 1)
+        return textwrap.wrap(text, room, subsequent_indent=" " * indent, break_on_hyphens=False)
+
+    def _wrapped(self, text: str, tone: doc.Tone, bold: bool = False) -> list[str]:
+        return [self._paint(line, tone, bold) for line in self._wrap(text)]
+
+    def _paragraph(self, block: doc.Paragraph) -> list[str]:
+        if not block.label:
+            return self._wrapped(block.text, block.tone)
+        label = safe(block.label) + ":"
+        first, *rest = self._wrap(f"{label} {block.text}", indent=2)
+        return [self._paint(first[: len(label)], block.tone) + first[len(label) :], *rest]
+
+    def _table(self, table: doc.Table) -> list[str]:
+        if not table.rows:
+            return []
+        widths = self._fit(table)
+        rows = [
+            [self._paint(shorten(safe(row[i].text), widths[i]), row[i].tone) for i in widths]
+            for row in table.rows
+        ]
+        titles = [self._paint(table.columns[i].title, "dim") for i in widths]
+        # Titles go in as a row, since tabulate pads headers by two more columns each.
+        text = tabulate(
+            [titles, *rows],
+            tablefmt="plain",
+            disable_numparse=True,
+            colalign=["right" if table.columns[i].numeric else "left" for i in widths],
+        )
+        return text.split("\n")
+
+    def _fit(self, table: doc.Table) -> dict[int, int]:
+        """The width of each column to draw, by its index."""
+        columns = table.columns
+        widths = {
+            i: max(len(columns[i].title), *(_width(safe(row[i].text)) for row in table.rows))
+            for i in table.filled_columns()
+        }
+
+        def excess() -> int:
+            needed = sum(widths.values()) + _GUTTER * (len(widths) - 1)
+            return 0 if self.width is None else needed - self.width
+
+        def squeeze(floor: int) -> None:
+            texts = [i for i in widths if not columns[i].numeric]
+            while (
+                texts and excess() > 0 and widths[i := max(texts, key=widths.__getitem__)] > floor
+            ):
+                widths[i] -= 1
+
+        natural = dict(widths)
+        squeeze(_ROOMY_TEXT)
+        for spare in sorted(widths, key=lambda i: -columns[i].expendable):
+            if excess() > 0 and columns[spare].expendable:
+                widths = {i: natural[i] for i in widths if i != spare}
+                squeeze(_ROOMY_TEXT)
+        squeeze(_NARROWEST_TEXT)
+        return widths
+
+    def _trace(self, trace: doc.Trace) -> Iterator[str]:
+        yield from self._wrapped(trace.title, trace.tone)
+        for frame in trace.stack:
+            if (line := self._frames.get(frame)) is None:
+                line = self._frames[frame] = self._frame(frame)
+            yield line
+        if not trace.stack:
+            yield self._paint("    (no stack)", "dim")
+        elif trace.cut:
+            yield self._paint("    … outer frames are missing", "dim")
+
+    def _frame(self, frame: Frame) -> str:
+        name = safe(frame_name(frame))
+        place = safe(frame_place(frame)) + (" (inlined)" if frame.inlined else "")
+        if self.width is not None:
+            room = max(self.width - 6, 2 * _NARROWEST_TEXT)
+            place = shorten(place, max(room - _width(name), room // 2))
+            name = shorten(name, room - _width(place))
+        return f"    {name}  {self._paint(place, 'dim')}".rstrip()
+
+    def _histogram(self, histogram: doc.Histogram) -> Iterator[str]:
+        yield from self._wrapped(histogram.title, "plain")
+        most = max(1, *(bucket.count for bucket in histogram.buckets))
+        digits = len(f"{most:,}")
+        room = max(min(_BAR_WIDTH, (self.width or 100) - digits - 26), 1)
+        end = None
+        for bucket in histogram.buckets:
+            if end is not None and bucket.low_ns > end:
+                yield self._paint(f"{'⋮':>13}", "dim")
+            end = bucket.high_ns
+            eighths = max(round(8 * room * bucket.count / most), 1) if bucket.count > 0 else 0
+            bar = "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
+            span = f"{duration(bucket.low_ns):>11} - {duration(bucket.high_ns):>7}"
+            yield f"{span}  {bucket.count:>{digits},}  {bar}".rstrip()
+
+    def _timeline(self, timeline: doc.Timeline) -> Iterator[str]:
+        samples = timeline.samples
+        most = max(1, *(sample.bytes for sample in samples))
+        start, span = samples[0].at_ns, max(samples[-1].at_ns - samples[0].at_ns, 0) + 1
+        room = max(min(60, (self.width or 100) - 4, 4 * len(samples)), 1)
+        slots = itertools.groupby(samples, lambda sample: (sample.at_ns - start) * room // span)
+        bars = ""
+        for slot, group in slots:
+            level = max(0, *(sample.bytes for sample in group)) * (len(_LEVELS) - 1) / most
+            bars = bars.ljust(min(slot, room), bars[-1:] or " ") + _LEVELS[round(level)]
+        yield from self._wrapped(
+            f"{timeline.title}, up to {size(most)} over {duration(span)}", "plain", bold=True
+        )
+        yield "    " + bars
+
+
+def _stands_apart(before: doc.Block, block: doc.Block) -> bool:
+    if isinstance(block, doc.Hidden):
+        return not isinstance(before, doc.Table)
+    if isinstance(block, doc.Verbatim) or isinstance(before, doc.Heading):
+        return False
+    return not (
+        isinstance(block, doc.Paragraph) and isinstance(before, doc.Paragraph | doc.Verdict)
+    )

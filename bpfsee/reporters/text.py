@@ -1,0 +1,90 @@
+"""Figures and a target's names as text."""
+
+import posixpath
+import shlex
+from collections.abc import Iterable
+
+from bpfsee.results.common import Frame
+
+
+def safe(text: str) -> str:
+    """Spells out control characters and bytes that aren't UTF-8, so that text stays one line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _spell(char) for char in text)
+
+
+def _spell(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # surrogateescape's stand-in for a byte
+        return f"\\x{ord(char) & 0xFF:02x}"
+    return char.encode("unicode_escape").decode()
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command that is safe to show, and that gives the same words when pasted into bash."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _c_quoted(word) for word in words)
+
+
+def _c_quoted(word: str) -> str:
+    spelled = word.encode(errors="surrogateescape").decode("latin-1").encode("unicode_escape")
+    return "$'" + spelled.decode().replace("'", "\\'") + "'"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.2f}" if value < 9.995 else f"{value:.1f}" if value < 99.95 else f"{value:,.0f}"
+
+
+def duration(ns: float) -> str:
+    if ns < 999.5:
+        return f"{ns:.0f} ns"
+    if ns < 999.5e3:
+        return f"{_three_digits(ns / 1e3)} µs"
+    if ns < 999.5e6:
+        return f"{_three_digits(ns / 1e6)} ms"
+    return f"{_three_digits(ns / 1e9)} s"
+
+
+def size(count: float) -> str:
+    """Rounded, for volumes. Verdicts give exact bytes, with `counted`."""
+    if count < 1024:
+        return f"{count:,.0f} B" if count == int(count) or count >= 100 else f"{count:.1f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB"):  # noqa: B007
+        count /= 1024
+        if count < 1023.5:
+            break
+    return f"{_three_digits(count)} {unit}"
+
+
+def percent(part: float, whole: float) -> str:
+    if not whole:
+        return ""
+    share = 100 * part / whole
+    return "<0.1%" if 0 < share < 0.05 else f"{share:.1f}%"
+
+
+def module_name(frame: Frame) -> str:
+    return posixpath.basename(frame.module or "")
+
+
+def frame_name(frame: Frame) -> str:
+    """The function, or for a stripped frame its module and offset."""
+    if frame.function:
+        return frame.function
+    offset = "" if frame.offset is None else f"{frame.offset:#x}"
+    return "+".join(filter(None, (module_name(frame), offset))) or "[unknown]"
+
+
+def frame_place(frame: Frame) -> str:
+    """The source line, or failing that the module."""
+    if frame.file:
+        return f"{frame.file}:{frame.line}" if frame.line else frame.file
+    return module_name(frame) if frame.function else ""
+
+
+def frame_text(frame: Frame) -> str:
+    place = frame_place(frame)
+    return f"{frame_name(frame)} ({place})" if place else frame_name(frame)

@@ -1,0 +1,111 @@
+"""Results to JSON and back. Reading checks every field's type."""
+
+import codecs
+import dataclasses
+import functools
+import gc
+import importlib
+import re
+from typing import Any
+
+import msgspec
+
+from bpfsee.errors import BpfseeError
+from bpfsee.results.common import Frame, Result
+from bpfsee.results.kinds import KINDS
+
+SCHEMA = 1
+
+_SAVED_FRAME_FIELDS = ("function", "file", "line", "module", "offset", "inlined")
+_SCALARS = {int, float, bool, type(None)}
+# JSON allows the C1 controls unescaped, but a terminal obeys them.
+_C1_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")
+_NEXT_OBJECT = re.compile(rb"\}\r?\n(?=\{)")
+
+
+class _Header(msgspec.Struct):
+    schema: Any = None
+    kind: Any = None
+
+
+class _EncodedFrames(dict[Frame, msgspec.Raw]):
+    """Encodes each distinct frame once."""
+
+    def __missing__(self, frame: Frame) -> msgspec.Raw:
+        fields = {name: _saved(getattr(frame, name), self) for name in _SAVED_FRAME_FIELDS}
+        encoded = self[frame] = msgspec.Raw(msgspec.json.encode(fields))
+        return encoded
+
+
+def encode(result: Result) -> bytes:
+    """One line of JSON, with its newline."""
+    document = {"schema": SCHEMA, "kind": result.kind, **_saved(result, _EncodedFrames())}
+    line = msgspec.json.encode(document)
+    if not line.isascii():
+        line = _C1_CONTROL.sub(lambda match: b"\\u00%02x" % match[0][1], line)
+    return line + b"\n"
+
+
+def _saved(value: Any, frames: _EncodedFrames) -> Any:
+    """The value as it is saved. Bytes that aren't UTF-8 read `\\xff`, as JSON can't hold them."""
+    if isinstance(value, str):
+        return value.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    if isinstance(value, (list, tuple)):
+        if value and isinstance(value[0], Frame):
+            return list(map(frames.__getitem__, value))
+        return [item if type(item) in _SCALARS else _saved(item, frames) for item in value]
+    if isinstance(value, dict):
+        return {_saved(key, frames): _saved(item, frames) for key, item in value.items()}
+    if hasattr(value, "__dataclass_fields__"):
+        return {
+            name: item if type(item := getattr(value, name)) in _SCALARS else _saved(item, frames)
+            for name in _field_names(value.__class__)
+        }
+    return value
+
+
+@functools.cache
+def _field_names(dataclass: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(dataclass)]
+
+
+def decode(data: bytes, source: str = "the input") -> Result:
+    """Reads a saved result. Of the lines that `-i` writes it takes the last, which has it all."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    start = max((match.end() for match in _NEXT_OBJECT.finditer(data)), default=0)
+    if not data or data.isspace():
+        raise BpfseeError(f"{source} is empty. `-o FILE.json` saves a result.")
+    collecting = gc.isenabled()
+    gc.disable()  # nothing here makes a cycle, and collections would take most of the time
+    try:
+        return _decode_object(memoryview(data)[start:], source)
+    except msgspec.ValidationError as error:
+        raise BpfseeError(f"{source} is not a valid bpfsee result: {error}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if "truncated" in str(error):
+            raise BpfseeError(f"{source} is cut off: its JSON ends in mid-air.") from None
+        raise BpfseeError(
+            f"{source} is not JSON in UTF-8 ({error}). `-o FILE.json` saves a result."
+        ) from None
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _decode_object(data: memoryview, source: str) -> Result:
+    header = msgspec.json.decode(data, type=_Header)
+    if type(header.schema) is not int or not isinstance(header.kind, str):
+        raise BpfseeError(f'{source} is not a bpfsee result: it lacks "schema" and "kind".')
+    if header.schema != SCHEMA:
+        advice = " Upgrade bpfsee to read it." if header.schema > SCHEMA else ""
+        raise BpfseeError(
+            f"{source} has schema {header.schema}, and this bpfsee reads schema {SCHEMA}.{advice}"
+        )
+    if header.kind not in KINDS:
+        raise BpfseeError(
+            f"{source} holds a result of kind {header.kind!r}, and this bpfsee reads "
+            f"{', '.join(KINDS)}. A newer bpfsee may know it."
+        )
+    module = importlib.import_module(f"bpfsee.results.{header.kind}")
+    result: Result = msgspec.json.decode(data, type=getattr(module, KINDS[header.kind].class_name))
+    return result
