@@ -1,0 +1,73 @@
+/* What every program needs: the control block, loss counters and small tools.
+ * Upper-case names that no header defines come from bpfsee/kernel/. */
+
+struct control {
+    u64 losses[LOSS_KINDS];
+    u64 last_image;
+    u64 pid_namespace; /* bpfsee's, in which processes are named; 0 for the initial one */
+    u64 hold_limit_ns;
+    u64 held_ns;
+    u32 pid_level;
+    u32 tracer;     /* bpfsee's PID */
+    u32 armed;      /* cleared when the trace ends, or bpfsee dies */
+    u32 generation; /* of the links whose hits count, which lets them be swapped at a stroke */
+};
+
+BPF_F_TABLE("array", int, struct control, control, 1, BPF_F_MMAPABLE);
+
+/* Probes can be preempted, and share counters between CPUs. */
+#define add(counter, amount) __sync_fetch_and_add(&(counter), (amount))
+
+/* Hides a value's origin from the compiler, so that the verifier sees the code as written. */
+#define opaque(value) asm volatile("" : "+r"(value))
+
+#define kernel_field(type, base, offset)                                      \
+    ({                                                                        \
+        type field_ = 0;                                                      \
+        bpf_probe_read_kernel(&field_, sizeof field_, (char *)(base) + (offset)); \
+        field_;                                                               \
+    })
+
+/* BCC can't compile a bpf_loop callback as one, so it is compiled as a program, and joined to its
+ * caller on loading. Its second argument is then still in r2. */
+#define CALLBACK(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_FUNC, CALLBACK_##name))
+#define callback_context()                           \
+    ({                                               \
+        void *context_;                              \
+        asm volatile("%0 = r2" : "=r"(context_));    \
+        context_;                                    \
+    })
+
+static __always_inline struct control *get_control(void)
+{
+    int first = 0;
+    return control.lookup(&first);
+}
+
+static __always_inline void lose(u32 kind)
+{
+    struct control *c = get_control();
+    if (c)
+        add(c->losses[kind], 1);
+}
+
+static __always_inline u64 user_word(u64 address)
+{
+    u64 word = 0;
+    bpf_probe_read_user(&word, sizeof word, (void *)address);
+    return word;
+}
+
+/* Histogram bars, four to each power of two. */
+static __always_inline u32 bar_of(u64 ns)
+{
+    u64 shift = 0;
+#pragma unroll
+    for (u64 step = 32; step; step /= 2) {
+        /* No branches: each would double the verifier's work. */
+        s64 is_small = (ns >> 2 >> shift >> step) - 1;
+        opaque(is_small);
+        shift += step & ~(is_small >> 63);
+    }
+    return 4 * shift + (ns >> shift);
+}

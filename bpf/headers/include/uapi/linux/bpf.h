@@ -1,0 +1,1 @@
+/* BCC's prelude includes this, having already included its own copy. */

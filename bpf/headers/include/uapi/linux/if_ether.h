@@ -1,0 +1,1 @@
+/* BCC's prelude includes this, and needs nothing from it. */

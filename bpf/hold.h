@@ -1,0 +1,75 @@
+/* Holds a thread at a hook until bpfsee has looked at its process.
+ *
+ * The thread waits here, inside its probe. Unlike a stop signal or ptrace, that is invisible to
+ * the program, its parent and its debugger, and it ends by itself if bpfsee dies. */
+
+#include "scope.h"
+
+BPF_F_TABLE("hash", u32, u32, holds, 4096, BPF_F_NO_PREALLOC); /* by thread, until released */
+
+#define RT_CONSISTENT 0
+#define LOOKS_BETWEEN_YIELDS 200
+
+struct wait {
+    u64 deadline_ns;
+    u64 stack_pointer;
+    u32 tid;
+};
+
+int wait_for_release(void *index)
+{
+    struct wait *w = callback_context();
+    struct control *c = get_control();
+    if (!c || !c->armed || bpf_ktime_get_ns() > w->deadline_ns)
+        return 1;
+    for (int look = 0; look < LOOKS_BETWEEN_YIELDS; look++)
+        if (!holds.lookup(&w->tid))
+            return 1;
+    /* BPF has no sleep. This helper at least gives up the CPU, on kernels that don't preempt. */
+    char ignored;
+    bpf_copy_from_user_task(&ignored, 1, (void *)w->stack_pointer, bpf_get_current_task_btf(), 0);
+    return 0;
+}
+
+/* Sleepable. The cookie's low byte is the hook; the rest, for the loader's, is the distance to the
+ * word that says whether its list of libraries is whole. */
+int on_hook(struct pt_regs *ctx)
+{
+    struct control *c = get_control();
+    if (!c || !c->armed)
+        return 0;
+    s64 cookie = bpf_get_attach_cookie(ctx);
+    u32 hook = cookie & 0xff;
+    u32 pid = current_pid(c);
+    struct process *p = processes.lookup(&pid);
+    if (!p)
+        return 0;
+    u32 image = p->image;
+    struct image *known = images.lookup(&image);
+    if (hook == HOOK_FORK && !(known && known->has_own_links))
+        return 0;
+    if (hook == HOOK_LOADER && cookie >> 8) {
+        u32 state = RT_CONSISTENT;
+        bpf_copy_from_user(&state, sizeof state, (void *)(ctx->ip + (cookie >> 8)));
+        if (state != RT_CONSISTENT)
+            return 0;
+    }
+
+    u64 began_ns = bpf_ktime_get_ns();
+    struct wait w = {
+        .deadline_ns = began_ns + c->hold_limit_ns,
+        .stack_pointer = ctx->sp,
+        .tid = number_of((void *)bpf_get_current_task_btf(), c),
+    };
+    u32 tid = w.tid;
+    if (holds.update(&tid, &image)) {
+        lose(LOSS_HOLD);
+        return 0;
+    }
+    if (tell(EVENT_HOLD, pid, tid, p, hook))
+        bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
+    if (!holds.delete(&tid) && c->armed)
+        tell(EVENT_HOLD_EXPIRED, pid, tid, p, hook);
+    add(c->held_ns, bpf_ktime_get_ns() - began_ns);
+    return 0;
+}

@@ -1,0 +1,296 @@
+/* Which threads are traced, and the news of forks, execs and exits.
+ *
+ * A collector first defines `struct thread_state`, its own part of each thread. It may define
+ * ON_EXEC and ON_THREAD_EXIT, as functions of a `struct thread *` that it declares beforehand. */
+
+#include "common.h"
+
+/* An image is one process running one program: fork and exec each begin a new one. */
+struct process {
+    u32 image;
+    u32 owner;   /* names the process in its PID-bound links; changes when they stop working */
+    u32 waiting; /* bpfsee's own child, before its execve */
+};
+
+/* What bpfsee has found out about an image. A forked child starts with its parent's. */
+struct image {
+    u64 loader_start;
+    u32 loader_size;
+    u32 loader; /* its module's number */
+    u32 layout; /* the range tree of its mapped code */
+    u32 has_own_links;
+};
+
+struct thread {
+    u32 pid; /* as bpfsee's PID namespace has it */
+    u32 tid;
+    struct process process;
+    struct thread_state state;
+};
+
+struct event {
+    u64 at_ns;
+    u32 kind;
+    u32 pid;
+    u32 tid;
+    u32 image;
+    u32 owner;
+    u32 detail; /* fork, exec: the image before; hold: the hook; exit: the wait status */
+    u8 comm[16];
+    u8 path[240]; /* exec only */
+};
+
+#define SHORT_EVENT __builtin_offsetof(struct event, path)
+#define MAX_PROCESSES 65536
+
+BPF_F_TABLE("hash", u32, struct process, processes, MAX_PROCESSES, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u32, struct image, images, MAX_PROCESSES, BPF_F_NO_PREALLOC);
+BPF_TASK_STORAGE(threads, struct thread);
+BPF_RINGBUF_OUTPUT(events, 1024);
+BPF_ARRAY(event_layout, struct event, 1); /* only tells Python the layout */
+#if SCOPE == SCOPE_CGROUP
+BPF_CGROUP_ARRAY(cgroup, 1);
+#endif
+
+/* A task's number in bpfsee's PID namespace, or 0 if it has none there. */
+static __always_inline u32 number_of(void *task, struct control *c)
+{
+    void *pid = kernel_field(void *, task, task_struct__thread_pid);
+    u64 entry = pid__numbers + (u64)c->pid_level * sizeof__upid;
+    if (c->pid_level && (kernel_field(u32, pid, pid__level) < c->pid_level ||
+                         kernel_field(u64, pid, entry + upid__ns) != c->pid_namespace))
+        return 0;
+    return kernel_field(u32, pid, entry + upid__nr);
+}
+
+static __always_inline u32 pid_of(void *task, struct control *c)
+{
+    return number_of(kernel_field(void *, task, task_struct__group_leader), c);
+}
+
+static __always_inline u32 current_pid(struct control *c)
+{
+    if (!c->pid_level)
+        return bpf_get_current_pid_tgid() >> 32;
+    return pid_of((void *)bpf_get_current_task_btf(), c);
+}
+
+static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pid,
+                                     struct process *p)
+{
+    e->at_ns = bpf_ktime_get_ns();
+    e->kind = kind;
+    e->pid = pid;
+    e->image = p->image;
+    e->owner = p->owner;
+    bpf_get_current_comm(e->comm, sizeof e->comm);
+    if (!events.ringbuf_output(e, size, 0))
+        return true;
+    lose(LOSS_EVENT);
+    return false;
+}
+
+/* An event without its path, which would take half of a program's stack. */
+static __always_inline bool tell(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail)
+{
+    u64 space[SHORT_EVENT / sizeof(u64)] = {};
+    struct event *e = (struct event *)space;
+    e->tid = tid;
+    e->detail = detail;
+    return announce(e, SHORT_EVENT, kind, pid, p);
+}
+
+static __always_inline u32 new_image(struct control *c)
+{
+    return add(c->last_image, 1) + 1;
+}
+
+/* Whether the current thread belongs to a target that takes in processes as they come. */
+static __always_inline bool is_admitted(u32 pid, struct control *c)
+{
+#if SCOPE == SCOPE_TREE
+    return false;
+#else
+    void *task = (void *)bpf_get_current_task_btf();
+    if (pid == c->tracer || !kernel_field(u64, task, task_struct__mm))
+        return false;
+    /* bpfsee's children are its parsers. */
+    if (pid_of(kernel_field(void *, task, task_struct__real_parent), c) == c->tracer)
+        return false;
+#if SCOPE == SCOPE_CGROUP
+    if (cgroup.check_current_task(0) != 1)
+        return false;
+#endif
+    if (!pid)
+        lose(LOSS_OUTSIDE_NAMESPACE);
+    return pid;
+#endif
+}
+
+static __always_inline struct process *current_process(u32 pid, struct control *c)
+{
+    struct process *p = processes.lookup(&pid);
+    if (p || !is_admitted(pid, c))
+        return p;
+    struct process joined = {};
+    struct image unknown = {};
+    u32 image = joined.image = joined.owner = new_image(c);
+    bool is_first = !processes.insert(&pid, &joined);
+    if (is_first) {
+        images.insert(&image, &unknown);
+        tell(EVENT_JOIN, pid, pid, &joined, 0);
+    }
+    p = processes.lookup(&pid);
+    if (!p)
+        lose(LOSS_PROCESS);
+    return p;
+}
+
+/* The current thread, if a probe or an exec has met it before. */
+static __always_inline struct thread *known_thread(void)
+{
+    return threads.task_storage_get(bpf_get_current_task_btf(), 0, 0);
+}
+
+static __always_inline struct thread *enrol_thread(u32 pid, struct process *p, struct control *c)
+{
+    struct thread *t =
+        threads.task_storage_get(bpf_get_current_task_btf(), 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
+    if (!t) {
+        lose(LOSS_THREAD);
+        return NULL;
+    }
+    t->pid = pid;
+    t->tid = number_of((void *)bpf_get_current_task_btf(), c);
+    t->process = *p;
+    return t;
+}
+
+/* The current thread, or NULL if it isn't traced. */
+static __always_inline struct thread *current_thread(struct control *c)
+{
+    if (!c || !c->armed)
+        return NULL;
+#if SCOPE == SCOPE_CGROUP
+    if (cgroup.check_current_task(0) != 1) /* it may have been moved out */
+        return NULL;
+#endif
+    struct thread *t = known_thread();
+    if (t)
+        return t;
+    u32 pid = current_pid(c);
+    struct process *p = current_process(pid, c);
+    return p ? enrol_thread(pid, p, c) : NULL;
+}
+
+static __always_inline struct image *image_of(struct thread *t)
+{
+    u32 image = t->process.image;
+    return images.lookup(&image);
+}
+
+/* Run once by bpfsee itself. */
+int learn_namespace(void *ctx)
+{
+    struct control *c = get_control();
+    if (!c)
+        return 0;
+    void *pid = kernel_field(void *, bpf_get_current_task_btf(), task_struct__thread_pid);
+    c->pid_level = kernel_field(u32, pid, pid__level);
+    c->pid_namespace = kernel_field(u64, pid, pid__numbers + c->pid_level * sizeof__upid + upid__ns);
+    return 0;
+}
+
+int on_fork(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct control *c = get_control();
+    if (!c || !c->armed)
+        return 0;
+    u32 parent_pid = current_pid(c);
+    struct process *parent = current_process(parent_pid, c);
+    if (!parent)
+        return 0;
+    u32 pid = pid_of((void *)ctx->args[1], c);
+    if (pid == parent_pid)
+        return 0;
+
+    u32 parent_image = parent->image;
+    struct process child = {};
+    struct image inherited = {};
+    struct image *known = images.lookup(&parent_image);
+    if (known)
+        inherited = *known;
+    u32 image = child.image = child.owner = new_image(c);
+    if (processes.update(&pid, &child) || images.update(&image, &inherited))
+        lose(LOSS_PROCESS);
+    else
+        tell(EVENT_FORK, pid, pid, &child, parent_image);
+    return 0;
+}
+
+int on_exec(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct control *c = get_control();
+    if (!c || !c->armed)
+        return 0;
+    u32 pid = current_pid(c);
+    struct process *p = current_process(pid, c);
+    if (!p)
+        return 0;
+
+    u32 before = p->image;
+    u32 image = p->image = new_image(c);
+    /* A link is bound to the main thread, which an exec from another thread has just replaced. */
+    if ((u32)ctx->args[1] != (u32)bpf_get_current_pid_tgid())
+        p->owner = image;
+    p->waiting = false;
+    struct image unknown = {};
+    images.delete(&before);
+    if (images.update(&image, &unknown))
+        lose(LOSS_PROCESS);
+    struct thread *t = enrol_thread(pid, p, c);
+#ifdef ON_EXEC
+    if (t)
+        ON_EXEC(t);
+#endif
+
+    struct event e = {.tid = pid, .detail = before};
+    char *path = kernel_field(char *, ctx->args[2], linux_binprm__interp);
+    if (bpf_probe_read_kernel_str(e.path, sizeof e.path, path) == sizeof e.path)
+        e.path[0] = 0; /* cut short: better unknown than wrong */
+    announce(&e, sizeof e, EVENT_EXEC, pid, p);
+    return 0;
+}
+
+int on_exit(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct control *c = get_control();
+    if (!c)
+        return 0;
+    void *task = (void *)ctx->args[0];
+    u32 pid = current_pid(c);
+    u32 tid = number_of(task, c);
+    if (tid == c->tracer)
+        c->armed = false; /* this lets go of every held thread */
+    struct process *p = processes.lookup(&pid);
+    if (!p)
+        return 0;
+#ifdef ON_THREAD_EXIT
+    struct thread *t = known_thread() ?: enrol_thread(pid, p, c);
+    if (t && c->armed)
+        ON_THREAD_EXIT(t);
+#endif
+
+    struct process ended = *p;
+    u32 image = ended.image;
+    void *signal = kernel_field(void *, task, task_struct__signal);
+    if (kernel_field(int, signal, signal_struct__live)) {
+        struct image *known = images.lookup(&image);
+        if (known && known->has_own_links)
+            tell(EVENT_THREAD_EXIT, pid, tid, &ended, 0);
+    } else if (!processes.delete(&pid)) { /* two last threads can get here, but one deletes */
+        images.delete(&image);
+        tell(EVENT_EXIT, pid, tid, &ended, kernel_field(u32, task, task_struct__exit_code));
+    }
+    return 0;
+}

@@ -1,0 +1,52 @@
+/* The probes of a collector: one program serves them all, told apart by cookie. */
+
+#include "hold.h"
+
+#define MAX_SITES (1 << 16)
+
+/* A collector first defines `struct site_role`, what its probes need to know. */
+struct site {
+    u64 hits;
+    s32 return_slot; /* how far the call's return address is above the stack pointer */
+    u32 condition;   /* which way a conditional jump must go: see bpfsee/binaries/x86/ */
+    struct site_role role;
+};
+
+BPF_F_TABLE("array", int, struct site, sites, MAX_SITES, BPF_F_MMAPABLE);
+
+/* The cookie holds the site in 16 bits, the generation in 16, and the owner (or 0) in 32. */
+static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *t,
+                                            struct control *c)
+{
+    u64 cookie = bpf_get_attach_cookie(ctx);
+    u32 owner = cookie >> 32;
+    /* A vfork child hits its parent's probes, and a process can hit those of its past. */
+    if (owner && owner != t->process.owner)
+        return NULL;
+    if ((u16)(cookie >> 16) != c->generation)
+        return NULL;
+    int index = (u16)cookie;
+    struct site *site = sites.lookup(&index);
+    if (site)
+        add(site->hits, 1);
+    return site;
+}
+
+/* `condition` is a truth table over the five flags that jumps test. */
+static __always_inline bool is_on_path(struct site *site, struct pt_regs *ctx)
+{
+    u64 flags = ctx->flags;
+    u64 row = (flags & 1) | (flags >> 1 & 2) | (flags >> 4 & 12) | (flags >> 7 & 16);
+    return site->condition >> row & 1;
+}
+
+static __always_inline u64 argument(struct pt_regs *ctx, u32 position)
+{
+    /* Loaded first: the verifier refuses a computed offset into the context. */
+    u64 first = ctx->di, second = ctx->si, third = ctx->dx, fourth = ctx->cx;
+    opaque(first);
+    opaque(second);
+    opaque(third);
+    opaque(fourth);
+    return position == 1 ? first : position == 2 ? second : position == 3 ? third : fourth;
+}

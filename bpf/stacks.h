@@ -1,0 +1,186 @@
+/* Walks user stacks without frame pointers, by the rules of bpfsee/binaries/unwind.py.
+ *
+ * A frame is a module's number above an address in that module's file, so a stack means the same
+ * in every process, and after its libraries are gone. */
+
+#include "common.h"
+
+/* Both are sized so that a map entry just fills a power of two. */
+#define MAX_FRAMES 118
+#define NODE_ENTRIES 120
+
+#define CHILD_NODE (1ULL << 63)
+#define MAX_TREE_DEPTH 4
+#define CACHED_PLACES (1 << 15)
+
+enum rule_kind { UNKNOWN, RSP, RBP, OUTERMOST, SIGNAL, PLT, RBX, REALIGNED };
+
+/* A B-tree node. A value holds from its start to the next; unused starts are above any key. */
+struct node {
+    u64 starts[128];
+    u64 values[NODE_ENTRIES];
+};
+
+struct stack {
+    u32 depth;
+    u32 whole;
+    u64 frames[MAX_FRAMES];
+};
+
+/* What is known of one code address. A torn or foreign entry fails the check. */
+struct place {
+    u64 check;
+    u64 frame;
+    u64 rule;
+};
+
+/* Too big for a BPF stack, so a collector keeps it with its thread. */
+struct walk {
+    u64 pc; /* inside the instruction: a return address less one */
+    u64 sp, bp, bx;
+    u64 bp_saved_at; /* few frames need rbp, so it is fetched only for them */
+    u64 id;
+    u32 layout;
+    u32 unused;
+    struct stack stack;
+};
+
+BPF_F_TABLE("hash", u32, struct node, nodes, 1 << 17, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u64, struct stack, stacks, MAX_STACKS, BPF_F_NO_PREALLOC);
+BPF_ARRAY(places, struct place, CACHED_PLACES);
+
+static __always_inline u64 mix(u64 value)
+{
+    value *= 0x9e3779b97f4a7c15;
+    return value ^ value >> 32;
+}
+
+static __always_inline u64 search_tree(u32 node_id, u64 key, u64 *start)
+{
+#pragma nounroll
+    for (int level = 0; level < MAX_TREE_DEPTH; level++) {
+        struct node *node = nodes.lookup(&node_id);
+        if (!node)
+            break;
+        u64 at = 0;
+#pragma unroll
+        for (u64 step = 64; step; step /= 2) {
+            /* No branches: each would double the verifier's work. */
+            s64 is_beyond = key - node->starts[at + step];
+            opaque(is_beyond);
+            u64 is_within = (u64)~is_beyond >> 63;
+            opaque(is_within);
+            at += is_within * step;
+        }
+        if (at >= NODE_ENTRIES)
+            break;
+        u64 value = node->values[at];
+        if (!(value & CHILD_NODE)) {
+            *start = node->starts[at];
+            return value;
+        }
+        node_id = value;
+    }
+    return 0;
+}
+
+/* The frame for a code address, or 0 if it is in no known file. */
+static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
+{
+    u64 key = mix(mix(pc) + layout);
+    int slot = key & (CACHED_PLACES - 1);
+    struct place *cached = places.lookup(&slot);
+    if (!cached || pc >> 57)
+        return 0;
+    u64 frame = cached->frame;
+    *rule = cached->rule;
+    if (cached->check == (key ^ frame ^ *rule << 20))
+        return frame;
+
+    u64 start = 0;
+    frame = search_tree(layout, pc, &start);
+    if (!frame)
+        return 0;
+    frame += pc - start;
+    *rule = search_tree(frame >> 32, (u32)frame, &start);
+    *cached = (struct place){key ^ frame ^ *rule << 20, frame, *rule};
+    return frame;
+}
+
+int walk_one_frame(void *index)
+{
+    struct walk *w = *(struct walk **)callback_context();
+    u64 rule = 0;
+    u64 frame = frame_at(w->layout, w->pc, &rule);
+    u64 depth = w->stack.depth;
+    if (!frame || depth >= MAX_FRAMES)
+        return 1;
+    w->stack.frames[depth] = frame;
+    w->stack.depth = depth + 1;
+    w->id = mix(w->id ^ frame);
+
+    u64 kind = rule & 7, bp_slot = rule >> 3 & 63, offset = (rule >> 9) * 8;
+    if (kind == OUTERMOST)
+        w->stack.whole = true;
+    if (kind == OUTERMOST || kind == UNKNOWN)
+        return 1;
+    if (kind == SIGNAL) {
+        u64 saved = w->sp + 40; /* the registers in a ucontext_t */
+        w->bp_saved_at = saved + 10 * 8;
+        w->bx = user_word(saved + 11 * 8);
+        w->sp = user_word(saved + 15 * 8);
+        w->pc = user_word(saved + 16 * 8);
+        return 0;
+    }
+    if ((kind == RBP || kind == REALIGNED) && w->bp_saved_at) {
+        w->bp = user_word(w->bp_saved_at);
+        w->bp_saved_at = 0;
+    }
+
+    u64 base = w->sp + offset;
+    if (kind == RBP) {
+        base = w->bp + offset;
+    } else if (kind == RBX) {
+        base = w->bx + offset;
+    } else if (kind == PLT) {
+        base += (w->pc & 15) >= 11 ? 8 : 0;
+    } else if (kind == REALIGNED) {
+        base = user_word(w->bp - offset);
+        w->bp_saved_at = w->bp;
+    }
+    if (bp_slot)
+        w->bp_saved_at = base - 8 * bp_slot;
+    w->sp = base;
+    w->pc = user_word(base - 8) - 1;
+    return 0;
+}
+
+/* Walks from the registers in `w`, and gives the stack's key in `stacks`, or 0 if that is full. */
+static __always_inline u64 record_stack(struct walk *w, u32 layout)
+{
+    w->layout = layout;
+    w->bp_saved_at = 0;
+    w->id = 1;
+    w->stack.depth = 0;
+    w->stack.whole = false;
+    bpf_loop(MAX_FRAMES, CALLBACK(walk_one_frame), &w, 0);
+
+    u64 id = w->id;
+    if (stacks.lookup(&id) || !stacks.insert(&id, &w->stack) || stacks.lookup(&id))
+        return id;
+    lose(LOSS_STACK);
+    return 0;
+}
+
+/* For tracepoints and samples, whose own context has the kernel's registers. */
+static __always_inline u64 record_interrupted_stack(struct walk *w, u32 layout)
+{
+    struct pt_regs *saved = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
+    w->pc = saved->ip;
+    w->sp = saved->sp;
+    w->bp = saved->bp;
+    w->bx = saved->bx;
+    if ((s64)saved->orig_ax >= 0)
+        w->pc--; /* in a system call, which may be its function's last instruction */
+    return record_stack(w, layout);
+}
