@@ -75,6 +75,8 @@ class Elf:
         if not stat.S_ISREG(self.status.st_mode):
             raise ElfError(f"{path} is not a regular file.")
         self.entry, self._programs, self._sections = read_headers(fd, path)
+        if not self._programs and not self._sections:
+            raise ElfError(f"{path} is damaged: it has no readable headers.")
         self.path = path
         self.name = os.path.basename(path)
         self.fd = self._keep(fd)

@@ -59,10 +59,7 @@ def read_headers(fd: int, path: str) -> Headers:
         # Extended numbering, which linked files never need, lets a file claim gigabytes of headers.
         raise ElfError(f"{path} has more than 65,279 sections.")
     with elf_handle(fd) as handle:
-        programs = _program_headers(handle)
-        if not programs:
-            raise ElfError(f"{path} is damaged or not linked: it has no program headers.")
-        return Headers(entry, programs, _section_headers(handle, section_count))
+        return Headers(entry, _program_headers(handle), _section_headers(handle, section_count))
 
 
 def _program_headers(handle: ctypes.c_void_p) -> list[ProgramHeader]:

@@ -1,0 +1,196 @@
+"""Addresses to stack frames."""
+
+import contextlib
+import ctypes
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from bpfsee.binaries import cache
+from bpfsee.binaries.debug_files import DebugFiles, find_debug_files
+from bpfsee.binaries.dwarf import Dwarf, Position
+from bpfsee.binaries.elf import Elf, ElfError, open_elf
+from bpfsee.binaries.names import FunctionIndex, demangle, public_name
+from bpfsee.binaries.worker import Worker, WorkerError
+from bpfsee.results.common import Frame, Gap
+
+__all__ = ["Symbolizer", "open_elf"]
+
+_MAX_WORKERS = 32
+_ADDRESSES_PER_QUESTION = 500
+_MAX_SAVED_ANSWERS = 20_000
+
+# Function, symbol, file and line of each frame at an address, innermost first.
+_Answer = list[tuple[str | None, str | None, str | None, int | None]]
+_NO_ANSWER: _Answer = [(None, None, None, None)]
+
+
+class Symbolizer:
+    """Answers are saved for later runs at `close`, or else when the object or the program ends."""
+
+    def __init__(self) -> None:
+        self._modules: dict[tuple[object, ...], _Module] = {}
+        self._by_elf: weakref.WeakKeyDictionary[Elf, _Module] = weakref.WeakKeyDictionary()
+        self._working: dict[_Module, None] = {}  # least recently asked first
+        weakref.finalize(self, _close_all, self._modules)
+
+    def frames(self, elf: Elf, vaddr: int, *, is_return_address: bool = True) -> tuple[Frame, ...]:
+        """Innermost first, and never empty. `vaddr` is the file's own address, without a bias."""
+        module = self._module(elf)
+        frames = module.frames.get((vaddr, is_return_address))
+        if frames is None:
+            self.prepare(elf, [vaddr], is_return_address=is_return_address)
+            answer = module.answers[vaddr - is_return_address]
+            frames = module.frames[vaddr, is_return_address] = tuple(
+                Frame(name, file, line, elf.name, vaddr, depth < len(answer), symbol, elf.path)
+                for depth, (name, symbol, file, line) in enumerate(answer, 1)
+            )
+        return frames
+
+    def prepare(self, elf: Elf, vaddrs: Iterable[int], *, is_return_address: bool = True) -> None:
+        """Optional: looking up many addresses at once is quicker than `frames` on each."""
+        module = self._module(elf)
+        # The call is just before the return address, which may be in the next line or function.
+        wanted = {vaddr - is_return_address for vaddr in vaddrs}
+        missing = sorted(address for address in wanted if address not in module.answers)
+        if not missing:
+            return
+        self._working.pop(module, None)
+        if len(self._working) >= _MAX_WORKERS:
+            idlest = next(iter(self._working))
+            del self._working[idlest]
+            idlest.close()
+        self._working[module] = None
+        for first in range(0, len(missing), _ADDRESSES_PER_QUESTION):
+            module.look_up(missing[first : first + _ADDRESSES_PER_QUESTION])
+
+    def gaps(self) -> list[Gap]:
+        """The files whose frames lack names or lines that they should have had."""
+        return [
+            Gap(f"{module.elf.path} {module.trouble}", 1, "Its frames may lack names and lines.")
+            for module in self._modules.values()
+            if module.trouble
+        ]
+
+    def close(self) -> None:
+        _close_all(self._modules)
+
+    def _module(self, elf: Elf) -> "_Module":
+        module = self._by_elf.get(elf)
+        if module is None:
+            status = elf.status
+            key = (elf.path, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+            if key not in self._modules:
+                self._modules[key] = _Module(elf)
+            module = self._by_elf[elf] = self._modules[key]
+        return module
+
+
+def _close_all(modules: "dict[tuple[object, ...], _Module]") -> None:
+    for module in modules.values():
+        module.close()
+
+
+class _Module:
+    """What is known about one file, and the worker that finds out more."""
+
+    def __init__(self, elf: Elf) -> None:
+        self.elf = elf
+        self.answers: dict[int, _Answer] = {}
+        self.frames: dict[tuple[int, bool], tuple[Frame, ...]] = {}
+        self.trouble: str | None = None
+        self._worker: Worker | None = None
+        self._has_news = False
+        self._files: DebugFiles | None = None
+        with contextlib.suppress(ElfError):
+            if not elf.has_changed():
+                files = find_debug_files(elf)
+                self._key = " ".join(f.digest for f in (elf, files.main, files.shared) if f)
+                self.answers = dict(json.loads(cache.load("frames", self._key) or "[]"))
+                self._files = files
+
+    def look_up(self, addresses: list[int]) -> None:
+        answers = self._ask(addresses)
+        if answers is None or self.elf.has_changed():
+            self.trouble = self.trouble or "was rewritten or became unreadable"
+            answers = [_NO_ANSWER] * len(addresses)
+        self.answers.update(zip(addresses, answers, strict=True))
+        self._has_news = True
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+        if self._has_news and self._files and not self.trouble:
+            if not self._files.main.has_changed():
+                newest = list(self.answers.items())[-_MAX_SAVED_ANSWERS:]
+                cache.store("frames", self._key, json.dumps(newest).encode())
+            self._has_news = False
+
+    def _ask(self, addresses: list[int]) -> list[_Answer] | None:
+        """If the worker dies, try again with symbols alone, and then give up on the file."""
+        while files := self._files:
+            try:
+                if self._worker is None:
+                    descriptors = [f.fd for f in (self.elf, files.main, files.shared) if f]
+                    self._worker = Worker(_Reader(self.elf, files).answer, descriptors)
+                return list(json.loads(self._worker.ask(json.dumps(addresses).encode())))
+            except WorkerError as error:
+                self.trouble = f"has debug information that can't be read ({error})"
+                self._worker = None
+                self._files = files._replace(has_dwarf=False) if files.has_dwarf else None
+        return None
+
+
+class _Reader:
+    """The worker's side."""
+
+    def __init__(self, elf: Elf, files: DebugFiles) -> None:
+        self._elf = elf
+        self._files = files
+
+    def answer(self, question: bytes) -> bytes:
+        with _file_rights_of(self._files.main.status):
+            found = [(address, self._positions(address)) for address in json.loads(question)]
+        return json.dumps([self._name(*each) for each in found]).encode()
+
+    def _positions(self, address: int) -> list[Position]:
+        positions = self._dwarf.positions(address) if self._files.has_dwarf else []
+        return positions or [Position(None, None, None)]
+
+    def _name(self, address: int, positions: list[Position]) -> _Answer:
+        # The symbol table has the public and fully qualified name of the function that is real.
+        *inlined, outer = positions
+        name = public_name(self._functions.covering(address), outer.symbol) or outer.symbol
+        return [
+            (symbol and demangle(symbol), symbol, file, line)
+            for symbol, file, line in [*inlined, outer._replace(symbol=name)]
+        ]
+
+    @cached_property
+    def _dwarf(self) -> Dwarf:
+        return Dwarf(self._files)
+
+    @cached_property
+    def _functions(self) -> FunctionIndex:
+        for elf in (self._files.main, self._elf):
+            if len(elf.symbol_table.function_entries()):
+                return FunctionIndex(elf.symbol_table)
+        return FunctionIndex(self._elf.dynamic_symbol_table)
+
+
+@contextlib.contextmanager
+def _file_rights_of(owner: os.stat_result) -> Iterator[None]:
+    """libdw opens the .dwo files that a file names, and must not do so with root's rights."""
+    libc = ctypes.CDLL(None)
+    with contextlib.suppress(PermissionError):
+        os.setgroups([])
+    libc.setfsgid(owner.st_gid)
+    libc.setfsuid(owner.st_uid)
+    try:
+        yield
+    finally:
+        libc.setfsuid(os.geteuid())
+        libc.setfsgid(os.getegid())
