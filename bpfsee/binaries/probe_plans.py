@@ -1,0 +1,93 @@
+"""The probes that one file's functions need. Disassembly is slow, so answers are kept."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bpfsee.binaries import cache
+from bpfsee.binaries.elf import Elf
+from bpfsee.binaries.x86.site import Site
+
+if TYPE_CHECKING:
+    from bpfsee.binaries.x86.planner import Planner
+
+
+class Request(NamedTuple):
+    address: int
+    arguments: int = 0  # how many the entry probe must see
+    result: bool = False  # whether the exit probes must see it
+    exits: bool = True
+    trusted: bool = False  # known to bear a return probe
+    debugged: bool = False  # a debugger or strace would notice return probes
+
+
+class Plan(NamedTuple):
+    entry: Site
+    exits: list[Site]
+    sees_every_exit: bool
+    # Each jump from inside the file to the entry site, and the functions whose calls lead to it.
+    # A 0 among those means that calls through pointers do.
+    jumps: list[tuple[Site, list[int]]]
+
+
+class Function(NamedTuple):
+    """Names that share code, and so can't be told apart."""
+
+    names: list[str]
+    addresses: list[int]  # one for each version and kind of CPU
+    in_vdso: bool
+    in_tables: bool  # its own library calls it through pointers
+
+
+class ProbePlans:
+    def __init__(self, elf: Elf) -> None:
+        self.elf = elf
+        self._answers: dict[str, Any] = json.loads(cache.load("plans", elf.digest) or "{}")
+        self._saved = len(self._answers)
+
+    def save(self) -> None:
+        if len(self._answers) > self._saved and not self.elf.has_changed():
+            cache.store("plans", self.elf.digest, json.dumps(self._answers).encode())
+            self._saved = len(self._answers)
+
+    def plan(self, request: Request) -> Plan | None:
+        """None if the function has no instruction that can be probed."""
+        answer = self._recall(repr(tuple(request)), lambda planner: planner.plan(request))
+        if answer is None:
+            return None
+        entry, exits, sees_every_exit, jumps = answer
+        jumps = [(Site(*site), origins) for site, origins in jumps]
+        return Plan(Site(*entry), [Site(*site) for site in exits], sees_every_exit, jumps)
+
+    @functools.cached_property
+    def functions(self) -> list[Function]:
+        """The exported ones."""
+        return [Function(*each) for each in self._recall("exports", lambda p: p.exported())]
+
+    def linked_library(self, names: frozenset[str]) -> tuple[list[Function], int, int]:
+        """In a static program: the library functions that it uses, and that library's extent."""
+        functions, start, end = self._recall(f"linked {len(names)}", lambda p: p.linked(names))
+        return [Function(*each) for each in functions], start, end
+
+    def callback_returns(self, is_loader: bool = False) -> list[int]:
+        """The return addresses in this file that a function it was handed can have."""
+        returns: list[int] = self._recall(
+            f"callback returns {is_loader}", lambda planner: planner.callback_returns(is_loader)
+        )
+        return returns
+
+    def calls_to(self, address: int) -> list[int]:
+        calls: list[int] = self._recall(f"calls {address}", lambda p: p.calls_to(address))
+        return calls
+
+    def _recall(self, question: str, answer: Callable[["Planner"], Any]) -> Any:
+        if question not in self._answers:
+            self._answers[question] = answer(self._planner)
+        return self._answers[question]
+
+    @functools.cached_property
+    def _planner(self) -> "Planner":
+        from bpfsee.binaries.x86.planner import Planner  # a warm run needs no disassembler
+
+        return Planner(self.elf)

@@ -1,0 +1,109 @@
+"""Answers the questions of bpfsee/binaries/probe_plans.py from a file's machine code."""
+
+import itertools
+from collections.abc import Iterable
+
+from iced_x86 import FlowControl
+
+from bpfsee.binaries.elf import Elf, Symbol
+from bpfsee.binaries.probe_plans import Function, Plan, Request
+from bpfsee.binaries.x86.code import Code
+from bpfsee.binaries.x86.entries import entry_sites, inner_jumps
+from bpfsee.binaries.x86.exits import Exits
+from bpfsee.binaries.x86.flow import Flow
+
+
+class Planner:
+    def __init__(self, elf: Elf) -> None:
+        self._code = Code(elf)
+        self._flow = Flow(self._code)
+        self._exits = Exits(self._code, self._flow)
+
+    def plan(self, request: Request) -> Plan | None:
+        code, flow, address = self._code, self._flow, request.address
+        sites = entry_sites(code, flow, address, request.arguments)
+        if not sites:
+            return None
+        if request.debugged:  # a probe would swallow a breakpoint on the same instruction
+            sites.sort(key=lambda site: (site.address == address, site.stepped))
+        exits, is_whole = [], False
+        if request.exits:
+            exits, is_whole = self._exits.find(
+                address,
+                sites[0],
+                result=request.result,
+                return_probes=not request.debugged,
+                trusted=request.trusted,
+            )
+        return Plan(sites[0], exits, is_whole, list(inner_jumps(code, flow, address, sites[0])))
+
+    def exported(self) -> list[Function]:
+        return self._group(self._code.elf.exports)
+
+    def linked(self, names: frozenset[str]) -> tuple[list[Function], int, int]:
+        start, end = self._extent_of_linked(names)
+        calls = self._flow.calls()
+        used = set(calls[(calls[:, 1] < start) | (calls[:, 1] >= end), 0].tolist())
+        used |= self._flow.taken_in_code
+        symbols = [s for s in self._code.elf.symbols if s.name in names and start <= s.address < end]
+        functions = [
+            function
+            for function in self._group(symbols)
+            if not used.isdisjoint(function.addresses)
+            or (function.in_tables and not all(name[0] == "_" for name in function.names))
+        ]
+        return functions, start, end
+
+    def _extent_of_linked(self, names: frozenset[str]) -> tuple[int, int]:
+        """Nothing marks it, but the C library is linked last: it is the run at the end of the code
+        in which its names prevail, and the helpers just before that which it calls."""
+        weights: dict[int, int] = {}
+        for name, address, _, _ in self._code.elf.symbols:
+            is_reserved = name.startswith(("__", "_IO_", "_dl_", "_nl_"))
+            weight = 3 if name in names else 0 if is_reserved else -1
+            weights[address] = max(weight, weights.get(address, -1))
+        addresses = sorted(weights, reverse=True)
+        scores = list(itertools.accumulate(weights[address] for address in addresses))
+        if not scores or max(scores) <= 0:
+            return 0, 0
+        first = scores.index(max(scores))
+        calls = self._flow.calls()
+        callees = set(calls[calls[:, 1] >= addresses[first], 0].tolist())
+        while first + 1 < len(addresses) and weights[addresses[first + 1]] < 3:
+            if weights[addresses[first + 1]] < 0 and addresses[first + 1] not in callees:
+                break
+            first += 1
+        return addresses[first], max(map(sum, self._code.elf.code_sections))
+
+    def _group(self, symbols: Iterable[Symbol]) -> list[Function]:
+        groups: dict[str | int, set[str | int]] = {}  # of names and addresses, by each member
+        in_vdso = set()
+        for name, address, _, is_ifunc in symbols:
+            members: list[str | int] = [name]
+            members += self._code.implementations(address) if is_ifunc else [address]
+            if is_ifunc and self._code.resolves_into_vdso(address):
+                in_vdso.add(name)
+            group = set(members).union(*(groups.get(member, ()) for member in members))
+            groups.update(dict.fromkeys(group, group))
+        functions = []
+        for group in {id(group): group for group in groups.values()}.values():
+            names = sorted(member for member in group if isinstance(member, str))
+            addresses = sorted(member for member in group if isinstance(member, int))
+            in_tables = not self._flow.taken_in_data.isdisjoint(addresses)
+            functions.append(Function(names, addresses, not in_vdso.isdisjoint(names), in_tables))
+        return functions
+
+    def callback_returns(self, is_loader: bool) -> list[int]:
+        # The loader keeps libc's malloc and locks in variables of its own.
+        calls = self._flow.pointer_calls()
+        returns = {c.next_ip for c in calls if not (is_loader and c.is_ip_rel_memory_operand)}
+        # A signal handler or a coroutine returns to code whose address was handed to the kernel.
+        for address in self._flow.taken_in_code:
+            previous = self._flow.before(address)
+            if previous is None or previous.flow_control != FlowControl.CALL:
+                returns.add(address)
+        return sorted(returns)
+
+    def calls_to(self, address: int) -> list[int]:
+        sources = [*self._flow.calls_to(address), *self._flow.jumps_into(address, address)]
+        return [instruction.ip for instruction in sources]

@@ -1,0 +1,15 @@
+"""A place for one probe."""
+
+from typing import NamedTuple
+
+ALWAYS = 0xFFFFFFFF
+
+
+class Site(NamedTuple):
+    address: int
+    # How far the call's return address is above the stack pointer when the probe fires.
+    return_slot: int = 0
+    # Whether a hit counts, for each value of the flags C, P, Z, S and O (from bit 0 of the index).
+    condition: int = ALWAYS
+    stepped: bool = False  # the kernel must single-step the instruction, which is far slower
+    on_return: bool = False  # a return probe
