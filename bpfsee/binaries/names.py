@@ -45,7 +45,12 @@ def public_name(aliases: Iterable[tuple[str, bool]], source_name: str | None) ->
         return name.startswith("__GI_"), underscores, is_local, name != source_name, len(name), name
 
     name, _ = min(aliases, key=obscurity, default=("", False))
-    return _CLONE_SUFFIXES.sub("", name).removeprefix("__GI_") or None
+    return plain_symbol(name) or None
+
+
+def plain_symbol(symbol: str) -> str:
+    """Without the marks of a compiler's partial copies, or of glibc's internal aliases."""
+    return _CLONE_SUFFIXES.sub("", symbol).removeprefix("__GI_")
 
 
 def is_mangled(symbol: str) -> bool:
