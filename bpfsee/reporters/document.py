@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from bpfsee.reporters.text import counted
 from bpfsee.results.common import Bucket, Result, Stack
 from bpfsee.results.leaks import HeapSample
 
@@ -91,6 +92,9 @@ class Hidden:
     count: int
     noun: str
     detail: str = ""
+
+    def text(self) -> str:
+        return f"… {counted(self.count, 'more ' + self.noun)}{self.detail} (--top 0 shows all)"
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters import formats
 from bpfsee.reporters.destination import File, Stream, open_destination
+from bpfsee.reporters.layouts import caveats
+from bpfsee.reporters.text import safe
 from bpfsee.results.codec import encode
 from bpfsee.results.common import Result
 from bpfsee.targets.privileges import as_caller
@@ -98,7 +100,8 @@ class Sink:
                 f"can't write the report to {self._out.name}: {error.strerror}. {_rescue(result)}"
             ) from None
         if self._format in _FORMATS_WITHOUT_GAPS:
-            _tell_gaps(result)
+            for caveat in caveats(result):
+                _tell(safe(caveat))
 
     def _start_updates(self) -> None:
         if self._format == "table" and isinstance(self._out, Stream) and self._out.is_terminal:
@@ -129,16 +132,6 @@ class Sink:
 def _tell(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"bpfsee: {message}", file=sys.stderr, flush=True)
-
-
-def _tell_gaps(result: Result) -> None:
-    from bpfsee.reporters.layouts import gap_text
-    from bpfsee.reporters.text import safe
-
-    if not result.complete:
-        _tell("the result is incomplete, so its figures may be too low.")
-    for gap in result.gaps:
-        _tell(f"gap: {safe(gap_text(gap))}")
 
 
 def _rescue(result: Result) -> str:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from wcwidth import wcswidth
 
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.text import counted, duration, frame_name, frame_place, safe, size
+from bpfsee.reporters.text import duration, frame_name, frame_place, safe, size
 from bpfsee.results.common import Frame
 
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
@@ -68,9 +68,8 @@ class Terminal:
                 return self._paragraph(block)
             case doc.Verbatim(text):
                 return ["    " + safe(text)]
-            case doc.Hidden(count, noun, detail):
-                text = f"… {counted(count, 'more ' + noun)}{detail} (--top 0 shows all)"
-                return self._wrapped(text, "dim") if count else []
+            case doc.Hidden(count):
+                return self._wrapped(block.text(), "dim") if count else []
             case doc.Table():
                 return self._table(block)
             case doc.Trace():

@@ -23,7 +23,7 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
     yield from body
     if result.gaps:
         yield Heading("Not seen")
-        yield from (Paragraph(gap_text(gap), "warn", "gap") for gap in result.gaps)
+        yield from (Paragraph(_gap_text(gap), "warn", "gap") for gap in result.gaps)
     if result.notes:
         yield Heading("Notes")
         yield from (Paragraph(note) for note in result.notes)
@@ -47,6 +47,12 @@ def _ending(code: int | None, number: int | None) -> str:
     return f"killed by {names.get(number, f'signal {number}')}"
 
 
-def gap_text(gap: Gap) -> str:
+def caveats(result: Result) -> list[str]:
+    """What to say beside a format that has no place for gaps."""
+    lines = [] if result.complete else ["the result is incomplete, so its figures may be too low."]
+    return lines + [f"gap: {_gap_text(gap)}" for gap in result.gaps]
+
+
+def _gap_text(gap: Gap) -> str:
     count = f" ({gap.count:,})" if gap.count else ""
     return f"{gap.cause.rstrip('.')}{count}. {gap.advice}".rstrip()

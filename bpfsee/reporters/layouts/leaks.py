@@ -1,5 +1,6 @@
 """The report of `bpfsee leaks`."""
 
+import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,8 +8,8 @@ from dataclasses import dataclass, field
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
-from bpfsee.reporters.text import counted, duration, frame_text, size
-from bpfsee.results.common import Stack
+from bpfsee.reporters.text import counted, duration, frame_text, module_name, size
+from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
 
 LEAKED = ("lost", "indirect")
@@ -105,14 +106,17 @@ def _grouped(sites: Iterable[LeakSite], sort: str | None) -> list[_Group]:
     return sorted(groups.values(), key=lambda group: (-group.bytes, -group.blocks))
 
 
+def is_listed(site: LeakSite, view: doc.View) -> bool:
+    if "all" in view.show or site.state in view.show:
+        return True
+    return site.state == "unknown" or (site.state in LEAKED and not site.distribution)
+
+
 def _sites(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    everything = "all" in view.show
+    listed = [site for site in result.sites if is_listed(site, view)]
     several = len({site.pid for site in result.sites}) > 1
     for state, (heading, tone) in STATES.items():
-        if not (everything or state in (*LEAKED, "unknown", *view.show)):
-            continue
-        sites = (s for s in result.sites if s.state == state and (everything or not s.distribution))
-        groups = _grouped(sites, view.sort)
+        groups = _grouped((site for site in listed if site.state == state), view.sort)
         if not groups:
             continue
         yield doc.Heading(heading)
@@ -185,14 +189,15 @@ def _growth(bytes_per_second: float) -> str:
     return f"{'-' if bytes_per_second < 0 else '+'}{size(round(abs(bytes_per_second)))}/s"
 
 
-def _allocating_code(stack: Stack) -> str:
+def _says_more(frame: Frame) -> bool:
+    if (frame.function or "").startswith(_WRAPPERS):
+        return False
+    return not module_name(frame).startswith(("libc.so", "libstdc++"))
+
+
+def allocating_code(stack: Stack) -> str:
     """The innermost frame that says more than "it allocates", and its caller."""
-    telling = [
-        frame
-        for frame in stack
-        if not (frame.function or "").startswith(_WRAPPERS)
-        and not posixpath.basename(frame.module or "").startswith(("libc.so", "libstdc++"))
-    ] or list(stack)
+    telling = list(itertools.islice(filter(_says_more, stack), 2)) or stack
     if not telling:
         return "[unknown]"
     caller = f" ← {telling[1].function}" if telling[1:] and telling[1].function else ""
@@ -214,7 +219,7 @@ def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
                 parts.size_cell(group.bytes),
                 parts.count_cell(group.blocks),
                 Cell(_growth(growth), growth, "warn" if growth > 0 else "dim"),
-                Cell(_allocating_code(group.site.stack)),
+                Cell(allocating_code(group.site.stack)),
             ]
         )
     yield doc.Table(columns, rows)
@@ -239,7 +244,7 @@ def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
             parts.count_cell(site.allocations),
             parts.size_cell(site.bytes),
             Cell(posixpath.basename(site.exe) if several else ""),
-            Cell(_allocating_code(site.stack)),
+            Cell(allocating_code(site.stack)),
         ]
         for site in shown
     ]

@@ -1,5 +1,6 @@
 """The report of `bpfsee syscalls`."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from bpfsee.reporters import document as doc
@@ -9,10 +10,20 @@ from bpfsee.reporters.text import counted, duration
 from bpfsee.results.syscalls import DescriptorRow, SyscallRow, SyscallsResult
 
 NATIVE_ABI = "x86_64"
+_PASSING = re.compile(
+    r"(?<=:\[)\d+(?=\])"  # pipe:[123]
+    r"|(?<=^/proc/)\d+"
+    r"|(?<=[\d\]]:)(?:3[3-9]\d{3}|32[89]\d\d|327[6-9]\d|[45]\d{4}|60\d{3})\b"  # ephemeral ports
+)
 
 
 def name_of(row: SyscallRow) -> str:
     return row.name if row.abi == NATIVE_ABI else f"{row.name} ({row.abi})"
+
+
+def lasting_name(descriptor: str) -> str:
+    """A descriptor's name without what changes from run to run: inodes, PIDs, clients' ports."""
+    return _PASSING.sub("*", descriptor)
 
 
 def _errors(row: SyscallRow) -> int:

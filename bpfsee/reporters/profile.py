@@ -1,0 +1,133 @@
+"""A result as weighted stacks: the common ground of folded stacks, pprof and the flame graph."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from bpfsee.reporters.document import View
+from bpfsee.reporters.layouts import calls, leaks, syscalls
+from bpfsee.results.calls import CallsResult
+from bpfsee.results.common import CallSite, Frame, Result, Stack
+from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.syscalls import SyscallsResult
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+_CUT = (Frame("[outer frames missing]"),)
+
+
+class Memo(dict[Key, Value]):
+    """Works each key out once. `map(memo.__getitem__, stack)` then runs at the speed of C."""
+
+    def __init__(self, compute: Callable[[Key], Value]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Key) -> Value:
+        value = self[key] = self._compute(key)
+        return value
+
+
+class Measure(NamedTuple):
+    name: str
+    unit: str  # count, bytes or nanoseconds
+    title: str
+
+
+class Sample(NamedTuple):
+    stack: Stack
+    values: tuple[int, ...]  # one for each measure
+    state: str = ""
+
+
+@dataclass
+class Profile:
+    measures: list[Measure]
+    default: int = 0  # the measure for a format that holds only one
+    samples: list[Sample] = field(default_factory=list)
+
+
+def profile_of(result: Result, view: View) -> Profile | None:
+    if isinstance(result, CallsResult):
+        return _sampled(result) if result.sampled_ns is not None else _calls(result, view)
+    if isinstance(result, SyscallsResult):
+        return _syscalls(result, view)
+    if isinstance(result, LeaksResult):
+        return _leaks(result, view)
+    return None
+
+
+def _split(
+    leaf: Frame, comm: str | None, count: int | None, ns: int | None, sites: list[CallSite]
+) -> Iterator[Sample]:
+    """A row's callers, and then whatever they leave over, so that the total is the row's."""
+    root = (Frame(comm),) if comm else ()
+    count, left_ns = count or 0, ns or 0
+    for site in sites:
+        values = (site.calls or 0, 0 if ns is None else site.total_ns or 0)
+        count, left_ns = count - values[0], left_ns - values[1]
+        yield Sample((leaf, *site.stack, *(_CUT if site.cut else ()), *root), values)
+    if count > 0 or left_ns > 0:
+        yield Sample((leaf, *root), (max(count, 0), max(left_ns, 0)))
+
+
+def _counts_and_times(view: View, time_title: str) -> Profile:
+    measures = [Measure("calls", "count", "Calls"), Measure("time", "nanoseconds", time_title)]
+    return Profile(measures, default=int(view.sort == "time"))
+
+
+def _calls(result: CallsResult, view: View) -> Profile:
+    profile = _counts_and_times(view, "Time, of the calls that could be timed")
+    for row in result.functions:
+        leaf = Frame(calls.name_of(row), module=row.library)
+        profile.samples += _split(leaf, row.comm, row.calls, calls.time_of(row), row.callers)
+    return profile
+
+
+def _sampled(result: CallsResult) -> Profile:
+    samples = [Sample(s.stack, s.values[1:]) for s in _calls(result, View()).samples]
+    outside = (result.sampled_ns or 0) - sum(sample.values[0] for sample in samples)
+    if outside > 0:
+        samples.append(Sample((Frame("[outside the libraries]"),), (outside,)))
+    return Profile([Measure("cpu", "nanoseconds", "CPU time, sampled")], samples=samples)
+
+
+def _syscalls(result: SyscallsResult, view: View) -> Profile:
+    profile = _counts_and_times(view, "Time")
+    for row in result.syscalls:
+        leaf = Frame(syscalls.name_of(row))
+        profile.samples += _split(leaf, row.comm, row.calls, row.total_ns, row.callers)
+    return profile
+
+
+def _leaks(result: LeaksResult, view: View) -> Profile:
+    # inuse and alloc are the names that pprof's users and Pyroscope know from heap profiles.
+    noun = "Listed" if view.show or result.totals.unknown.blocks else "Leaked"
+    measures = [
+        Measure("leaked_space", "bytes", f"{noun} bytes"),
+        Measure("leaked_objects", "count", f"{noun} blocks"),
+        Measure("inuse_space", "bytes", "Unfreed bytes"),
+        Measure("inuse_objects", "count", "Unfreed blocks"),
+        Measure("alloc_space", "bytes", "Allocated bytes"),
+        Measure("alloc_objects", "count", "Allocations"),
+    ]
+    profile = Profile(measures, default=int(view.sort == "blocks"))
+    several = len({site.exe for site in result.sites} | {site.exe for site in result.busiest}) > 1
+    roots = Memo[str, Stack](lambda exe: (Frame(exe),) if several else ())
+
+    def whole(stack: Stack, cut: bool, exe: str) -> Stack:
+        return (stack or (Frame(),)) + (_CUT if cut else ()) + roots[exe]
+
+    for site in result.sites:
+        unfreed = (site.bytes, site.blocks)
+        values = (*(unfreed if leaks.is_listed(site, view) else (0, 0)), *unfreed, 0, 0)
+        profile.samples.append(Sample(whole(site.stack, site.cut, site.exe), values, site.state))
+    for busy in result.busiest:
+        values = (0, 0, 0, 0, busy.bytes, busy.allocations)
+        profile.samples.append(Sample(whole(busy.stack, busy.cut, busy.exe), values))
+    other_bytes = result.allocated_bytes - sum(busy.bytes for busy in result.busiest)
+    others = result.allocations - sum(busy.allocations for busy in result.busiest)
+    if others > 0:
+        values = (0, 0, 0, 0, max(other_bytes, 0), others)
+        profile.samples.append(Sample((Frame("[other sites]"),), values))
+    return profile
