@@ -1,6 +1,7 @@
 """An executable or shared library, read lazily. What is damaged or cut off reads as absent."""
 
 import hashlib
+import itertools
 import os
 import stat
 import struct
@@ -32,24 +33,16 @@ from bpfsee.binaries.tables import (
 __all__ = ["Elf", "ElfError", "Relocation", "RelocationKind", "Segment", "Symbol", "open_elf"]
 
 MAX_READ_BYTES = 1 << 30  # of one table or segment
+_MAX_LISTED = 4096  # libraries or notes
 _MAX_HASHED_BYTES = 256 << 20
 _SETTLED_NS = 2 * 10**9  # longer than any file system's clock tick
 
 _PT_LOAD, _PT_DYNAMIC, _PT_INTERP, _PT_NOTE, _PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
 _PF_X, _PF_W = 1, 2
-_SHT_SYMTAB, _SHT_NOTE, _SHT_NOBITS, _SHT_DYNSYM = 2, 7, 8, 11
+_SHT_SYMTAB, _SHT_RELA, _SHT_NOTE, _SHT_NOBITS, _SHT_DYNSYM = 2, 4, 7, 8, 11
 _SHF_ALLOC, _SHF_EXECINSTR = 2, 4
-_SHT_RELA = 4
-_DT_NEEDED, _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = (
-    1,
-    2,
-    4,
-    5,
-    6,
-    7,
-    8,
-)
-_DT_STRSZ, _DT_SONAME, _DT_JMPREL, _DT_RELRSZ, _DT_RELR = 10, 14, 23, 35, 36
+_DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SONAME = 1, 4, 5, 6, 10, 14
+_DT_RELA, _DT_RELASZ, _DT_JMPREL, _DT_PLTRELSZ, _DT_RELR, _DT_RELRSZ = 7, 8, 23, 2, 36, 35
 _DT_GNU_HASH = 0x6FFFFEF5
 _NT_GNU_BUILD_ID = 3
 
@@ -133,7 +126,8 @@ class Elf:
 
     @cached_property
     def needed(self) -> list[str]:
-        return [self._dynamic_strings[value] for tag, value in self._dynamic if tag == _DT_NEEDED]
+        offsets = [value for tag, value in self._dynamic if tag == _DT_NEEDED]
+        return [self._dynamic_strings[offset] for offset in offsets[:_MAX_LISTED]]
 
     @cached_property
     def interpreter(self) -> str | None:
@@ -147,7 +141,8 @@ class Elf:
         """In hex. Anyone can forge one: it finds debug files, and `digest` identifies."""
         # A separate debug file keeps its notes, but not where its program headers say.
         places = [(h.offset, h.size) for h in self._sections if h.type == _SHT_NOTE]
-        for offset, size in places or [(h.offset, h.filesz) for h in self._programs_of(_PT_NOTE)]:
+        places = places or [(h.offset, h.filesz) for h in self._programs_of(_PT_NOTE)]
+        for offset, size in places[:_MAX_LISTED]:
             notes = self._read_file(offset, min(size, 4096))
             while len(notes) >= 16:
                 name_size, size, kind, name = struct.unpack_from("<III4s", notes)
@@ -179,7 +174,7 @@ class Elf:
             Relocation(
                 at, RelocationKind.RELATIVE, None, int.from_bytes(self.read(at, 8), "little")
             )
-            for at in addresses
+            for at in itertools.islice(addresses, self.status.st_size // 8)
         ]
 
     @cached_property
@@ -201,15 +196,15 @@ class Elf:
         for header in self._sections:
             if header.type == _SHT_SYMTAB and header.link < len(self._sections):
                 names = Strings(self._content(self._sections[header.link]))
-                return SymbolTable(self._content(header), names)
-        return SymbolTable(b"", Strings(b""))
+                return SymbolTable(self._content(header), names, self.path)
+        return SymbolTable(b"", Strings(b""), self.path)
 
     @cached_property
     def dynamic_symbol_table(self) -> SymbolTable:
         vaddr = self._tags.get(_DT_SYMTAB, -1)
         sizes = [h.size for h in self._sections if h.type == _SHT_DYNSYM and h.vaddr == vaddr]
         size = sizes[0] if sizes else self._count_dynamic_symbols() * SYMBOL.itemsize
-        return SymbolTable(self.read(vaddr, size), self._dynamic_strings)
+        return SymbolTable(self.read(vaddr, size), self._dynamic_strings, self.path)
 
     @cached_property
     def digest(self) -> str:

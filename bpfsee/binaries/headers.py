@@ -10,6 +10,7 @@ from bpfsee.errors import BpfseeError
 
 _IDENTITY = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _EM_X86_64 = 62
+_MAX_PROGRAM_HEADERS = 1170  # as many as the kernel would load
 _FILE_HEADER = struct.Struct("<18xH4xQ8xQ12xH2x")
 _PROGRAM_HEADER = struct.Struct("<IIQQ8xQQQ")
 _SECTION_HEADER = struct.Struct("<IIQQQQI20x")
@@ -70,7 +71,7 @@ def _program_headers(handle: ctypes.c_void_p) -> list[ProgramHeader]:
     raw = ctypes.create_string_buffer(_PROGRAM_HEADER.size)
     return [
         ProgramHeader(*_PROGRAM_HEADER.unpack(raw))
-        for index in range(min(count.value, 0xFFFF))
+        for index in range(min(count.value, _MAX_PROGRAM_HEADERS))
         if get(handle, index, raw)
     ]
 

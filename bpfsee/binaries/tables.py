@@ -1,10 +1,13 @@
 """ELF's symbol and relocation tables, viewed whole with numpy: a call for each entry is slow."""
 
 import enum
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from bpfsee.binaries.headers import ElfError
 
 SYMBOL = np.dtype(
     [
@@ -20,6 +23,7 @@ RELA = np.dtype([("address", "<u8"), ("kind", "<u4"), ("symbol", "<u4"), ("adden
 _STT_FUNC = 2
 _STT_GNU_IFUNC = 10
 _MAX_NAME_BYTES = 1 << 16
+_MAX_NAME_SHARING = 64  # linkers let names share their endings, but only a few times over
 
 
 class Symbol(NamedTuple):
@@ -53,13 +57,17 @@ class Strings:
     def __init__(self, data: bytes) -> None:
         self._data = data
 
+    def __len__(self) -> int:
+        return len(self._data)
+
     def __getitem__(self, offset: int) -> str:
         end = self._data.find(0, offset, offset + _MAX_NAME_BYTES)
         return self._data[offset:end].decode(errors="replace") if end >= 0 else ""
 
 
 class SymbolTable:
-    def __init__(self, entries: bytes, names: Strings) -> None:
+    def __init__(self, entries: bytes, names: Strings, path: str) -> None:
+        self._path = path
         self.entries = view(entries, SYMBOL)
         self._names = names
 
@@ -74,35 +82,51 @@ class SymbolTable:
         return defined
 
     def functions(self) -> list[Symbol]:
+        entries = self.function_entries()
+        names = self._names_at(entries["name"])
         return [
-            Symbol(self.name(name), address, size, info & 0xF == _STT_GNU_IFUNC)
-            for name, info, _, _, address, size in self.function_entries().tolist()
+            Symbol(names[name], address, size, info & 0xF == _STT_GNU_IFUNC)
+            for name, info, _, _, address, size in entries.tolist()
         ]
 
     def undefined(self) -> frozenset[str]:
         offsets = self.entries["name"][self.entries["section"] == 0]
-        return frozenset(map(self.name, offsets.tolist())) - {""}
+        return frozenset(self._names_at(offsets[offsets != 0]).values()) - {""}
 
     def resolve(self, rows: NDArray[Any]) -> list[Relocation]:
         """The relocations of known kinds among RELA rows that refer to this table."""
         kinds = {kind.value: kind for kind in RelocationKind}
-        names = self.entries["name"].tolist()
+        offsets = np.append(0, self.entries["name"][1:])
+        is_known = (rows["kind"][:, None] == list(kinds)).any(axis=1)
+        rows = rows[is_known & (rows["symbol"] < len(offsets))]
+        offsets = offsets[rows["symbol"]]
+        names = self._names_at(offsets)
         return [
-            Relocation(address, kinds[kind], self.name(names[index]) if index else None, addend)
-            for address, kind, index, addend in rows.tolist()
-            if kind in kinds and index < max(len(names), 1)
+            Relocation(address, kinds[kind], names[offset] or None, addend)
+            for (address, kind, _, addend), offset in zip(
+                rows.tolist(), offsets.tolist(), strict=True
+            )
         ]
 
+    def _names_at(self, offsets: NDArray[Any]) -> dict[int, str]:
+        names = {}
+        room = _MAX_NAME_SHARING * len(self._names)
+        for offset in set(offsets.tolist()):
+            names[offset] = self.name(offset)
+            room -= len(names[offset])
+            if room < 0:
+                raise ElfError(f"{self._path} is damaged: its symbols' names overlap.")
+        return names
 
-def relr_addresses(data: bytes) -> list[int]:
+
+def relr_addresses(data: bytes) -> Iterator[int]:
     """Unpack RELR: an even word is an address, an odd one a bitmap of the 63 slots that follow."""
-    addresses = []
+    words = view(data, "<u8")
     following = 0
-    for word in view(data, "<u8").tolist():
+    for word in words[words != 0].tolist():
         if word & 1:
-            addresses += [following + 8 * bit for bit in range(63) if word >> (bit + 1) & 1]
+            yield from (following + 8 * bit for bit in range(63) if word >> (bit + 1) & 1)
             following += 8 * 63
         else:
-            addresses.append(word)
+            yield word
             following = word + 8
-    return addresses

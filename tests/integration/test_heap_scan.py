@@ -118,14 +118,22 @@ def test_older_blocks_are_roots_but_freed_ones_are_not(build, logger):
     assert found["lost"][1006] == 3 * 36
 
 
+@pytest.mark.parametrize("seen_one_in", [1, 2, 50])
+def test_a_block_in_use_is_never_called_lost(build, logger, seen_one_in):
+    is_seen = None if seen_one_in == 1 else lambda size: size % seen_one_in == 0
+    found = verdict([build("heap_churn.c"), str(seen_one_in)], logger, is_seen)
+    assert total_bytes(found) == [0, 0, 0]
+    assert found["reachable"].total() > 5000 / seen_one_in
+
+
 @pytest.mark.parametrize(
-    "command", [["sort", "/etc/passwd"], ["sqlite3", ":memory:", "select 1"], ["perl", "-e", "1"]]
+    "command", [["sort", "/etc/passwd"], ["ls", "-l", "/"], ["perl", "-e", "1"]]
 )
-def test_real_programs_never_lose_more_than_valgrind_says(logger, command):
+def test_real_programs_lose_what_valgrind_says(logger, command):
     if not shutil.which(command[0]):
         pytest.skip(f"{command[0]} is not installed")
     found = verdict(command, logger)
-    assert sum(total_bytes(found)[:2]) <= sum(valgrinds_bytes(command)[:2]) * 1.05
+    assert total_bytes(found)[:2] == pytest.approx(valgrinds_bytes(command)[:2], rel=0.05)
 
 
 @contextlib.contextmanager
