@@ -244,7 +244,7 @@ class Elf:
 
     def _keep(self, fd: int) -> int:
         own = os.dup(fd)
-        weakref.finalize(self, os.close, own)
+        weakref.finalize(self, os.close, own).atexit = False  # other finalisers still read
         return own
 
     def _read_file(self, offset: int, size: int) -> bytes:

@@ -33,6 +33,7 @@ _FrameTest = Callable[[Frame], bool]
 class Rule(Protocol):
     name: str
     states: set[State]
+    clues: list[str]  # texts that any matching stack contains
 
     def matches(self, stack: Stack) -> bool: ...
 
@@ -41,6 +42,7 @@ class Rule(Protocol):
 class _SanitizerRule:
     name: str
     states: set[State]
+    clues: list[str]
     pattern: "_Glob"
 
     def matches(self, stack: Stack) -> bool:
@@ -55,6 +57,7 @@ class _SanitizerRule:
 class _ValgrindRule:
     name: str
     states: set[State]
+    clues: list[str]
     tests: list[_FrameTest | None]
 
     def matches(self, stack: Stack) -> bool:
@@ -129,11 +132,22 @@ def apply(rules: Sequence[Rule], sites: Sequence[LeakSite]) -> list[SuppressionH
         hit.blocks += site.blocks
         hit.bytes += site.bytes
 
+    # Most rules of a shared file are about other programs, and are ruled out at once.
+    everything = _text({frame for site in sites for frame in site.stack}) if rules else ""
+    likely = [
+        (rule, hit)
+        for rule, hit in zip(rules, hits, strict=True)
+        if all(clue in everything for clue in rule.clues)
+    ]
+    if not likely:
+        return hits
     owners: dict[tuple[int, str], SuppressionHits] = {}
     for site in sorted(sites, key=lambda site: -site.bytes):
         state = "lost" if site.state == "unknown" else site.state
-        for rule, hit in zip(rules, hits, strict=True):
-            if state in rule.states and rule.matches(site.stack):
+        text = _text(site.stack)
+        for rule, hit in likely:
+            may_match = state in rule.states and all(map(text.__contains__, rule.clues))
+            if may_match and rule.matches(site.stack):
                 suppress(site, hit)
                 if state == "lost":
                     owners.setdefault((site.pid, site.exe), hit)
@@ -146,6 +160,20 @@ def apply(rules: Sequence[Rule], sites: Sequence[LeakSite]) -> list[SuppressionH
         if site.state == "indirect" and (site.pid, site.exe) in owners:
             suppress(site, owners[site.pid, site.exe])
     return hits
+
+
+def _text(frames: Iterable[Frame]) -> str:
+    return "\n".join(
+        [f"{f.function} {f.symbol} {f.file} {f.module_path or f.module}" for f in frames]
+    )
+
+
+def _clue(line: str) -> str:
+    """The longest plain run of a valgrind frame, unless ours may be spelt otherwise."""
+    pattern = line.partition(":")[2].strip()
+    if any(word in pattern for word in ("vgpreload", "UnknownInlinedFun", "below main", "_Zn")):
+        return ""
+    return max(re.split(r"[*?]", re.split(r"[<:]", _in_our_spelling(pattern))[0]), key=len)
 
 
 def _read(path: str) -> str:
@@ -179,7 +207,8 @@ def _parse(text: str, path: str) -> Iterator[Rule]:
             pattern = re.sub(r"\s+#.*", "", sanitizer_rule[2])
             whole = pattern[1:] if pattern.startswith("^") else f"*{pattern}"
             whole = whole[:-1] if whole.endswith("$") else f"{whole}*"
-            yield _SanitizerRule(f"leak:{pattern}", _LEAKS, _Glob(whole, question_marks=False))
+            glob = _Glob(whole, question_marks=False)
+            yield _SanitizerRule(f"leak:{pattern}", _LEAKS, whole.split("*"), glob)
 
 
 def _parse_entry(lines: _Lines, path: str, opened_at: int) -> Iterator[Rule]:
@@ -210,6 +239,7 @@ def _parse_entry(lines: _Lines, path: str, opened_at: int) -> Iterator[Rule]:
     yield _ValgrindRule(
         f"{path}:{opened_at}" if name == _VALGRIND_PLACEHOLDER else name,
         states,
+        [_clue(line) for _, line in reversed(frames)],
         [_frame_test(path, number, line) for number, line in frames],
     )
 
@@ -241,14 +271,19 @@ def _function_test(pattern: str) -> _FrameTest:
         return lambda frame: frame.inlined
     if pattern == "(below main)":
         pattern = "__libc_start_*"
-    # Valgrind keeps the versions and the clone suffixes that our frames have dropped.
-    glob = _Glob(plain_symbol(pattern.partition("@")[0]), question_marks=True).matches
+    glob = _Glob(_in_our_spelling(pattern), question_marks=True).matches
     # It names inlined C++ as the source does: no scope, and template arguments as gcc spells them.
     short_name = re.compile(rf"(^|[ :]){re.escape(pattern.partition('<')[0])}[<(\[]")
     return lambda frame: bool(
         any(glob(name or "???") for name in (frame.symbol or frame.function, frame.function))
         or (frame.inlined and short_name.search(f"{frame.function}("))
     )
+
+
+def _in_our_spelling(pattern: str) -> str:
+    """Frames have no versions or clone suffixes, and any alias of a constructor."""
+    pattern = plain_symbol(pattern.partition("@")[0])
+    return re.sub(r"(?<=[CD])[12](?=[BEI])", "?", pattern) if "_Z" in pattern else pattern
 
 
 def _bad_line(path: str, number: int, expected: str, line: str) -> UsageError:

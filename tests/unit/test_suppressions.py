@@ -67,6 +67,11 @@ def test_matching(rules, text, blocks):
     assert (hit.blocks, leak.state) == (blocks, "suppressed" if blocks else "lost")
 
 
+def test_a_constructor_has_two_names(rules):
+    leak = site(stack=(Frame("A::A()", symbol="_ZN1AC2Ev"),))
+    assert apply(rules(entry("fun:_ZN1AC1Ev")), [leak])[0].blocks == 2
+
+
 def test_indirect_blocks_go_with_the_last_lost_one_of_their_process(rules):
     sites = [site(), site("indirect", ()), site("reachable")]
     sites += [site(pid=2), site("indirect", (), 2), site("lost", (), 2)]

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -134,6 +135,17 @@ def test_a_second_run_parses_nothing(program, monkeypatch):
     first = frames_of(program)
     monkeypatch.delattr(symbols, "Worker")
     assert frames_of(program) == first
+
+
+def test_answers_are_saved_at_exit(program, tmp_path):
+    script = f"""
+from bpfsee.binaries import cache, symbols
+cache.location = lambda: {cache.location()!r}
+symbolizer = symbols.Symbolizer()
+symbolizer.frames(symbols.open_elf({str(program)!r}), 1)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b""
+    assert list((tmp_path / "cache").glob("frames-*"))
 
 
 def test_libc_goes_by_its_public_names():
