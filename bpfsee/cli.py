@@ -10,6 +10,8 @@ from typing import NoReturn
 
 import click
 
+from bpfsee import __version__
+from bpfsee.commands import completion
 from bpfsee.errors import BpfseeError
 from bpfsee.targets import caller
 
@@ -23,6 +25,7 @@ SUBCOMMANDS = {
     "report": "Show a saved JSON result in another format.",
     "diff": "Compare two saved results.",
     "doctor": "Check what works on this machine, and how to mend the rest.",
+    "completion": "Print the tab completion script for a shell.",
 }
 
 EXAMPLES = """\b
@@ -54,7 +57,7 @@ class OnDemandGroup(click.Group):
 @click.group(
     cls=OnDemandGroup, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="bpfsee")
+@click.version_option(__version__, prog_name="bpfsee")
 def bpfsee() -> None:
     """See how a program uses libc and the kernel, and find where it breaks."""
 
@@ -64,7 +67,13 @@ def main() -> NoReturn:
         caller.capture()
         # numpy's idle BLAS threads would slow the start, and take signals meant for the relay.
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        status = _run(sys.argv[1:])
+        arguments = sys.argv[1:]
+        if arguments[:1] == [caller.HANDOVER_OPTION] and len(arguments) > 1:
+            from bpfsee.targets.sudo import take_over
+
+            take_over(arguments[1])
+            arguments = arguments[2:]
+        status = _run(arguments)
         if sys.stdout:
             sys.stdout.flush()
     except (KeyboardInterrupt, click.Abort):
@@ -86,6 +95,8 @@ def main() -> NoReturn:
 
 
 def _run(arguments: Sequence[str]) -> int | str | None:
+    if instruction := os.environ.get(completion.VARIABLE):
+        return completion.answer(bpfsee, instruction)
     # Not click's own main(): it ends with status 1 on Ctrl-C and on a closed pipe, and 1 means
     # that something was found.
     try:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from bpfsee.errors import UsageError
 
+HANDOVER_OPTION = "--take-over-from"  # marks a bpfsee that was started by bpfsee through sudo
+
 # scripts/bpfsee hands over in these what its shell was started with.
 _SCRIPT_ENVIRONMENT = "BPFSEE_CALLER_ENVIRONMENT_"
 _SCRIPT_SIGNALS = "BPFSEE_CALLER_SIGNALS"
@@ -32,6 +34,7 @@ class Caller:
     identity: Identity | None = None  # None: the same as bpfsee's
     limits: list[tuple[int, int, int]] = field(default_factory=list)  # resource, soft, hard
     sudo_environment: bool = False  # the environment is the one that sudo made for root
+    echoing_pid: int | None = None  # a process whose signals only repeat what has come already
 
 
 _remembered: Caller | None = None
@@ -40,6 +43,10 @@ _remembered: Caller | None = None
 def current() -> Caller:
     """The command line's caller; for a library user, this process as it is now."""
     return _remembered or _observe([f"{name}={value}" for name, value in os.environ.items()])
+
+
+def is_command_line() -> bool:
+    return _remembered is not None
 
 
 def remember(caller: Caller) -> None:

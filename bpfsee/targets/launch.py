@@ -223,9 +223,8 @@ def _become(
         if launch.new_session:
             os.setsid()
         os.umask(origin.umask)
-        for limit, soft, hard in origin.limits:
-            with suppress(ValueError):  # root in a container may not raise a hard limit
-                resource.setrlimit(limit, (soft, hard))
+        for limit in origin.limits:
+            _restore_limit(*limit)
         if identity:
             os.setgroups(identity.groups)
             os.setgid(identity.gid)
@@ -266,6 +265,14 @@ def _place_descriptors(launch: Launch, origin: Caller, channel: int) -> None:
     wanted = {channel, *copies, *launch.keep_fds, *origin.descriptors}
     for descriptor in set(caller.open_descriptors()) - wanted:
         os.close(descriptor)
+
+
+def _restore_limit(limit: int, soft: int, hard: int) -> None:
+    try:
+        resource.setrlimit(limit, (soft, hard))
+    except ValueError:  # sudo lowered the hard limit, and root in a container may not raise it
+        ceiling = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (soft if 0 <= soft < ceiling else ceiling, ceiling))
 
 
 def _unshare_mounts() -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,13 +10,22 @@ from bpfsee.errors import BpfseeError
 from bpfsee.linux import libc, syscall
 from bpfsee.targets import caller
 
-_SYS_SETGROUPS = 116
+_SYS_SETGROUPS = 116 if os.uname().machine == "x86_64" else 159  # 159 on arm64 and RISC-V
 
 
 def ensure_root(reason: str) -> None:
-    """Return if we are root. `reason` names what needs it, such as "tracing library calls"."""
-    if os.geteuid() != 0:
-        raise BpfseeError(f"{reason} needs root. Put sudo in front.")
+    """Return if we are root. Otherwise run this command line through sudo, and end as it does.
+
+    `reason` names what needs root, such as "tracing library calls". Call this before any file
+    is written or input is read, since the command starts over.
+    """
+    if os.geteuid() == 0:
+        return
+    if not caller.is_command_line() or caller.HANDOVER_OPTION in sys.argv[1:2]:
+        raise BpfseeError(f"{reason} needs root.")
+    from bpfsee.targets.sudo import rerun_as_root
+
+    rerun_as_root(reason, sys.argv[1:])
 
 
 @contextmanager

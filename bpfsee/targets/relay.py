@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import ClassVar
 
 from bpfsee.linux import libc
 from bpfsee.targets import caller
@@ -78,6 +79,12 @@ class Relay:
     Make it before any other thread, so that they all inherit the blocked signals.
     """
 
+    _open: ClassVar[set["Relay"]] = set()
+
+    @classmethod
+    def any_program_running(cls) -> bool:
+        return any(relay.program_started for relay in list(cls._open))
+
     def __init__(self, pid: int, send: Callable[[int], None]) -> None:
         self.program_started = False
         self.interrupted = False
@@ -89,8 +96,10 @@ class Relay:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         self._thread = threading.Thread(target=self._run, name="signal relay", daemon=True)
         self._thread.start()
+        self._open.add(self)
 
     def close(self) -> None:
+        self._open.discard(self)
         self._closing = True
         assert self._thread.ident is not None
         with suppress(ProcessLookupError):
@@ -126,7 +135,7 @@ class Relay:
             elif received.si_pid == self._pid:  # meant for its parent, as a sign of readiness is
                 if parent := os.getppid():
                     os.kill(parent, number)
-            else:
+            elif received.si_pid != caller.current().echoing_pid:
                 self._send(number)
 
     def _stop_with_child(self) -> None:

@@ -1,0 +1,112 @@
+"""Signals and job control reach the program once, with and without sudo in between."""
+
+import os
+import shlex
+import signal
+import subprocess
+import time
+
+import pytest
+
+
+@pytest.fixture(params=["direct", "through sudo"])
+def route(request, launcher):
+    """What makes the user, and the command line up to the program."""
+    if request.param == "direct":
+        return [], [*launcher, "--"]
+    return request.getfixturevalue("as_user")(), [*launcher, "--root", "--"]
+
+
+@pytest.fixture
+def echo(route, build):
+    command = [*route[0], "env", "--default-signal", *route[1], build("signal_echo")]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, start_new_session=True, cwd="/", **pipes) as process:
+        process.program = int(process.stdout.readline().split()[1].rstrip("."))
+        yield process
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_each_signal_arrives_once(echo, send):
+    numbers = [signal.SIGINT, signal.SIGRTMIN, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
+    for count, number in enumerate(numbers, 1):
+        send(echo.pid, number)
+        assert echo.stdout.readline() == f"signal {number:d} is number {count}.\n"
+    time.sleep(0.2)  # for a second copy, if there is one
+    os.kill(echo.pid, signal.SIGUSR2)
+    assert echo.wait(20) == len(numbers)
+    assert "interrupted=True" in echo.stderr.read()
+
+
+def test_program_outlives_a_killed_bpfsee(echo):
+    echo.kill()
+    echo.wait()
+    echo.stdin.write("still here\n")
+    echo.stdin.close()
+    assert echo.stdout.read() == "read still here\n"
+
+
+def test_stopping_the_program_alone_leaves_bpfsee_running(echo):
+    os.kill(echo.program, signal.SIGSTOP)
+    time.sleep(0.2)
+    os.kill(echo.program, signal.SIGCONT)
+    echo.stdin.close()
+    assert echo.wait(20) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL, signal.SIGINT, signal.SIGPIPE])
+def test_bpfsee_reports_and_dies_of_the_same_signal(route, number):
+    script = f"ulimit -c 0; kill -{number:d} $$"
+    command = [*route[0], "env", "--default-signal", *route[1], "sh", "-c", script]
+    ran = subprocess.run(command, capture_output=True, text=True, cwd="/", timeout=60)
+    assert ran.returncode == -number
+    assert f"signal={number:d}" in ran.stderr
+
+
+def test_job_control_at_a_terminal(route, terminal, build):
+    shell = terminal(route[0])
+    shell.type(shlex.join([*route[1], str(build("signal_echo"))]) + "\n")
+    shell.expect(r"ready \d+\.")
+    shell.type("\x03")
+    shell.expect("signal 2 is number 1")
+    for round_ in range(2):
+        shell.type("\x1a")
+        shell.expect(r"Stopped[\s\S]*prompt> ")
+        shell.type("fg\n")
+        shell.expect("signal_echo")
+        time.sleep(0.3)
+        shell.type(f"line {round_}\n")
+        shell.expect(f"read line {round_}")
+    shell.type("\x1c")
+    shell.expect("signal 3 is number 2")
+    shell.type("\x04")
+    shell.expect(r"report: Exit\(code=2[\s\S]*prompt> ")
+    shell.type("echo status $?\n")
+    shell.expect("status 2")
+
+
+@pytest.mark.parametrize("program", [[], ["timeout", "30"]])  # timeout makes a group of its own
+def test_ctrl_c_ends_the_program_and_then_the_shell_loop(route, terminal, program):
+    shell = terminal(route[0])
+    command = shlex.join([*route[1], *program, "sh", "-c", "echo ready $$.; exec sleep 30"])
+    shell.type(f"for n in 1 2; do {command}; done\n")
+    shell.expect(r"ready \d+\.")
+    shell.type("\x03")
+    shell.expect(r"report: Exit\(code=None, signal=2\) interrupted=True[\s\S]*prompt> ")
+
+
+def test_background_job_stops_when_it_reads(launcher, terminal):
+    shell = terminal()
+    shell.type("set -b; " + shlex.join([*launcher, "--", "head", "-1"]) + " &\n")
+    shell.expect("Stopped")
+    shell.type("fg\ninput\n")
+    shell.expect(r"report: Exit\(code=0")
+
+
+def test_program_that_ignores_ctrl_z_keeps_the_terminal(launcher, terminal):
+    shell = terminal()
+    script = "trap '' TSTP; echo ready $$.; read line; echo got $line"
+    shell.type(shlex.join([*launcher, "--", "sh", "-c", script]) + "\n")
+    shell.expect(r"ready \d+\.")
+    shell.type("\x1aword\n")
+    assert "Stopped" not in shell.expect(r"[\s\S]*got word[\s\S]*report: ")[0]
