@@ -1,5 +1,6 @@
 """From who points to whom, to valgrind's four states."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -62,13 +63,14 @@ class _Graph:
                 self._flood([leader], INDIRECT)
                 states[leader] = LOST
 
-    def _flood(self, pending: list[int], state: int) -> None:
+    def _flood(self, claimed: list[int], state: int) -> None:
         states, firsts, targets = self._views
+        pending = deque(claimed)  # breadth first, so that a tree's front gets wide
         while pending:
-            block = pending.pop()
+            block = pending.popleft()
             first, stop = firsts[block], firsts[block + 1]
             if stop - first > _WIDE or len(pending) > _WIDE:
-                pending = self._step_wide(np.array([block, *pending], np.int32), state)
+                pending = deque(self._step_wide(np.array([block, *pending], np.int32), state))
                 continue
             for target in targets[first:stop]:
                 if states[target] == LOST:
