@@ -28,6 +28,12 @@ _SYS_PIDFD_GETFD = 438
 _DISPLAY_VARIABLES = ("NO_COLOR", "TERM", "COLUMNS", "LINES", "BPFSEE_DEBUG")
 
 
+def own_command() -> tuple[str, ...]:
+    """Starts this same bpfsee, in a way that is safe for root."""
+    # -I keeps PYTHON* variables and the current folder off the path; -B leaves no files of root's.
+    return sys.executable, "-I", "-B", str(Path(__file__).parents[1] / "__main__.py")
+
+
 def rerun_as_root(reason: str, arguments: Sequence[str]) -> NoReturn:
     """The unprivileged side: run `bpfsee ARGUMENTS` as root, and end as it does."""
     sudo = shutil.which("sudo")
@@ -40,9 +46,7 @@ def rerun_as_root(reason: str, arguments: Sequence[str]) -> NoReturn:
     signals_in, signals_out = os.pipe()
     handover = _write_handover(signals_in)
     complaints = os.memfd_create("sudo-errors")
-    # -I keeps PYTHON* variables and the current folder off root's path; -B leaves no root's files.
-    python = (sys.executable, "-I", "-B", str(Path(__file__).parents[1] / "__main__.py"))
-    command = (*python, HANDOVER_OPTION, f"{os.getpid()}:{handover}", *arguments)
+    command = (*own_command(), HANDOVER_OPTION, f"{os.getpid()}:{handover}", *arguments)
     launch = Launch(
         (sudo, *(() if interactive else ("-n",)), "--", *command),
         stdin=None if os.isatty(0) else os.open(os.devnull, os.O_RDONLY),

@@ -1,0 +1,208 @@
+"""Tries what each command needs of this machine, and names the fix for what is missing."""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bpfsee.binaries import elfutils
+from bpfsee.errors import BpfseeError
+from bpfsee.kernel.bcc import load_bcc
+from bpfsee.kernel.btf import kernel_offsets
+from bpfsee.kernel.uprobes import has_multi_links
+from bpfsee.targets import caller, ptrace
+from bpfsee.targets.launch import Child, Launch
+from bpfsee.targets.sudo import own_command
+
+State = Literal["ok", "limited", "failed", "not tried"]
+
+_CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 19, 21
+_TRIAL_SECONDS = 300  # an emulated guest needs minutes
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: State
+    detail: str
+
+
+@dataclass(frozen=True)
+class _Check:
+    name: str
+    attempt: Callable[[], str]  # says what works, or raises with the fix
+    needs: tuple[str, ...] = ()
+    on_failure: State = "failed"
+
+
+def examine() -> Iterator[Finding]:
+    passed: set[str] = set()
+    for check in _CHECKS:
+        if missing := [name for name in check.needs if name not in passed]:
+            yield Finding(check.name, "not tried", f"needs {missing[0]}")
+            continue
+        try:
+            detail = check.attempt()
+        except (BpfseeError, OSError) as error:
+            yield Finding(check.name, check.on_failure, " ".join(str(error).split()))
+        else:
+            passed.add(check.name)
+            yield Finding(check.name, "ok", detail)
+
+
+def _cpu() -> str:
+    system = os.uname()
+    if system.machine != "x86_64":
+        raise BpfseeError(f"{system.machine} is not supported. Only report and diff work on it.")
+    return f"x86-64, Linux {system.release}"
+
+
+def _elfutils() -> str:
+    elfutils.function("dwarf_begin", ctypes.c_void_p)
+    return "libdw and libelf load"
+
+
+def _bcc() -> str:
+    bcc = load_bcc()
+    return f"{bcc.__version__} in {bcc.__path__[0]}"
+
+
+def _root() -> str:
+    if os.geteuid() == 0:
+        return "yes"
+    if shutil.which("sudo"):
+        raise BpfseeError("tracing will ask sudo for it. `sudo bpfsee doctor` checks the rest.")
+    raise BpfseeError("tracing needs it, and sudo is not installed. Run bpfsee as root.")
+
+
+def _privileges() -> str:
+    held = int(caller.process_status("self")["CapEff"], 16)
+    if not held >> _CAP_SYS_ADMIN & held >> _CAP_SYS_PTRACE & 1:
+        raise BpfseeError(
+            "root lacks CAP_SYS_ADMIN or CAP_SYS_PTRACE. Start a container with --privileged."
+        )
+    if Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
+        raise BpfseeError("root of a user namespace can't load BPF. Run bpfsee on the host.")
+    with suppress(OSError):
+        if "[confidentiality]" in Path("/sys/kernel/security/lockdown").read_text():
+            raise BpfseeError("the kernel is locked down. Boot with lockdown=integrity.")
+    return "enough to load BPF programs"
+
+
+def _btf() -> str:
+    kernel_offsets(["task_struct__mm"])
+    return "the kernel describes its types, so no headers are needed"
+
+
+def _syscalls() -> str:
+    rows = _trial("syscalls")["syscalls"]
+    return _counted(rows, "system calls", "The kernel needs CONFIG_BPF_EVENTS.")
+
+
+def _calls() -> str:
+    if not os.path.exists("/sys/bus/event_source/devices/uprobe"):
+        raise BpfseeError("no uprobes. Mount /sys, or boot a kernel with CONFIG_UPROBE_EVENTS.")
+    rows = _trial("calls")["functions"]
+    return _counted(rows, "library calls", "Try again where /bin/cat is linked with glibc.")
+
+
+def _leaks() -> str:
+    result = _trial("leaks")
+    if unscanned := result["totals"]["unknown"]["blocks"]:
+        causes = "; ".join(f"{gap['cause']}: {gap['advice']}" for gap in result["gaps"])
+        raise BpfseeError(f"{unscanned} blocks were not scanned. {causes}")
+    return f"followed {result['allocations']} allocations of a trial command"
+
+
+def _fault() -> str:
+    rows = _trial("fault")["functions"]
+    return _counted(rows, "calls under the shim", "Try again where /bin/cat is linked with glibc.")
+
+
+def _fast_attach() -> str:
+    if not has_multi_links():
+        raise BpfseeError("probes attach one by one, which is slow. Linux 6.10 has uprobe_multi.")
+    return "uprobe_multi links work"
+
+
+def _private_mounts() -> str:
+    with Child(Launch(("/bin/cat",), private_mounts=True, foreground=False)) as child:
+        if not child.has_private_mounts:
+            raise BpfseeError(
+                "no mount namespace can be made, so following forks is slower. Allow unshare and"
+                " mount in the container's profile, or leave the chroot."
+            )
+    return "a command can have its own copy of libc"
+
+
+def _ptrace() -> str:
+    with Child(Launch(("/bin/cat",), foreground=False)) as child:
+        try:
+            with ptrace.paused(child.pid, limit_seconds=10):
+                return "a process can be paused for the leak scan"
+        except ptrace.PauseError as error:
+            raise BpfseeError(
+                f"{error}, so threads can't be paused for the leak scan."
+                " kernel.yama.ptrace_scope must be under 3, and seccomp must allow ptrace."
+            ) from None
+
+
+def _cgroups() -> str:
+    if mounted := re.search(r"^\S+ (\S+) cgroup2 ", Path("/proc/self/mounts").read_text(), re.M):
+        return f"version 2 is at {mounted[1]}"
+    raise BpfseeError("--cgroup needs version 2. Run `mount -t cgroup2 none FOLDER`.")
+
+
+def _trial(subcommand: str) -> dict[str, Any]:
+    """The result of the real subcommand on a small program."""
+    environment = {name: value for name, value in os.environ.items() if name != "SUDO_UID"}
+    with tempfile.TemporaryDirectory(prefix="bpfsee-") as folder:
+        report = Path(folder, "result.json")
+        try:
+            ran = subprocess.run(
+                [*own_command(), subcommand, "-o", report, "--", "/bin/cat"],
+                input=b"trial",
+                capture_output=True,
+                env=environment,
+                timeout=_TRIAL_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise BpfseeError(f"`bpfsee {subcommand} -- cat` hangs.") from None
+        if (ran.returncode, ran.stdout) != (0, b"trial"):
+            said = ran.stderr.decode(errors="replace")[-1000:].removeprefix("bpfsee: ")
+            raise BpfseeError(said or f"`bpfsee {subcommand} -- cat` gave status {ran.returncode}.")
+        result: dict[str, Any] = json.loads(report.read_bytes())
+    return result
+
+
+def _counted(rows: list[dict[str, Any]], what: str, fix: str) -> str:
+    if count := sum(row["calls"] for row in rows):
+        return f"counted {count} {what} of a trial command"
+    raise BpfseeError(f"counted no {what} of a trial command. {fix}")
+
+
+_TRACING = ("root", "privileges", "BCC", "BTF", "elfutils")
+_CHECKS = (
+    _Check("CPU", _cpu),
+    _Check("elfutils", _elfutils),
+    _Check("BCC", _bcc, ("CPU",)),
+    _Check("BTF", _btf, ("BCC",)),
+    _Check("root", _root, on_failure="limited"),
+    _Check("privileges", _privileges, ("root",)),
+    _Check("fast attach", _fast_attach, _TRACING, "limited"),
+    _Check("private mounts", _private_mounts, ("root",), "limited"),
+    _Check("ptrace", _ptrace, ("CPU", "root"), "limited"),
+    _Check("cgroups", _cgroups, on_failure="limited"),
+    _Check("calls", _calls, _TRACING),
+    _Check("syscalls", _syscalls, _TRACING),
+    _Check("leaks", _leaks, _TRACING),
+    _Check("fault", _fault, ("CPU",)),
+)
