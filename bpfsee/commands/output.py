@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from bpfsee.results.kinds import KINDS
+from bpfsee.results.kinds import KINDS, OUTPUTS
 
 if TYPE_CHECKING:
     from bpfsee.reporters.document import View
@@ -65,7 +65,7 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
 
     With None, the kind is known only later, so the options of every kind are offered.
     """
-    kinds = [KINDS[kind]] if kind else list(KINDS.values())
+    kinds = [OUTPUTS[kind]] if kind else list(KINDS.values())
     sort_keys = [key for each in kinds for key in each.sort_keys]
     formats = [format for each in kinds for format in each.formats]
     options = [

@@ -3,13 +3,15 @@
 import csv
 import functools
 import io
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bpfsee.reporters.document import View
+from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import frame_text, safe
 from bpfsee.results.calls import CallsResult
-from bpfsee.results.common import Result, Stack
+from bpfsee.results.common import Result
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
@@ -35,19 +37,15 @@ def _cell(value: object) -> object:
     return "'" + safe(value) if value.lstrip().startswith(("=", "+", "-", "@")) else safe(value)
 
 
-def _columns(rows: Iterable[object], names: str, **computed: Any) -> Rows:
+def columns(rows: Iterable[object], names: str, **computed: Callable[[Any], object]) -> Rows:
     """A header, then each row's attributes of those names, unless `computed` has a function."""
+    frames = Memo(frame_text)
+    computed.setdefault("stack", lambda row: " < ".join(map(frames.__getitem__, row.stack)))
     header = names.split()
+    getters = [computed.get(name, operator.attrgetter(name)) for name in header]
     yield header
     for row in rows:
-        yield [computed[name](row) if name in computed else getattr(row, name) for name in header]
-
-
-_frame_text = functools.lru_cache(maxsize=1 << 18)(frame_text)
-
-
-def _stack(stack: Stack) -> str:
-    return " < ".join(map(_frame_text, stack))
+        yield [get(row) for get in getters]
 
 
 @functools.singledispatch
@@ -57,7 +55,7 @@ def _rows(result: Result) -> Rows:
 
 @_rows.register
 def _calls(result: CallsResult) -> Rows:
-    return _columns(
+    return columns(
         result.functions,
         "function library calls lower_bound total_ns timing timed_calls sampled_ns bytes pid comm",
         function=lambda row: "/".join(row.names),
@@ -68,8 +66,8 @@ def _calls(result: CallsResult) -> Rows:
 def _syscalls(result: SyscallsResult) -> Rows:
     if result.descriptors:
         names = "name calls reads writes read_bytes written_bytes total_ns pid comm"
-        return _columns(result.descriptors, names)
-    return _columns(
+        return columns(result.descriptors, names)
+    return columns(
         result.syscalls,
         "name nr abi calls errors errors_by_name total_ns max_ns blocked blocked_ns pid tid comm",
         errors=lambda row: sum(row.errors.values()),
@@ -79,8 +77,4 @@ def _syscalls(result: SyscallsResult) -> Rows:
 
 @_rows.register
 def _leaks(result: LeaksResult) -> Rows:
-    return _columns(
-        result.sites,
-        "state bytes blocks pid exe distribution cut stack",
-        stack=lambda site: _stack(site.stack),
-    )
+    return columns(result.sites, "state bytes blocks pid exe distribution cut stack")

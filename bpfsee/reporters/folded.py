@@ -3,7 +3,8 @@
 from collections import Counter
 
 from bpfsee.reporters.document import View
-from bpfsee.reporters.profile import Memo, profile_of
+from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.profile import profile_of
 from bpfsee.reporters.text import frame_name, safe
 from bpfsee.results.common import Frame, Result
 

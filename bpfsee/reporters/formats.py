@@ -5,7 +5,7 @@ import os.path
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import UsageError
-from bpfsee.results.kinds import KINDS
+from bpfsee.results.kinds import OUTPUTS
 
 if TYPE_CHECKING:
     from bpfsee.reporters.document import View
@@ -32,10 +32,10 @@ def format_of(path: str) -> str | None:
 
 
 def check_fits(format: str, kind: str) -> None:
-    if format not in KINDS[kind].formats:
+    if format not in OUTPUTS[kind].formats:
         raise UsageError(
             f"the {format} format doesn't fit a {kind} result. "
-            f"Choose --format from {', '.join(KINDS[kind].formats)}."
+            f"Choose --format from {', '.join(OUTPUTS[kind].formats)}."
         )
 
 
@@ -60,6 +60,6 @@ def render(
         from bpfsee.reporters.layouts import blocks
         from bpfsee.reporters.terminal import Terminal
 
-        return "\n".join([*Terminal(width, colour).lines(blocks(result, view)), ""]).encode()
+        return Terminal(width, colour).render(blocks(result, view))
     rendered: bytes = importlib.import_module(f"bpfsee.reporters.{format}").render(result, view)
     return rendered

@@ -8,7 +8,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from bpfsee.errors import BpfseeError
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
-from bpfsee.reporters.profile import Memo, Profile, profile_of
+from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import frame_name, safe
 from bpfsee.results.common import Frame, Result
 

@@ -1,31 +1,18 @@
 """A result as weighted stacks: the common ground of folded stacks, pprof and the flame graph."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import calls, leaks, syscalls
+from bpfsee.reporters.memo import Memo
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import CallSite, Frame, Result, Stack
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
-
 _CUT = (Frame("[outer frames missing]"),)
-
-
-class Memo(dict[Key, Value]):
-    """Works each key out once. `map(memo.__getitem__, stack)` then runs at the speed of C."""
-
-    def __init__(self, compute: Callable[[Key], Value]) -> None:
-        self._compute = compute
-
-    def __missing__(self, key: Key) -> Value:
-        value = self[key] = self._compute(key)
-        return value
 
 
 class Measure(NamedTuple):

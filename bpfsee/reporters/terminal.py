@@ -3,13 +3,13 @@
 import itertools
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 import click
 from tabulate import tabulate
 from wcwidth import wcswidth
 
 from bpfsee.reporters import document as doc
+from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import duration, frame_name, frame_place, safe, size
 from bpfsee.results.common import Frame
 
@@ -41,11 +41,14 @@ def shorten(text: str, width: int) -> str:
     return head + "…" + _head(text[::-1], max(width - _width(head) - 1, 0))[::-1]
 
 
-@dataclass
 class Terminal:
-    width: int | None = None  # None for a file or a pipe, where nothing is cut or wrapped
-    colour: bool = False
-    _frames: dict[Frame, str] = field(default_factory=dict)
+    def __init__(self, width: int | None, colour: bool) -> None:
+        self.width = width  # None for a file or a pipe, where nothing is cut or wrapped
+        self.colour = colour
+        self._frames = Memo(self._frame)
+
+    def render(self, blocks: Iterable[doc.Block]) -> bytes:
+        return "\n".join([*self.lines(blocks), ""]).encode()
 
     def lines(self, blocks: Iterable[doc.Block]) -> Iterator[str]:
         before: doc.Block | None = None
@@ -152,10 +155,7 @@ class Terminal:
 
     def _trace(self, trace: doc.Trace) -> Iterator[str]:
         yield from self._wrapped(trace.title, trace.tone)
-        for frame in trace.stack:
-            if (line := self._frames.get(frame)) is None:
-                line = self._frames[frame] = self._frame(frame)
-            yield line
+        yield from map(self._frames.__getitem__, trace.stack)
         if not trace.stack:
             yield self._paint("    (no stack)", "dim")
         elif trace.cut:

@@ -23,11 +23,6 @@ _C1_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")
 _NEXT_OBJECT = re.compile(rb"\}\r?\n(?=\{)")
 
 
-class _Header(msgspec.Struct):
-    schema: Any = None
-    kind: Any = None
-
-
 class _EncodedFrames(dict[Frame, msgspec.Raw]):
     """Encodes each distinct frame once."""
 
@@ -39,11 +34,15 @@ class _EncodedFrames(dict[Frame, msgspec.Raw]):
 
 def encode(result: Result) -> bytes:
     """One line of JSON, with its newline."""
-    document = {"schema": SCHEMA, "kind": result.kind, **_saved(result, _EncodedFrames())}
-    line = msgspec.json.encode(document)
+    return encode_as(result.kind, result)
+
+
+def encode_as(kind: str, dataclass: object) -> bytes:
+    document = {"schema": SCHEMA, "kind": kind, **_saved(dataclass, _EncodedFrames())}
+    line = msgspec.json.Encoder().encode_lines([document])
     if not line.isascii():
         line = _C1_CONTROL.sub(lambda match: b"\\u00%02x" % match[0][1], line)
-    return line + b"\n"
+    return line
 
 
 def _saved(value: Any, frames: _EncodedFrames) -> Any:
@@ -93,19 +92,26 @@ def decode(data: bytes, source: str = "the input") -> Result:
 
 
 def _decode_object(data: memoryview, source: str) -> Result:
-    header = msgspec.json.decode(data, type=_Header)
-    if type(header.schema) is not int or not isinstance(header.kind, str):
-        raise BpfseeError(f'{source} is not a bpfsee result: it lacks "schema" and "kind".')
-    if header.schema != SCHEMA:
-        advice = " Upgrade bpfsee to read it." if header.schema > SCHEMA else ""
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    schema, kind = (msgspec.json.decode(fields.get(name, b"null")) for name in ("schema", "kind"))
+    if type(schema) is not int or not isinstance(kind, str):
+        raise BpfseeError(f'{source} is not a bpfsee result: it needs a "schema" and a "kind".')
+    if schema != SCHEMA:
+        advice = " Upgrade bpfsee to read it." if schema > SCHEMA else ""
         raise BpfseeError(
-            f"{source} has schema {header.schema}, and this bpfsee reads schema {SCHEMA}.{advice}"
+            f"{source} has schema {schema}, and this bpfsee reads schema {SCHEMA}.{advice}"
         )
-    if header.kind not in KINDS:
+    if kind == "diff":
+        raise BpfseeError(f"{source} holds a diff. Run `bpfsee diff` on the two results again.")
+    if kind not in KINDS:
         raise BpfseeError(
-            f"{source} holds a result of kind {header.kind!r}, and this bpfsee reads "
+            f"{source} holds a result of kind {kind!r}, and this bpfsee reads "
             f"{', '.join(KINDS)}. A newer bpfsee may know it."
         )
-    module = importlib.import_module(f"bpfsee.results.{header.kind}")
-    result: Result = msgspec.json.decode(data, type=getattr(module, KINDS[header.kind].class_name))
+    # Their defaults would pass a damaged file off as a clean run.
+    for name in ("wall_ns", "complete", *KINDS[kind].required):
+        if name not in fields:
+            raise BpfseeError(f'{source} is not a whole {kind} result: it lacks "{name}".')
+    module = importlib.import_module(f"bpfsee.results.{kind}")
+    result: Result = msgspec.json.decode(data, type=getattr(module, KINDS[kind].class_name))
     return result

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 class Kind(NamedTuple):
     class_name: str
+    required: tuple[str, ...]  # the fields that a saved result must have
     formats: tuple[str, ...]
     sort_keys: tuple[str, ...] = ()
 
@@ -17,13 +18,19 @@ GENERAL = ("table", "json", "csv", "html")
 TRACING = (*GENERAL, "folded", "pprof", "prometheus")
 
 KINDS = {
-    "calls": Kind("CallsResult", TRACING, ("time", "calls", "mean", "bytes", "name")),
+    "calls": Kind(
+        "CallsResult", ("functions",), TRACING, ("time", "calls", "mean", "bytes", "name")
+    ),
     "syscalls": Kind(
         "SyscallsResult",
+        ("syscalls",),
         (*TRACING, "sctracer"),
         ("time", "calls", "errors", "mean", "max", "bytes", "name"),
     ),
-    "leaks": Kind("LeaksResult", (*TRACING, "leakcount"), ("bytes", "blocks")),
-    "fault": Kind("FaultResult", GENERAL),
-    "hunt": Kind("HuntResult", GENERAL),
+    "leaks": Kind("LeaksResult", ("totals", "sites"), (*TRACING, "leakcount"), ("bytes", "blocks")),
+    "fault": Kind("FaultResult", ("functions",), GENERAL),
+    "hunt": Kind("HuntResult", ("findings",), GENERAL),
 }
+
+# A diff is written like a result, but never read back.
+OUTPUTS = {**KINDS, "diff": Kind("Diff", (), GENERAL)}

@@ -11,7 +11,8 @@ import msgspec
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.html.markup import draw, escape
 from bpfsee.reporters.layouts import blocks
-from bpfsee.reporters.profile import Memo, Profile, profile_of
+from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import frame_name, safe
 from bpfsee.results.common import Frame, Result
 

@@ -109,3 +109,10 @@ def leaks(name="parse"):
         pause_ns=3_000_000,
         **common(name),
     )
+
+
+KINDS = [calls, syscalls, leaks]
+
+HOSTILE = (
+    "=cmd|'</script><img src=x onerror=alert(1)>\x1b]0;title\x07\x9b31m\n\r\t;\",\\\u202e\udcff"
+)

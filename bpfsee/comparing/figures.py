@@ -1,0 +1,116 @@
+"""A result's figures, under keys that stay the same across runs and rebuilds."""
+
+import functools
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bpfsee.reporters.layouts import calls, leaks, syscalls
+from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.text import module_name
+from bpfsee.results.calls import CallsResult
+from bpfsee.results.common import CallSite, Frame, Result, Stack
+from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.syscalls import SyscallsResult
+
+Key = tuple[str, str, tuple[str, ...]]  # section, name, and the names of a stack's frames
+
+# What a compiler appends to a name: GCC's clones, LLVM's local copies, Rust's hashes.
+_BUILD_SUFFIX = re.compile(
+    r" \[clone [^\]]*\]|\.(?:isra|constprop|part|cold|lto_priv|llvm)\b(?:\.\d+)?|::h[0-9a-f]{16}$"
+)
+
+
+@dataclass(slots=True)
+class Entry:
+    stack: Stack
+    gated: bool
+    figures: Counter[str] = field(default_factory=Counter)
+
+
+class Figures(dict[Key, Entry]):
+    def __init__(self) -> None:
+        self._names = Memo[Frame, str](_lasting_name)
+
+    def add(
+        self,
+        section: str,
+        name: str,
+        figures: Mapping[str, int | None],
+        stack: Stack = (),
+        gated: bool = True,
+    ) -> None:
+        key = (section, name, tuple(map(self._names.__getitem__, stack)))
+        entry = self.get(key) or self.setdefault(key, Entry(stack, gated))
+        for figure, value in figures.items():
+            if value is not None:
+                entry.figures[figure] += value
+
+    def add_callers(self, name: str, sites: list[CallSite]) -> None:
+        # Not gated: a call that moves to another function is no growth.
+        for site in sites:
+            figures = {"calls": site.calls} if site.calls else {"time_ns": site.total_ns}
+            self.add("caller", name, figures, site.stack, gated=False)
+
+
+def _lasting_name(frame: Frame) -> str:
+    """Lines and offsets move with every build, and the program may be renamed."""
+    if frame.function:
+        return _BUILD_SUFFIX.sub("", frame.function)
+    library, is_library, _ = module_name(frame).partition(".so")
+    return f"[{library}]" if is_library else "[stripped]"
+
+
+def figures_of(result: Result) -> Figures:
+    figures = Figures()
+    _collect(result, figures)
+    return figures
+
+
+@functools.singledispatch
+def _collect(result: Result, out: Figures) -> None:
+    raise TypeError(result.kind)
+
+
+@_collect.register
+def _calls(result: CallsResult, out: Figures) -> None:
+    out.add("total", "all functions", {"time_ns": result.sampled_ns})
+    for row in result.functions:
+        name = "/".join(sorted(row.names))
+        out.add("total", "all functions", {"calls": row.calls})
+        figures = {"calls": row.calls, "bytes": row.bytes, "time_ns": calls.time_of(row)}
+        out.add("function", name, figures)
+        out.add_callers(name, row.callers)
+
+
+@_collect.register
+def _syscalls(result: SyscallsResult, out: Figures) -> None:
+    for row in result.syscalls:
+        name = syscalls.name_of(row)
+        counts = {"calls": row.calls, "errors": sum(row.errors.values())}
+        out.add("total", "all system calls", counts)
+        out.add("syscall", name, {**counts, "time_ns": row.total_ns})
+        out.add_callers(name, row.callers)
+    for file in result.descriptors:
+        moved = {"read_bytes": file.read_bytes, "written_bytes": file.written_bytes}
+        out.add("descriptor", syscalls.lasting_name(file.name), {"calls": file.calls, **moved})
+
+
+@_collect.register
+def _leaks(result: LeaksResult, out: Figures) -> None:
+    heap = {"allocated_bytes": result.allocated_bytes, "peak_bytes": result.peak_bytes}
+    out.add("total", "heap", {"allocations": result.allocations, **heap})
+    for state in leaks.STATES:
+        amount = getattr(result.totals, state)
+        figures = {"bytes": amount.bytes, "blocks": amount.blocks}
+        out.add("total", state, figures, gated=state != "suppressed")
+    for site in result.sites:
+        figures = {"bytes": site.bytes, "blocks": site.blocks}
+        if site.distribution:
+            out.add("total", site.state, {"bytes": -site.bytes, "blocks": -site.blocks})
+            out.add("distribution", posixpath.basename(site.exe), figures, gated=False)
+        else:
+            gated = site.state not in ("reachable", "suppressed")
+            out.add("site", site.state, figures, site.stack, gated)
