@@ -1,6 +1,7 @@
 /* Counts and times the calls that enter a library from outside. */
 
 #define MAX_OPEN_CALLS 16
+#define NOISE_NS 700
 
 struct total_key {
     u32 image;
@@ -125,7 +126,8 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
 
     struct image *image = image_of(t);
     u64 returns_to = user_word(return_slot);
-    if (!INTERNAL && (is_jump || !is_from_outside(role, ctx->ip - role->address, returns_to, image)))
+    u64 base = ctx->ip - role->address;
+    if (is_jump || !(INTERNAL || is_from_outside(role, base, returns_to, image)))
         return;
     struct total_key key = {t->process.image, role->function, 0};
 #if CALLERS

@@ -7,6 +7,14 @@
 
 BPF_F_TABLE("hash", u32, u32, holds, 4096, BPF_F_NO_PREALLOC); /* by thread, until released */
 
+/* A name that dlsym was asked for, once bpfsee has its probes in. */
+struct symbol {
+    u32 owner; /* 0 if the process has only shared links */
+    u8 name[124];
+};
+
+BPF_F_TABLE("hash", struct symbol, u8, symbols, 1 << 16, BPF_F_NO_PREALLOC);
+
 #define RT_CONSISTENT 0
 #define LOOKS_BETWEEN_YIELDS 200
 
@@ -54,6 +62,15 @@ int on_hook(struct pt_regs *ctx)
         if (state != RT_CONSISTENT)
             return 0;
     }
+    struct event e = {.detail = hook};
+    if (hook == HOOK_SYMBOL) {
+        struct symbol *symbol = (struct symbol *)e.path;
+        symbol->owner = known && known->has_own_links ? p->owner : 0;
+        bpf_copy_from_user(symbol->name, 1, (void *)ctx->si); /* faults its page in */
+        bpf_probe_read_user_str(symbol->name, sizeof symbol->name, (void *)ctx->si);
+        if (symbols.lookup(symbol))
+            return 0;
+    }
 
     u64 began_ns = bpf_ktime_get_ns();
     struct wait w = {
@@ -61,15 +78,15 @@ int on_hook(struct pt_regs *ctx)
         .stack_pointer = ctx->sp,
         .tid = number_of((void *)bpf_get_current_task_btf(), c),
     };
-    u32 tid = w.tid;
+    u32 tid = e.tid = w.tid;
     if (holds.update(&tid, &image)) {
         lose(LOSS_HOLD);
         return 0;
     }
-    if (tell(EVENT_HOLD, pid, tid, p, hook))
+    if (announce(&e, sizeof e, EVENT_HOLD, pid, p))
         bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
     if (!holds.delete(&tid) && c->armed)
-        tell(EVENT_HOLD_EXPIRED, pid, tid, p, hook);
+        announce(&e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
     add(c->held_ns, bpf_ktime_get_ns() - began_ns);
     return 0;
 }

@@ -37,7 +37,7 @@ struct event {
     u32 owner;
     u32 detail; /* fork, exec: the image before; hold: the hook; exit: the wait status */
     u8 comm[16];
-    u8 path[240]; /* exec only */
+    u8 path[240]; /* exec: the program; dlsym's hold: a struct symbol */
 };
 
 #define SHORT_EVENT __builtin_offsetof(struct event, path)

@@ -22,13 +22,19 @@ class Request(NamedTuple):
     debugged: bool = False  # a debugger or strace would notice return probes
 
 
+class Jump(NamedTuple):
+    """A way from inside the file to a function's entry site, other than a call."""
+
+    site: Site
+    origins: list[int]  # the functions whose calls lead to it; 0 for any through a pointer
+    is_tail_call: bool  # as opposed to shared code, or a loop
+
+
 class Plan(NamedTuple):
     entry: Site
     exits: list[Site]
     sees_every_exit: bool
-    # Each jump from inside the file to the entry site, and the functions whose calls lead to it.
-    # A 0 among those means that calls through pointers do.
-    jumps: list[tuple[Site, list[int]]]
+    jumps: list[Jump]
 
 
 class Function(NamedTuple):
@@ -57,7 +63,7 @@ class ProbePlans:
         if answer is None:
             return None
         entry, exits, sees_every_exit, jumps = answer
-        jumps = [(Site(*site), origins) for site, origins in jumps]
+        jumps = [Jump(Site(*site), *rest) for site, *rest in jumps]
         return Plan(Site(*entry), [Site(*site) for site in exits], sees_every_exit, jumps)
 
     @functools.cached_property

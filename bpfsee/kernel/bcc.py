@@ -24,7 +24,9 @@ def load_bcc() -> ModuleType:
     found = [path for place in _PLACES for path in sorted(glob.glob(f"{place}/bcc/libbcc.py"))]
     if not found:
         raise BpfseeError(f"BCC is not installed. Install {_PACKAGES}.")
-    spec = importlib.util.spec_from_file_location("bcc", found[0].replace("libbcc.py", "__init__.py"))
+    spec = importlib.util.spec_from_file_location(
+        "bcc", found[0].replace("libbcc.py", "__init__.py")
+    )
     assert spec and spec.loader
     module = sys.modules["bcc"] = importlib.util.module_from_spec(spec)
     try:

@@ -61,7 +61,9 @@ class _KernelTypes:
             for found, offset in self._members(type_id):
                 if found == member:
                     return offset
-        raise BpfseeError(f"this kernel has no {structure}.{member}. bpfsee needs Linux 6.1 or later.")
+        raise BpfseeError(
+            f"this kernel has no {structure}.{member}. bpfsee needs Linux 6.1 or later."
+        )
 
     def _describe(self, type_id: int) -> tuple[int, int, int]:
         address = self._lib.btf__type_by_id(self._btf, type_id)

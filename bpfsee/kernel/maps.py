@@ -26,6 +26,7 @@ class Map:
         self.value = np.dtype(value)
         self.capacity = capacity
         self._shape = (cpus,) if cpus else ()
+        self._shared: NDArray[Any] | None = None
 
     def get(self, key: Any) -> Any:
         """The value, or None."""
@@ -56,7 +57,10 @@ class Map:
         return np.concatenate([k for k, _ in parts]), np.concatenate([v for _, v in parts])
 
     def put_many(self, keys: NDArray[Any], values: NDArray[Any]) -> None:
-        keys, values = np.ascontiguousarray(keys, self.key), np.ascontiguousarray(values, self.value)
+        keys, values = (
+            np.ascontiguousarray(keys, self.key),
+            np.ascontiguousarray(values, self.value),
+        )
         if len(keys):
             attr = attributes(_BATCH, 0, 0, keys, values, len(keys), self.fd, 0, 0)
             bpf(Command.MAP_UPDATE_BATCH, attr)
@@ -71,8 +75,10 @@ class Map:
 
     def share(self) -> NDArray[Any]:
         """The live values of a BPF_F_MMAPABLE array."""
-        memory = mmap.mmap(self.fd, self.capacity * self.value.itemsize)
-        return np.frombuffer(memory, self.value)
+        if self._shared is None:
+            memory = mmap.mmap(self.fd, self.capacity * self.value.itemsize)
+            self._shared = np.frombuffer(memory, self.value)
+        return self._shared
 
     def _act(self, command: Command, key: Any, value: Any, flags: int = 0) -> bool:
         packed = np.array(key, self.key)

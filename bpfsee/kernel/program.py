@@ -5,18 +5,16 @@ import ctypes
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bpfsee.errors import BpfseeError
 from bpfsee.kernel import loading
 from bpfsee.kernel.bcc import load_bcc
 from bpfsee.kernel.btf import kernel_offsets
+from bpfsee.kernel.maps import Map
 from bpfsee.kernel.shared import MACROS
 from bpfsee.kernel.syscall import Command, attributes, bpf
 from bpfsee.sources import source_dir
-
-if TYPE_CHECKING:
-    from bpfsee.kernel.maps import Map
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z_]*\b")
@@ -41,6 +39,7 @@ class Program:
         self._maps: dict[str, Map] = {}
         self._functions: dict[tuple[str, int], int] = {}
         self._attachments: list[int] = []
+        self._receivers: dict[str, Callable[[bytes], None]] = {}
 
     def __enter__(self) -> "Program":
         return self
@@ -48,9 +47,7 @@ class Program:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getitem__(self, name: str) -> "Map":
-        from bpfsee.kernel.maps import Map  # numpy loads in another thread while BCC compiles
-
+    def __getitem__(self, name: str) -> Map:
         if name not in self._maps:
             bcc, module, encoded = load_bcc(), self._bcc.module, name.encode()
             table = self._bcc[encoded]
@@ -93,9 +90,11 @@ class Program:
         """Has `consume()` pass on each record. The map's descriptor is readable when any waits."""
 
         def copy(_: Any, address: int, size: int) -> None:
-            receive(ctypes.string_at(address, size))
+            self._receivers[name](ctypes.string_at(address, size))
 
-        self._bcc[name.encode()].open_ring_buffer(copy)
+        if name not in self._receivers:
+            self._bcc[name.encode()].open_ring_buffer(copy)
+        self._receivers[name] = receive
 
     def consume(self) -> None:
         self._bcc.ring_buffer_consume()

@@ -26,6 +26,7 @@ class Hook(enum.IntEnum):
     LOADER = 2  # libraries are mapped, and their constructors haven't run
     FORK = 3
     EXIT = 4
+    SYMBOL = 5  # dlsym
 
 
 class Loss(enum.IntEnum):

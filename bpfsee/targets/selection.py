@@ -13,9 +13,12 @@ class ProcessFilter:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
-    def admits(self, exe: str) -> bool:
-        return (not self.include or _matches(exe, self.include)) and not _matches(exe, self.exclude)
+    def admits(self, *paths: str) -> bool:
+        """The paths are names of one executable, such as a link and its target."""
+        is_included = not self.include or _matches(paths, self.include)
+        return is_included and not _matches(paths, self.exclude)
 
 
-def _matches(exe: str, globs: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs for name in (os.path.basename(exe), exe))
+def _matches(paths: Sequence[str], globs: Sequence[str]) -> bool:
+    names = [name for path in paths if path for name in (os.path.basename(path), path)]
+    return any(fnmatchcase(name, glob) for glob in globs for name in names)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from iced_x86 import FlowControl
 
+from bpfsee.binaries.probe_plans import Jump
 from bpfsee.binaries.unwind import Kind
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.flow import Flow
@@ -48,11 +49,10 @@ def entry_sites(code: Code, flow: Flow, entry: int, arguments: int = 0) -> list[
     return sorted(sites, key=lambda site: site.stepped)
 
 
-def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[tuple[Site, list[int]]]:
+def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[Jump]:
     """The ways in which the file's own code gets to an entry site without a call.
 
-    Such a hit has the return address of whoever called the jumping function. With each way come
-    the starts of the functions that lead to it, or 0 if one is called through a pointer.
+    Such a hit has the return address of whoever called the jumping function.
     """
     ways = [(jump, True) for jump in flow.jumps_into(entry, site.address)]
     if (last := flow.falling_into(entry)) is not None:
@@ -63,7 +63,9 @@ def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[tupl
             landing = instruction.near_branch_target
             kind, return_slot = code.frame_at(landing if entry < landing <= site.address else entry)
             jump = site_on(instruction, return_slot if kind == Kind.RSP else 0, taken)
-            yield jump, _origins(code, flow, instruction.ip)
+            is_loop = code.function_at(instruction.ip) == code.function_at(entry)
+            is_tail_call = taken and not is_loop and not entry < landing <= site.address
+            yield Jump(jump, _origins(code, flow, instruction.ip), is_tail_call)
 
 
 def _origins(code: Code, flow: Flow, address: int) -> list[int]:

@@ -45,7 +45,9 @@ class Planner:
         calls = self._flow.calls()
         used = set(calls[(calls[:, 1] < start) | (calls[:, 1] >= end), 0].tolist())
         used |= self._flow.taken_in_code
-        symbols = [s for s in self._code.elf.symbols if s.name in names and start <= s.address < end]
+        symbols = [
+            s for s in self._code.elf.symbols if s.name in names and start <= s.address < end
+        ]
         functions = [
             function
             for function in self._group(symbols)

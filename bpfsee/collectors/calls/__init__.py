@@ -1,0 +1,1 @@
+"""Library calls: counted exactly with uprobes, or sampled."""

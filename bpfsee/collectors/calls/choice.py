@@ -1,0 +1,134 @@
+"""Which libraries and functions a run of `bpfsee calls` is about."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase, translate
+
+from bpfsee.binaries.elf import ElfError, open_elf
+from bpfsee.binaries.probe_plans import Function
+from bpfsee.collectors.calls.options import GROUPS, CallsOptions
+from bpfsee.errors import UsageError
+from bpfsee.targets.copies import system_library
+from bpfsee.tracing.gaps import Gaps
+from bpfsee.tracing.modules import Module
+
+SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
+
+_DECORATION = re.compile(r"^__(?:isoc\d\d_)?|(?:64)?(?:_chk|_2)?$")
+
+
+@dataclass(frozen=True)
+class Library:
+    """A shared library, or the part of a static program that came from one."""
+
+    module: Module
+    functions: list[Function]
+    start: int
+    end: int
+
+
+def plain_name(name: str) -> str:
+    """As the source spells it, before fortification and large-file support."""
+    return _DECORATION.sub("", name)
+
+
+class Choice:
+    def __init__(self, options: CallsOptions) -> None:
+        for path in options.libraries:
+            if "/" in path and not os.path.isfile(path):
+                raise UsageError(
+                    f"--lib {path}: no such file. Give a path, or a name such as blas."
+                )
+        self._options = options
+        self._named = _matcher(options.functions)
+        self._excluded = _matcher(options.exclude)
+        self._grouped = _matcher([glob for name in options.groups for glob in GROUPS[name].split()])
+        self._unmatched_libraries = set(options.libraries)
+        self._names_seen: set[str] = set()
+        self.imported: set[str] = set()
+
+    def library_in(self, module: Module, gaps: Gaps) -> Library | None:
+        asked = {each for each in self._options.libraries if _is_library(each, module)}
+        self._unmatched_libraries -= asked
+        if module.is_static_program:
+            library = _linked_library(module, gaps)
+        elif asked or module.has_c_library or module.name.startswith("libm.so"):
+            code = module.elf.code_sections or [(0, 0)]
+            library = Library(module, module.plans.functions, code[0][0], max(map(sum, code)))
+        else:
+            return None
+        if library and self._options.functions:
+            self._names_seen.update(name for each in library.functions for name in each.names)
+        return library
+
+    def is_used(self, library: Library, function: Function) -> bool:
+        return library.module.is_static_program or not self.imported.isdisjoint(function.names)
+
+    def wants(self, library: Library, function: Function) -> bool:
+        options = self._options
+        is_used = self.is_used(library, function)
+        if not is_used and not (options.functions and any(map(self._named, function.names))):
+            return False
+        is_math = "math" in options.groups and library.module.name.startswith("libm.so")
+        takes_all = is_math or not (options.functions or options.groups)
+        return any(
+            (takes_all or self._named(name) or self._named(plain) or self._grouped(plain))
+            and not (self._excluded(name) or self._excluded(plain))
+            for name in {*self.label(library, function), *filter(self._named, function.names)}
+            for plain in [plain_name(name)]
+        )
+
+    def label(self, library: Library, function: Function) -> list[str]:
+        """The names by which the target can have called it."""
+        names = function.names
+        imported = [] if library.module.is_static_program else sorted(self.imported & set(names))
+        known = imported or list(filter(self._named, names)) or names
+        return imported or [name for name in known if not name.startswith("_")] or known
+
+    def add_gaps(self, gaps: Gaps) -> None:
+        for name in sorted(self._unmatched_libraries):
+            advice = "`ldd PROGRAM` lists a program's libraries."
+            gaps.add(
+                "no traced process loaded a library of --lib", advice, name=name, incomplete=False
+            )
+        for glob in self._options.functions:
+            if not any(map(_matcher([glob]), self._names_seen)):
+                advice = "Check its spelling, or add its library with --lib."
+                gaps.add("no function matches -e", advice, name=glob, incomplete=False)
+
+
+def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:
+    pattern = re.compile("|".join(map(translate, globs)) or "(?!)")
+    return functools.cache(lambda name: bool(pattern.match(name)))
+
+
+def _is_library(wanted: str, module: Module) -> bool:
+    if "/" in wanted:
+        return os.path.realpath(wanted) == module.elf.path
+    stem = wanted.removeprefix("-l").removeprefix("lib")
+    globs = (wanted, f"lib{stem}", f"lib{stem}[-.]*", f"{wanted}[-.]*")
+    return any(fnmatchcase(name, glob) for name in (module.name, module.elf.name) for glob in globs)
+
+
+def _linked_library(module: Module, gaps: Gaps) -> Library | None:
+    if not module.elf.symbols:
+        advice = "Trace a build that isn't stripped."
+        gaps.add("static programs without symbols can't be probed", advice, name=module.elf.path)
+    elif not module.has_c_library:
+        advice = "`bpfsee syscalls` sees what they ask of the kernel."
+        gaps.add("programs use no C library", advice, name=module.elf.path, incomplete=False)
+    else:
+        return Library(module, *module.plans.linked_library(_system_names()))
+    return None
+
+
+@functools.cache
+def _system_names() -> frozenset[str]:
+    try:
+        libraries = [open_elf(system_library(name)) for name in SYSTEM_LIBRARIES]
+    except ElfError:
+        return frozenset()
+    return frozenset(symbol.name for library in libraries for symbol in library.exports)

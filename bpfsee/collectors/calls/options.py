@@ -1,0 +1,74 @@
+"""What `bpfsee calls` is asked for."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bpfsee.collectors.limits import MAX_ROWS
+from bpfsee.errors import UsageError
+
+if TYPE_CHECKING:
+    from bpfsee.results.calls import CallsResult
+    from bpfsee.targets.target import Target
+    from bpfsee.tracing.collector import Collector
+
+# Globs over plain names, in which __printf_chk and fopen64 are printf and fopen.
+GROUPS = {
+    "memory": "mem* bcopy bzero bcmp explicit_bzero malloc* calloc realloc* free *_alloc *valloc"
+    " posix_memalign alloca mmap munmap mremap mprotect madvise brk sbrk",
+    "string": "str[!f]* strfry stp* index rindex rawmemchr ato[ifl]* is[a-z]* to[lu]* ctype_*",
+    "sort": "qsort* bsearch",
+    "search": "[bhlt]search* hcreate* hdestroy* [lt]find tdelete twalk* tdestroy insque remque",
+    "time": "time time[gls]* clock* gettimeofday *sleep [acgl]*time [acgl]*time_r mktime difftime"
+    " str[fp]time* wcsftime* tzset timer_* [gs]etitimer",
+    "stdio": "*printf *scanf f*open fopencookie open_*memstream p[oc][pl]*[ne] fclose* fflush*"
+    " fread* fwrite* fget[cps]* fput[cs]* get[c] getc_* getchar* put[cs] putc_* putchar* ungetc"
+    " getline getdelim fseek* ftell* fsetpos rewind feof* ferror* clearerr* fileno* set*buf*"
+    " perror tmpfile f*lockfile uflow overflow fpending freading",
+    "wide": "wc* wmem* mb* btowc isw* tow* *wprintf *wscanf *etw[cs]* *utw[cs]* fwide c[0-9]*rtomb"
+    " iconv*",
+    "thread": "pthread_* sem_* thrd_* mtx_* cnd_* tss_* call_once sched_yield",
+    "errno": "errno_location strerror* perror error error_at_line",
+    "math": "abs labs llabs div ldiv lldiv *rand* frexp* ldexp* modf*",  # and all of libm
+    "locale": "*locale localeconv nl_langinfo* *gettext *textdomain* strcoll* strxfrm* ctype_*",
+    "io": "open openat creat close *read *readv *write *writev lseek *stat fstatat statx *sync"
+    " fcntl ioctl dup dup[23] pipe* *poll* *select sendfile splice copy_file_range *truncate",
+    "network": "socket* bind listen accept* connect shutdown send send[mt]* recv* [gs]etsock*"
+    " getpeername *addrinfo getnameinfo gethostby* inet_* [hn]to[hn][ls]",
+    "process": "*fork exec* posix_spawn* wait* exit _exit abort kill raise signal sig* system"
+    " get*pid [gs]etenv putenv unsetenv dl*",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallsOptions:
+    functions: tuple[str, ...] = ()  # globs; by default, whatever is imported
+    exclude: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()  # names or paths, beside libc and libm
+    internal: bool = False
+    callers: bool = False
+    histogram: bool = False
+    by_process: bool = False
+    count_only: bool = False
+    sample: bool = False
+    max_overhead: float | None = None  # percent; by default 10 for running processes, else none
+    max_rows: int = MAX_ROWS
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.groups) - GROUPS.keys():
+            raise UsageError(f"no group {min(unknown)!r}. There are: {', '.join(GROUPS)}.")
+        if self.histogram and self.count_only:
+            raise UsageError("--hist needs the times that --count-only skips.")
+        if self.sample and (self.histogram or self.count_only or self.internal):
+            raise UsageError(
+                "--sample sees no single calls: leave out --hist, --count-only and --internal."
+            )
+
+    def collector(self, target: "Target") -> "Collector[CallsResult]":
+        if self.sample:
+            from bpfsee.collectors.calls.sampled import SampleCollector
+
+            return SampleCollector(self, target)
+        from bpfsee.collectors.calls.exact import CallsCollector
+
+        return CallsCollector(self, target)

@@ -1,0 +1,93 @@
+"""The probes for one library function, in the roles of bpf/calls.c."""
+
+import enum
+from typing import NamedTuple
+
+from bpfsee.binaries.probe_plans import Function, Plan, Request
+from bpfsee.binaries.x86.site import Site
+from bpfsee.collectors.calls.choice import Library, plain_name
+from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.kernel.costs import Costs
+from bpfsee.tracing.linker import Probe
+
+_HANDLER_NS = 90  # what bpf/calls.c adds to a bare hit
+
+
+class SiteKind(enum.IntEnum):
+    ENTRY = 0
+    JUMP = 1
+    EXIT = 2
+
+
+class Volume(NamedTuple):
+    """A call's bytes are an argument, its result, or the two multiplied."""
+
+    argument: int = 0
+    result: bool = False
+
+
+_VOLUMES = {
+    name: volume
+    for names, volume in (
+        ("memcpy memmove mempcpy memset memcmp memcmpeq memchr memrchr bcopy bcmp", Volume(3)),
+        ("memccpy", Volume(4)),
+        ("bzero explicit_bzero memmem", Volume(2)),
+        ("read pread readv preadv preadv2 preadv64v2 recv recvfrom recvmsg", Volume(result=True)),
+        ("write pwrite writev pwritev pwritev2 pwritev64v2", Volume(result=True)),
+        ("send sendto sendmsg sendfile splice copy_file_range", Volume(result=True)),
+        ("fread fread_unlocked fwrite fwrite_unlocked", Volume(2, result=True)),
+        ("__fread_chk __fread_unlocked_chk", Volume(3, result=True)),
+    )
+    for name in names.split()
+}
+# They lock and make system calls, but never call back, throw or act on a cancellation.
+_BEAR_RETURN_PROBES = frozenset(("malloc", "calloc", "realloc", "free"))
+
+
+def volume_of(library: Library, function: Function) -> Volume | None:
+    names = function.names if library.module.has_c_library else []
+    found = (_VOLUMES.get(name) or _VOLUMES.get(plain_name(name)) for name in names)
+    return next(filter(None, found), None)
+
+
+class ProbeMaker:
+    def __init__(self, options: CallsOptions, costs: Costs, avoids_return_probes: bool) -> None:
+        self._options, self._costs, self._debugged = options, costs, avoids_return_probes
+
+    def plans(self, library: Library, function: Function) -> list[Plan | None]:
+        volume = volume_of(library, function) or Volume()
+        is_timed = not self._options.count_only
+        trusted = library.module.has_c_library and not _BEAR_RETURN_PROBES.isdisjoint(
+            function.names
+        )
+        how = (volume.argument, volume.result and is_timed, is_timed, trusted, self._debugged)
+        return [library.module.plans.plan(Request(address, *how)) for address in function.addresses]
+
+    def probes(
+        self, library: Library, function: Function, number: int, plan: Plan, entered: set[int]
+    ) -> list[Probe]:
+        """`entered` holds the addresses at which calls from outside can enter the library."""
+        volume = volume_of(library, function) or Volume()
+        place = (library.module.number, plan.entry.address, library.start, library.end)
+        traits = (bool(plan.exits), function.in_tables, *volume)
+        jumps = [
+            jump.site
+            for jump in plan.jumps
+            if (not jump.is_tail_call if self._options.internal else entered & set(jump.origins))
+        ]
+        return [
+            self._probe(plan.entry, SiteKind.ENTRY, number, place, traits),
+            *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
+            *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
+        ]
+
+    def _probe(
+        self,
+        site: Site,
+        kind: SiteKind,
+        number: int = 0,
+        place: tuple[int, ...] = (0, 0, 0, 0),
+        traits: tuple[int, ...] = (0, 0, 0, 0),
+    ) -> Probe:
+        cost_ns = self._costs.of(site) + _HANDLER_NS
+        return Probe(site, cost_ns, (kind, number, *place, cost_ns, *traits))

@@ -1,0 +1,48 @@
+"""Turns the kernel's counters into a row, and decides what can honestly be said of its time."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from bpfsee.results.calls import FunctionRow, Timing
+from bpfsee.results.common import CallSite, Stack
+from bpfsee.tracing.histograms import buckets
+
+_SHORTEST_TOTAL_NS = 10_000  # a first call's cache misses and page faults can come to this
+
+
+@dataclass
+class Counts:
+    totals: Counter[str] = field(default_factory=Counter)  # the fields of `struct total`
+    callers: dict[Stack, Counter[str]] = field(default_factory=dict)
+    bars: Counter[int] = field(default_factory=Counter)
+    has_bytes: bool = False
+    is_lower_bound: bool = False
+
+    def fill(self, row: FunctionRow, is_timed: bool) -> FunctionRow:
+        row.calls, row.timed_calls = self.totals["calls"], self.totals["timed_calls"]
+        row.lower_bound = self.is_lower_bound
+        row.bytes = self.totals["bytes"] if self.has_bytes else None
+        row.timing = self._timing() if is_timed else "off"
+        has_time = row.timing in ("measured", "estimate")
+        row.total_ns = _own_ns(self.totals) if has_time else None
+        row.histogram = buckets(self.bars)
+        row.callers = [
+            CallSite(stack, totals["calls"], _own_ns(totals) if has_time else None, cut=not stack)
+            for stack, totals in sorted(self.callers.items(), key=lambda each: -each[1]["calls"])
+        ]
+        return row
+
+    def _timing(self) -> Timing:
+        totals, own_ns = self.totals, _own_ns(self.totals)
+        if not totals["timed_calls"]:
+            return "unsafe"
+        # Interrupts and preemption that fall inside the probes add up too, over many short calls.
+        is_mostly_long = 2 * totals["long_calls"] >= totals["timed_calls"]
+        if own_ns < _SHORTEST_TOTAL_NS or not (is_mostly_long or own_ns > 4 * totals["probes_ns"]):
+            return "too-short"
+        is_clean = not totals["nested_calls"] and totals["timed_calls"] == totals["calls"]
+        return "measured" if is_clean and own_ns > 2 * totals["probes_ns"] else "estimate"
+
+
+def _own_ns(totals: Counter[str]) -> int:
+    return max(totals["raw_ns"] - totals["probes_ns"], 0)

@@ -1,0 +1,53 @@
+"""`bpfsee calls`."""
+
+from typing import Any
+
+import click
+
+from bpfsee.collectors.calls.options import GROUPS, CallsOptions
+from bpfsee.collectors.limits import MAX_ROWS
+from bpfsee.commands import tracing
+from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.targets.target import Target
+
+EXAMPLES = """\b
+Examples:
+  bpfsee calls -- sqlite3 :memory: 'select 1'
+  bpfsee calls -e 'str*' --callers -- ./app
+  bpfsee calls --lib pcre2 -- grep -P 'a.*b' notes.txt
+  bpfsee calls --sample -p 4242 -d 10
+"""
+
+_list: dict[str, Any] = {"multiple": True, "callback": tracing.words_of}
+
+
+@click.command("calls", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.option("-e", "functions", metavar="GLOB", help="Only these functions.", **_list)
+@click.option("--exclude", metavar="GLOB", help="Not these functions.", **_list)
+@click.option(
+    "--group",
+    "groups",
+    type=click.Choice(list(GROUPS)),
+    multiple=True,
+    metavar="NAME",
+    help=f"Only this family: {', '.join(GROUPS)}.",
+)
+@click.option(
+    "--lib", "libraries", multiple=True, metavar="NAME|PATH", help="Add a library to libc and libm."
+)
+@click.option(
+    "--internal", is_flag=True, help="Also count the calls that a library makes to itself."
+)
+@click.option("--callers", is_flag=True, help="Show the calling functions and lines.")
+@click.option("--hist", "histogram", is_flag=True, help="Show latency histograms.")
+@click.option("--by", type=click.Choice(["process"]), help="Split the rows.")
+@click.option("--count-only", is_flag=True, help="Skip timing, which halves the cost.")
+@click.option("--sample", is_flag=True, help="Sample CPU time instead: no probes, and no counts.")
+@tracing.overhead_option("Lift the hottest probes past this; 0: never. Default: 10 when attached.")
+@tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
+@tracing.target_options
+@output_options("calls")
+def command(target: Target, output: OutputOptions, by: str | None, **values: Any) -> None:
+    """Count and time the library calls of COMMAND, or of running processes."""
+    options = CallsOptions(by_process=by == "process", **values)
+    tracing.run_trace(lambda: options.collector(target), target, output)

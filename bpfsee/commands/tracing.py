@@ -1,0 +1,166 @@
+"""What `calls`, `syscalls` and `leaks` share: the options that name a target, and the run."""
+
+import contextlib
+import functools
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from bpfsee.collectors.limits import LARGEST_TABLE
+from bpfsee.commands.output import Command, OutputOptions
+from bpfsee.errors import UsageError
+from bpfsee.results.common import Result
+from bpfsee.targets.launch import Launch, pass_on
+from bpfsee.targets.privileges import ensure_root
+from bpfsee.targets.selection import ProcessFilter
+from bpfsee.targets.target import Target
+
+if TYPE_CHECKING:
+    from bpfsee.tracing.collector import Collector
+
+R = TypeVar("R", bound=Result)
+
+# Whatever follows the first word that isn't an option belongs to the command.
+SETTINGS = {"allow_interspersed_args": False}
+_LONGEST_SECONDS = 10**8
+
+
+class _Finite(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if "nan" in str(value).lower():
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return super().convert(str(value).removesuffix("%").removesuffix("s"), param, ctx)
+
+
+class _Pids(click.ParamType):
+    """As pgrep and pidof print them too."""
+
+    name = "pid"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> list[int]:
+        words = str(value).replace(",", " ").split()
+        if not words or not all(word.isdecimal() and 0 < int(word) < 1 << 31 for word in words):
+            self.fail(f"{value!r} is not a PID. `pgrep NAME` finds one.", param, ctx)
+        return list(map(int, words))
+
+
+def words_of(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[str, ...]:
+    """For a repeatable option that also takes lists: `-e read,write`."""
+    return tuple(word for value in values for word in value.replace(",", " ").split())
+
+
+def table_size_option(name: str, default: int, what: str) -> Callable[[Command], Command]:
+    size = click.IntRange(1, LARGEST_TABLE)
+    text = f"How many {what} the kernel may hold. Default: {default:,}."
+    return click.option(name, type=size, default=default, metavar="N", help=text)
+
+
+def overhead_option(text: str) -> Callable[[Command], Command]:
+    return click.option("--max-overhead", type=_Finite(0, 10**6), metavar="PERCENT", help=text)
+
+
+_seconds = {"type": _Finite(0.01, _LONGEST_SECONDS), "metavar": "SECONDS"}
+_globs = {"multiple": True, "metavar": "GLOB"}
+_OPTIONS = [
+    click.option("-p", "--pid", type=_Pids(), multiple=True, help="Trace a running process."),
+    click.option("--children", is_flag=True, help="With -p: its present descendants too."),
+    click.option("--cgroup", metavar="PATH", help="Trace every process in a cgroup v2 subtree."),
+    click.option(
+        "--allow-bystanders",
+        is_flag=True,
+        help="With --cgroup: let other processes pay for probes.",
+    ),
+    click.option("--all", "everything", is_flag=True, help="Trace every process but bpfsee."),
+    click.option("-d", "--duration", help="Stop tracing after this long.", **_seconds),  # type: ignore[arg-type]
+    click.option("-i", "--interval", help="Report this often.", **_seconds),  # type: ignore[arg-type]
+    click.option("--wait-all", is_flag=True, help="Wait for the command's descendants too."),
+    click.option("--user", metavar="USER", help="Run the command as USER, not as the caller."),
+    click.option("--process", help="Report only these executables.", **_globs),  # type: ignore[arg-type]
+    click.option("--skip-process", help="Leave these executables out.", **_globs),  # type: ignore[arg-type]
+    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+]
+
+
+def target_options(command: Command) -> Command:
+    """Adds the options, and hands the command `target: Target` in their place."""
+
+    @functools.wraps(command)
+    def with_target(**values: Any) -> Any:
+        argv, user = values.pop("command"), values.pop("user")
+        if user and not argv:
+            raise UsageError("--user goes with `-- COMMAND`.")
+        del values["interval"]  # the output options have it
+        target = Target(
+            launch=Launch(argv, user) if argv else None,
+            pids=tuple(pid for pids in values.pop("pid") for pid in pids),
+            processes=ProcessFilter(values.pop("process"), values.pop("skip_process")),
+            **{
+                name: values.pop(name)
+                for name in (
+                    *("cgroup", "everything", "wait_all"),
+                    *("children", "allow_bystanders", "duration"),
+                )
+            },
+        )
+        return command(target=target, **values)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), with_target)
+
+
+def run_trace(
+    make_collector: Callable[[], "Collector[R]"],
+    target: Target,
+    output: OutputOptions,
+    failure_status: Callable[[R], int | None] = lambda result: None,
+) -> None:
+    """Traces and reports, then ends as the command did, unless `failure_status` says otherwise."""
+    ensure_root("tracing with BPF")
+    from bpfsee.commands.progress import Progress
+    from bpfsee.tracing.session import Observer, Session
+
+    with (
+        Session(make_collector(), target) as session,
+        output.open(launched=bool(target.launch)) as sink,
+        _stop_requests(bool(target.launch)) as stop_requests,
+    ):
+        with Progress(is_wanted=not output.interval) as progress:
+            observer: Observer[R] = Observer(
+                started=lambda: None if target.launch else _announce(target),
+                interval=output.interval or sink.default_interval,
+                update=sink.update,
+                progress=progress.show,
+                should_stop=lambda: bool(stop_requests),
+            )
+            result = session.run(observer)
+        sink.write(result)
+        exit_ = session.child.wait() if session.child else None
+    status = failure_status(result)
+    if exit_ and (exit_.signal or status is None):
+        pass_on(exit_)
+    sys.exit(status)
+
+
+def _announce(target: Target) -> None:
+    until = f"for {target.duration:g} s" if target.duration else "until Ctrl-C"
+    with contextlib.suppress(OSError):
+        click.echo(f"bpfsee: tracing {target} {until}", err=True)
+
+
+@contextlib.contextmanager
+def _stop_requests(is_launched: bool) -> Iterator[list[int]]:
+    """A command gets these signals itself, and the trace ends when it does."""
+    received: list[int] = []
+    stops = () if is_launched else (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in stops
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # under nohup
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

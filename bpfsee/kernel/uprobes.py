@@ -1,0 +1,171 @@
+"""Attaches uprobes: many in one link where the kernel can, and else one perf event each."""
+
+import errno
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from bpfsee.kernel import loading
+from bpfsee.kernel.program import Program
+from bpfsee.kernel.syscall import Command, attributes, bpf
+from bpfsee.linux import syscall
+
+PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
+
+_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI = 41, 48
+_SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
+_ENOTSUPP = 524
+_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
+_MOST_CLOSERS = 64
+_MOST_PROBES_TO_WAIT_FOR = 4
+
+Probe = tuple[int, int]  # an offset in the file, and a cookie
+
+
+@dataclass
+class Link:
+    descriptors: list[int] = field(default_factory=list)
+    refused: list[Probe] = field(default_factory=list)  # instructions that the kernel won't probe
+    is_per_probe: bool = False
+
+
+@functools.cache
+def has_multi_links() -> bool:
+    """Also False on the first kernels that had them, which bind a link to one thread."""
+    if os.environ.get(PER_PROBE_VARIABLE):
+        return False
+    fd = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, _ATTACH_UPROBE_MULTI)
+    try:
+        # The fix for that came with a check of the PID ahead of the path's.
+        errors = [_failure(lambda p=pid: _multi(fd, b"/", [(0, 0)], p, False)) for pid in (0, -1)]  # type: ignore[misc]
+    finally:
+        os.close(fd)
+    return errors == [errno.EBADF, errno.EINVAL]
+
+
+class Uprobes:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._closers: list[threading.Thread] = []
+
+    def link(
+        self,
+        function: str,
+        file: int,
+        probes: Sequence[Probe],
+        *,
+        pid: int = 0,
+        tid: int = 0,
+        on_return: bool = False,
+        sleepable: bool = False,
+    ) -> Link:
+        """Without a `pid`, every process that maps the file is probed. With one, the probes last
+        as long as its thread `tid`, which need not be the main one."""
+        link = Link(is_per_probe=not has_multi_links() or tid != pid)
+        attach_type = 0 if link.is_per_probe else _ATTACH_UPROBE_MULTI
+        flags = loading.SLEEPABLE if sleepable else 0
+        fd = self._program.function(function, loading.KPROBE, attach_type, flags)
+        path = f"/proc/self/fd/{file}".encode()
+        batches = [[probe] for probe in probes] if link.is_per_probe else [list(probes)]
+        try:
+            while batches:
+                batch = batches.pop()
+                try:
+                    link.descriptors.append(
+                        _single(fd, path, batch[0], tid, on_return)
+                        if link.is_per_probe
+                        else _multi(fd, path, batch, pid, on_return)
+                    )
+                except OSError as error:
+                    if error.errno not in (_ENOTSUPP, errno.ENOEXEC, errno.EINVAL):
+                        raise
+                    if len(batch) == 1:
+                        link.refused += batch
+                    else:  # it doesn't say which
+                        batches += batch[::2], batch[1::2]
+        except BaseException:
+            self.unlink([link])
+            raise
+        return link
+
+    def unlink(self, links: Sequence[Link]) -> None:
+        """Returns at once. Each close waits for the kernel's readers, so they wait side by side."""
+        slow = [fd for link in links if link.is_per_probe for fd in link.descriptors]
+        quick = [fd for link in links if not link.is_per_probe for fd in link.descriptors]
+        if len(slow) > _MOST_PROBES_TO_WAIT_FOR:
+            _close_in_orphan(slow)
+        else:
+            quick += slow
+        self.close_later(quick)
+
+    def close_later(self, descriptors: Sequence[int]) -> None:
+        self._closers = [closer for closer in self._closers if closer.is_alive()]
+        shares = min(len(descriptors), max(_MOST_CLOSERS - len(self._closers), 1))
+        for share in range(shares):
+            closer = threading.Thread(target=_close_all, args=(descriptors[share::shares],))
+            closer.start()
+            self._closers.append(closer)
+
+    def finish(self) -> None:
+        while self._closers:
+            self._closers.pop().join()
+
+
+def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, on_return: bool) -> int:
+    offsets, cookies = np.array(probes, np.uint64).T.copy()
+    fields = (program, 0, _ATTACH_UPROBE_MULTI, 0, path, offsets, 0, cookies, len(probes))
+    return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
+
+
+def _single(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
+    offset, cookie = probe
+    settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
+    place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
+    event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+    try:
+        attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
+        return bpf(Command.LINK_CREATE, attr)
+    finally:
+        os.close(event)
+
+
+@functools.cache
+def _uprobe_event_type() -> int:
+    return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
+
+
+def _failure(attempt: Callable[[], int]) -> int | None:
+    try:
+        os.close(attempt())
+    except OSError as error:
+        return error.errno
+    return None
+
+
+def _close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _close_in_orphan(descriptors: Sequence[int]) -> None:
+    """Perf events close one at a time, at up to 0.1 s each. A `cat` that inherits them does that
+    as it exits, after our copies are closed, and nobody has to wait for it."""
+    import subprocess
+
+    closer = subprocess.Popen(
+        ["/bin/cat"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        cwd="/",
+        env={},
+        start_new_session=True,
+    )
+    _close_all(descriptors)
+    threading.Thread(target=closer.communicate, daemon=True).start()

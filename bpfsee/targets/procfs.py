@@ -1,0 +1,86 @@
+"""What /proc says about running processes. One that has gone gives empty answers."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from bpfsee.targets.mappings import DELETED, Mapping, parse_maps
+
+_EXECUTABLE = re.compile(rb"^\S+ ..xp .*\n", re.MULTILINE)
+
+
+def read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
+
+
+def status(pid: int, field: str) -> str:
+    _, _, rest = read(pid, "status").partition(f"\n{field}:".encode())
+    return rest.partition(b"\n")[0].strip().decode()
+
+
+def comm(pid: int) -> str:
+    return os.fsdecode(read(pid, "comm").removesuffix(b"\n"))
+
+
+def executable(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{live_thread(pid)}/exe").removesuffix(DELETED)
+    return ""
+
+
+def executable_mappings(tid: int) -> list[Mapping]:
+    return parse_maps(b"".join(_EXECUTABLE.findall(read(tid, "maps"))))
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def has_memory(tid: int) -> bool:
+    """False for a kernel thread, and from early in a thread's exit."""
+    return read(tid, "statm")[:2] not in (b"", b"0 ")
+
+
+def is_dying(tid: int) -> bool:
+    fields = read(tid, "stat").rpartition(b")")[2].split()
+    exiting_or_signalled, sigkill = 0x404, 1 << 8
+    return not fields or bool(int(fields[6]) & exiting_or_signalled or int(fields[28]) & sigkill)
+
+
+def live_thread(pid: int) -> int | None:
+    """The main thread, or another if that has exited. Only a live one shows the memory."""
+    return pid if has_memory(pid) else next(filter(has_memory, threads(pid)), None)
+
+
+def processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def parent(pid: int) -> int:
+    return int(status(pid, "PPid") or 0)
+
+
+def descendants(pids: list[int]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in processes():
+        children.setdefault(parent(pid), []).append(pid)
+    found = list(pids)
+    for pid in found:
+        found += [child for child in children.pop(pid, ()) if child not in pids]
+    return found[len(pids) :]
+
+
+def in_cgroup(path: str) -> Iterator[int]:
+    """The processes of a cgroup's subtree. Those that we can't name are listed as 0."""
+    for folder, _, _ in os.walk(path):
+        # A threaded cgroup has no list of its own, and any may be removed meanwhile.
+        with contextlib.suppress(OSError), open(f"{folder}/cgroup.procs") as listing:
+            yield from map(int, listing.read().split())

@@ -1,0 +1,123 @@
+"""Brief holds with ptrace: of a fork's child, and of all threads for a scan.
+
+A thread of ours does the tracing, and the kernel lets everything go when that thread ends, as it
+does if bpfsee is killed. No stop is ever waited for, since that would take its signal with it.
+"""
+
+import contextlib
+import ctypes
+import errno
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from bpfsee.errors import BpfseeError
+from bpfsee.linux import syscall
+from bpfsee.targets import procfs
+
+_SYS_PTRACE = 101
+_POKEUSER, _CONT, _GETREGS = 6, 7, 12
+_GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SEIZE, _INTERRUPT = 0x4201, 0x4202, 0x4204, 0x4206, 0x4207
+_TRACE_FORKS = 0x2 | 0x4
+_EVENT_FORK, _EVENT_VFORK = 1, 2
+_NT_X86_XSTATE, _VECTOR_WORDS = 0x202, 336  # up to the end of AVX-512's registers
+_RAX, _ORIG_RAX, _RSP, _FS_BASE, _REGISTERS = 10, 15, 19, 21, 27
+_RESTART_UNLESS_HANDLED = -514
+_NAP_SECONDS = 50e-6
+
+
+class PauseError(BpfseeError):
+    pass
+
+
+class StoppedThread(NamedTuple):
+    sp: int
+    thread_pointer: int
+    registers: list[int]
+
+
+@contextlib.contextmanager
+def paused(pid: int, limit_seconds: float, but: int = 0) -> Iterator[list[StoppedThread]]:
+    """Stops every thread of a process, or all `but` one."""
+    with ThreadPoolExecutor(1) as tracer:
+        yield tracer.submit(_stop_threads, pid, but, time.monotonic() + limit_seconds).result()
+
+
+@contextlib.contextmanager
+def forked_child(tid: int, release: Callable[[], None], limit_seconds: float) -> Iterator[int]:
+    """Releases a thread that is about to fork, and stops its child at birth. Gives 0 on failure."""
+    with ThreadPoolExecutor(1) as tracer:
+        yield tracer.submit(_await_fork, tid, release, time.monotonic() + limit_seconds).result()
+
+
+def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> None:
+    syscall(_SYS_PTRACE, request, tid, address, data)
+
+
+def _await_fork(tid: int, release: Callable[[], None], deadline: float) -> int:
+    try:
+        _ptrace(_SEIZE, tid, 0, _TRACE_FORKS)
+    except OSError:  # it has a debugger
+        return 0
+    finally:
+        release()
+    information, child = (ctypes.c_int * 32)(), ctypes.c_ulong()
+    while time.monotonic() < deadline and procfs.has_memory(tid):
+        with contextlib.suppress(ProcessLookupError):  # it hasn't stopped yet
+            _ptrace(_GETSIGINFO, tid, 0, information)
+            number, _, code = information[:3]
+            if code >> 8 in (_EVENT_FORK, _EVENT_VFORK):
+                _ptrace(_GETEVENTMSG, tid, 0, ctypes.byref(child))
+                break
+            if code >> 8 > 0:  # job control
+                break
+            _ptrace(_CONT, tid, 0, number)
+        time.sleep(_NAP_SECONDS)
+    return child.value
+
+
+def _stop_threads(pid: int, but: int, deadline: float) -> list[StoppedThread]:
+    seen, stopped = {but}, []
+    # A thread can start another until it is stopped itself.
+    while fresh := [tid for tid in procfs.threads(pid) if tid not in seen]:
+        seen.update(fresh)
+        waiting = list(filter(_interrupt, fresh))
+        while waiting:
+            if time.monotonic() > deadline:
+                raise PauseError(f"thread {waiting[-1]} did not stop in time")
+            try:
+                stopped.append(_examine(waiting[-1]))
+            except ProcessLookupError:
+                if procfs.has_memory(waiting[-1]):
+                    time.sleep(_NAP_SECONDS)
+                    continue
+            waiting.pop()
+    return stopped
+
+
+def _interrupt(tid: int) -> bool:
+    try:
+        _ptrace(_SEIZE, tid)
+        _ptrace(_INTERRUPT, tid)
+    except OSError as error:
+        if procfs.has_memory(tid):
+            tracer = procfs.status(tid, "TracerPid")
+            is_debugged = tracer not in ("", "0")
+            raise PauseError(
+                f"process {tracer} is debugging it" if is_debugged else f"ptrace: {error.strerror}"
+            ) from None
+        return False
+    return True
+
+
+def _examine(tid: int) -> StoppedThread:
+    general, vector = (ctypes.c_int64 * _REGISTERS)(), (ctypes.c_int64 * _VECTOR_WORDS)()
+    _ptrace(_GETREGS, tid, 0, general)
+    if general[_ORIG_RAX] >= 0 and general[_RAX] == -errno.EINTR:
+        # epoll_wait and a few others fail after any stop. Have them go on, as the rest do.
+        _ptrace(_POKEUSER, tid, 8 * _RAX, _RESTART_UNLESS_HANDLED)
+    with contextlib.suppress(OSError):  # a pointer can be on its way through a vector register
+        room = (ctypes.c_size_t * 2)(ctypes.addressof(vector), ctypes.sizeof(vector))
+        _ptrace(_GETREGSET, tid, _NT_X86_XSTATE, room)
+    return StoppedThread(general[_RSP], general[_FS_BASE], [*general, *vector])

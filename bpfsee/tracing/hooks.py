@@ -1,0 +1,52 @@
+"""Where in a file to hold a thread, for each kind of hook."""
+
+from bpfsee.binaries.elf import Elf
+from bpfsee.binaries.probe_plans import Request
+from bpfsee.kernel.shared import Hook
+from bpfsee.tracing.modules import Module
+
+HookSite = tuple[int, int]  # an address, and the cookie that bpf/hold.h reads
+
+_R_STATE_OFFSET = 24  # in `struct r_debug`
+# From each group, the first function that a C library has.
+_FUNCTIONS = {
+    Hook.FORK: (("_Fork", "fork"), ("vfork",), ("posix_spawn",), ("posix_spawnp",)),
+    Hook.EXIT: (("_Exit", "_exit"),),
+    Hook.SYMBOL: (("dlsym",), ("dlvsym",)),
+}
+
+
+def hook_sites(module: Module, hook: Hook) -> list[HookSite]:
+    if hook == Hook.START:
+        is_first = module.is_loader or module.is_static_program
+        return [(module.elf.entry, hook)] if is_first else []
+    if hook == Hook.LOADER:
+        return _loader_sites(module) if module.is_loader or module.is_static_program else []
+    if not module.has_c_library and not module.name.startswith("libdl."):
+        return []
+    functions = {
+        address
+        for group in _FUNCTIONS[hook]
+        for address in next(filter(None, map(module.addresses_of, group)), ())
+    }
+    arguments = 2 if hook == Hook.SYMBOL else 0
+    requests = (Request(address, arguments, exits=False, debugged=True) for address in functions)
+    return [(plan.entry.address, hook) for plan in map(module.plans.plan, requests) if plan]
+
+
+def _loader_sites(module: Module) -> list[HookSite]:
+    """The loader calls an empty function for debuggers' sake. Its own first instruction is theirs:
+    a probe there would swallow their breakpoint."""
+    state = _r_debug(module.elf)
+    return [
+        (address, Hook.LOADER | (state + _R_STATE_OFFSET - address if state else 0) << 8)
+        for function in module.addresses_of("_dl_debug_state")
+        for address in module.plans.calls_to(function) or [function]
+    ]
+
+
+def _r_debug(elf: Elf) -> int:
+    table = elf.dynamic_symbol_table
+    defined = table.entries[table.entries["section"] != 0]
+    named = zip(defined["name"].tolist(), defined["address"].tolist(), strict=True)
+    return next((address for name, address in named if table.name(name) == "_r_debug"), 0)

@@ -1,0 +1,135 @@
+"""The files whose code the target has mapped."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bpfsee.binaries.elf import Elf, ElfError
+from bpfsee.binaries.files import open_regular
+from bpfsee.binaries.probe_plans import ProbePlans
+from bpfsee.targets import procfs
+from bpfsee.targets.mappings import DELETED, Mapping
+from bpfsee.tracing.gaps import Gaps
+
+_PAGE = 4096
+
+
+@dataclass(eq=False)
+class Module:
+    """Its descriptor stays open, so its symbols outlive the process, dlclose and deletion."""
+
+    number: int
+    elf: Elf
+    is_private_copy: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.elf.soname or self.elf.name
+
+    @functools.cached_property
+    def plans(self) -> ProbePlans:
+        return ProbePlans(self.elf)
+
+    @functools.cached_property
+    def is_static_program(self) -> bool:
+        elf = self.elf
+        return bool(elf.entry) and not (elf.interpreter or elf.needed or self.is_loader)
+
+    @functools.cached_property
+    def is_loader(self) -> bool:
+        elf = self.elf
+        stands_alone = not elf.interpreter and not elf.needed
+        return stands_alone and any(each.name == "_dl_debug_state" for each in elf.exports)
+
+    @functools.cached_property
+    def has_c_library(self) -> bool:
+        """musl's loader is its C library too."""
+        could = self.is_loader or self.is_static_program or self.name.startswith("libc.")
+        return could and bool(self.addresses_of("__libc_start_main"))
+
+    def addresses_of(self, name: str) -> list[int]:
+        """Of a function, exported or not, in all its versions."""
+        return self._functions.get(name, [])
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, list[int]]:
+        functions: dict[str, list[int]] = {}
+        for name, address, _, _ in dict.fromkeys([*self.elf.exports, *self.elf.symbols]):
+            functions.setdefault(name, []).append(address)
+        return functions
+
+    def save(self) -> None:
+        if "plans" in vars(self):
+            self.plans.save()
+
+
+class MappedCode(NamedTuple):
+    module: Module
+    start: int
+    end: int
+    vaddr: int  # of `start`, in the module's file
+
+
+class Modules:
+    def __init__(self, gaps: Gaps) -> None:
+        self._gaps = gaps
+        self._by_file: dict[tuple[int, int], Module] = {}
+        # /proc/PID/maps names another device than fstat does on btrfs and overlayfs.
+        self._by_mapping: dict[tuple[int, int], Module | None] = {}
+        self._all: list[Module] = []
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._all)
+
+    def of_file(self, fd: int, path: str, root: int | None = None) -> Module:
+        """Raises ElfError."""
+        status = os.fstat(fd)
+        module = self._by_file.get((status.st_dev, status.st_ino))
+        if module is None or module.elf.has_changed():
+            module = Module(len(self._all) + 1, Elf(fd, path, root))
+            self._by_file[status.st_dev, status.st_ino] = module
+            self._all.append(module)
+        return module
+
+    def mapped_by(self, tid: int) -> list[MappedCode]:
+        code = []
+        for mapping in procfs.executable_mappings(tid):
+            module = self._of_mapping(tid, mapping) if mapping.inode else None
+            for segment in module.elf.segments if module else ():
+                first_page = segment.offset - segment.offset % _PAGE
+                is_this = first_page <= mapping.offset < segment.offset + segment.filesz
+                if module and segment.executable and is_this:
+                    vaddr = segment.vaddr + mapping.offset - segment.offset
+                    code.append(MappedCode(module, mapping.start, mapping.end, vaddr))
+                    break
+        return code
+
+    def _of_mapping(self, tid: int, mapping: Mapping) -> Module | None:
+        key = (mapping.device, mapping.inode)
+        module = self._by_mapping.get(key)
+        if module is None or module.elf.has_changed():
+            module = self._by_mapping[key] = self._open(tid, mapping)
+        return module
+
+    def _open(self, tid: int, mapping: Mapping) -> Module | None:
+        """Through /proc: the path may mean another file here, or since an upgrade."""
+        path, descriptors = mapping.path.removesuffix(DELETED), []
+        try:
+            link = f"/proc/{tid}/map_files/{mapping.start:x}-{mapping.end:x}"
+            descriptors.append(open_regular(link))
+            descriptors.append(os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY))
+            return self.of_file(descriptors[0], path, descriptors[1])
+        except (FileNotFoundError, ProcessLookupError):
+            pass  # it has just been unmapped
+        except ElfError as error:
+            if os.pread(descriptors[0], 4, 0) == b"\x7fELF":  # else it is a JIT's code
+                cause = "files that bpfsee can't read as 64-bit ELF were not traced"
+                self._gaps.add(cause, str(error), name=path)
+        except OSError as error:
+            self._gaps.add("mapped files could not be opened", f"{error.strerror}.", name=path)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return None

@@ -1,0 +1,318 @@
+"""One trace, from attaching to its last result."""
+
+import collections
+import contextlib
+import functools
+import os
+import resource
+import select
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Generic
+
+import numpy as np
+
+from bpfsee.kernel.costs import probe_costs
+from bpfsee.kernel.program import Program
+from bpfsee.kernel.shared import Event, Loss, Scope
+from bpfsee.kernel.uprobes import Uprobes
+from bpfsee.targets.launch import Child
+from bpfsee.targets.running import check_own_procfs
+from bpfsee.targets.target import Target
+from bpfsee.tracing.budget import Budget
+from bpfsee.tracing.collector import Collector, Insight, R, Trace
+from bpfsee.tracing.follower import Follower
+from bpfsee.tracing.gaps import LOSSES, Gaps
+from bpfsee.tracing.images import Image, Images, News
+from bpfsee.tracing.linker import Linker
+from bpfsee.tracing.members import Members
+from bpfsee.tracing.stacks import Stacks
+
+_TICK_NS = 50_000_000
+_RETIRE_AFTER_IMAGES = 128
+# A service must not stall for long; a command had better wait than be traced in part.
+_LONGEST_HOLD_NS = {True: 30 * 10**9, False: 10**9}
+
+
+@dataclass
+class Observer(Generic[R]):
+    """How the caller follows a running trace."""
+
+    started: Callable[[], None] = lambda: None
+    interval: float | None = None
+    update: Callable[[R], None] = lambda result: None
+    progress: Callable[[Callable[[], str]], None] = lambda describe: None
+    should_stop: Callable[[], bool] = lambda: False
+
+
+def compile_for(collector: Collector[Any], target: Target) -> Program:
+    scope = Scope.ALL if target.everything else Scope.CGROUP if target.cgroup else Scope.TREE
+    return Program(collector.source, {**collector.defines(), "SCOPE": scope})
+
+
+class Session(Generic[R]):
+    """A context manager. A command is forked on entry, while bpfsee is small and has one thread.
+
+    `program` is one that an earlier session compiled for the same options.
+    """
+
+    def __init__(self, collector: Collector[R], target: Target, program: Program | None = None):
+        self._collector, self._target, self._program = collector, target, program
+        self._cleanup = contextlib.ExitStack()
+        self._news: collections.deque[News] = collections.deque()
+        self._holds: collections.deque[News] = collections.deque()
+        self._ended: list[Image] = []
+        self._follower: Follower | None = None
+        self.child: Child | None = None
+
+    def __enter__(self) -> "Session[R]":
+        check_own_procfs()
+        if launch := self._target.launch:
+            has_uprobes = bool(self._collector.insight and self._collector.hooks)
+            child = Child(replace(launch, private_mounts=has_uprobes))
+            self.child = self._cleanup.enter_context(child)
+        self._members = Members(self._target, self.child)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def run(self, observer: Observer[R] | None = None) -> R:
+        with contextlib.ExitStack() as teardown:
+            self._set_up(teardown)
+            self._watch(observer or Observer())
+            self._collector.finish()
+            self._stop()
+            wall_ns = time.monotonic_ns() - self._trace.began_ns
+            self._catch_up()
+            self._members.note_leftovers(self._trace)
+            return self._result(wall_ns)
+
+    def _set_up(self, teardown: contextlib.ExitStack) -> None:
+        collector, target = self._collector, self._target
+        teardown.enter_context(_room_to_work())
+        program = self._program or teardown.enter_context(compile_for(collector, target))
+        teardown.callback(program.detach)
+        self._uprobes = Uprobes(program)
+        teardown.callback(self._uprobes.finish)
+
+        program.run_once("learn_namespace")
+        self._control = program["control"].share()
+        self._control["tracer"] = os.getpid()
+        self._control["hold_limit_ns"] = _LONGEST_HOLD_NS[bool(target.launch)]
+        gaps = Gaps()
+        shares = target.everything or target.allow_bystanders
+        trace = self._trace = Trace(
+            target,
+            program,
+            Images(program, target.processes),
+            Linker(program, self._uprobes, gaps, share_all=shares),
+            gaps,
+            stacks=None,
+            costs=probe_costs(self._uprobes, "on_site") if collector.has_probes else None,
+        )
+        trace.avoids_return_probes = bool(trace.costs and not trace.costs.has_safe_return_probes)
+        if collector.insight >= Insight.ADDRESSES:
+            trace.stacks = Stacks(program, gaps, unwinds=collector.insight == Insight.STACKS)
+            teardown.callback(trace.stacks.close)
+        if collector.insight:
+            self._follower = Follower(trace, collector, self._catch_up)
+            teardown.callback(self._follower.close)
+        teardown.callback(collector.close)
+        teardown.callback(self._stop)
+
+        program.read_ring("events", functools.partial(self._receive, program["event_layout"].value))
+        self._members.prepare(trace, uses_uprobes=bool(self._follower and collector.hooks))
+        for moment in ("fork", "exec", "exit"):
+            program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}")
+        collector.start(trace)
+        self._take_in_present()
+
+    def _take_in_present(self) -> None:
+        """Counting begins only when all their probes are in."""
+        follower = self._follower
+        for image in self._members.enrol(self._trace):
+            if follower and self.child:
+                follower.prepare_launch(self.child, image)
+            elif follower:
+                follower.examine(image)
+            self._began(image)
+        self._control["armed"] = True
+        self._catch_up()
+        for image in self._members.enrol(self._trace):  # those that started meanwhile
+            self._began(image)
+        if follower and not self.child:
+            for image in self._trace.images:
+                follower.examine(image)
+        self._trace.began_ns = time.monotonic_ns()
+
+    def _watch(self, observer: Observer[R]) -> None:
+        trace, follower, began_ns = self._trace, self._follower, self._trace.began_ns
+        sources = select.poll()
+        sources.register(trace.program["events"].fd, select.POLLIN)
+        execs = follower.execs if follower else None
+        if execs:
+            sources.register(execs.fd, select.POLLIN)
+        launched = None
+        if self.child:
+            sources.register(self.child, select.POLLIN)
+            # In a thread, as its execve waits for this one. If we fail, closing the watch ends that.
+            starter = ThreadPoolExecutor(1)
+            launched = starter.submit(self.child.start)
+            starter.shutdown(wait=False)
+        observer.started()
+
+        percent = self._collector.max_overhead
+        budget = Budget(percent, began_ns) if percent else None
+        interval_ns = int((observer.interval or 0) * 1e9)
+        never = 1 << 63
+        end_ns = began_ns + int(self._target.duration * 1e9) if self._target.duration else never
+        update_ns = began_ns + interval_ns if interval_ns else never
+        tick_ns = began_ns + _TICK_NS
+        while True:
+            wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
+            for fd, _ in sources.poll(max(wait_ns, 0) / 1e6):
+                if follower and execs and fd == execs.fd:
+                    follower.admit_execs()
+                elif self.child and fd == self.child.fileno():
+                    sources.unregister(fd)
+            self._serve()
+            now_ns = time.monotonic_ns()
+            if self._members.are_done(trace) or now_ns >= end_ns or observer.should_stop():
+                break
+            if now_ns >= tick_ns:
+                self._tick()
+                observer.progress(self._collector.progress)
+                if budget and not self._stay_within(budget, now_ns):
+                    break
+                tick_ns = time.monotonic_ns() + _TICK_NS
+            if now_ns >= update_ns:
+                observer.update(self._result(now_ns - began_ns))
+                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
+        self._serve()
+        if launched and self.child and self.child.poll():
+            launched.result()
+
+    def _receive(self, layout: np.dtype, record: bytes) -> None:
+        *numbers, comm, path = np.frombuffer(record.ljust(layout.itemsize, b"\0"), layout)[0].item()
+        self._news.append(News(*numbers, comm.tobytes(), path.tobytes()))  # type: ignore[call-arg]
+
+    def _serve(self) -> None:
+        self._catch_up()
+        follower = self._follower
+        while follower and self._holds:
+            news = self._holds.popleft()
+            release = functools.cache(functools.partial(self._release, news.tid))
+            try:
+                if (image := self._trace.images.get(news.image)) and image.is_alive:
+                    follower.held(image, news, release)
+            finally:
+                release()
+        if follower:
+            follower.link_newcomers()
+
+    def _release(self, tid: int) -> None:
+        self._trace.program["holds"].delete(tid)
+
+    def _catch_up(self) -> None:
+        self._trace.program.consume()
+        images, follower = self._trace.images, self._follower
+        while self._news:
+            news = self._news.popleft()
+            if news.kind in (Event.JOIN, Event.FORK, Event.EXEC):
+                before = images.of_pid(news.pid)
+                image = images.begin(news)
+                if before:
+                    self._end(before, news, image)
+                self._began(image)
+            elif news.kind == Event.HOLD:
+                self._holds.append(news)
+            elif (known := images.get(news.image)) and known.is_alive:
+                if news.kind == Event.EXIT:
+                    self._end(known, news)
+                elif follower and news.kind == Event.THREAD_EXIT:
+                    follower.thread_ended(known, news.tid)
+                elif follower:
+                    follower.mark_late(known)
+
+    def _began(self, image: Image) -> None:
+        if self._follower:
+            self._follower.began(image)
+        self._collector.began(image)
+
+    def _end(self, image: Image, news: News | None, successor: Image | None = None) -> None:
+        self._trace.images.end(image, news)
+        if self._follower:
+            self._follower.ended(image, successor)
+        self._collector.ended(image, news)
+        self._ended.append(image)
+
+    def _tick(self) -> None:
+        trace = self._trace
+        if self._control["losses"][0, Loss.EVENT]:
+            vanished = trace.images.vanished()
+            self._catch_up()
+            for image in vanished:
+                if image.is_alive:
+                    self._end(image, None)
+        for image in self._members.newcomers(trace):
+            self._began(image)
+        if self._follower:
+            self._follower.tick()
+        self._collector.tick()
+        if len(self._ended) >= _RETIRE_AFTER_IMAGES:
+            ended, self._ended = self._ended, []
+            self._collector.retire(ended)
+            for image in ended:
+                trace.images.forget(image)
+
+    def _stay_within(self, budget: Budget, now_ns: int) -> bool:
+        spent_ns = np.append(self._collector.overhead_ns(), self._trace.linker.spent_ns())
+        overdraft = budget.overdraft(now_ns, spent_ns)
+        if overdraft is None or self._collector.relieve(overdraft[0][1:], overdraft[1]):
+            return True
+        cause = f"the trace ended early, as it cost over {self._collector.max_overhead:g}%"
+        self._trace.gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        return False
+
+    def _stop(self) -> None:
+        """Probes come out in the background, while the result is put together."""
+        self._control["armed"] = False
+        if self._follower and (execs := self._follower.execs):
+            self._follower.execs = None
+            self._uprobes.close_later([execs.fd])
+        self._trace.linker.close()
+
+    def _result(self, wall_ns: int) -> R:
+        trace = self._trace
+        result = self._collector.result()
+        result.target, result.wall_ns = str(self._target), wall_ns
+        result.exit = self.child.poll() if self.child else None
+        probes_ns = int(trace.linker.spent_ns().sum()) + int(self._control["held_ns"][0])
+        result.overhead_ns = probes_ns + self._collector.overhead_ns()
+        losses = Gaps()
+        for loss, count in enumerate(self._control["losses"][0].tolist()):
+            if count:
+                losses.add(*LOSSES[Loss(loss)], count=count)
+        losses.add_to(result)
+        trace.gaps.add_to(result)
+        if trace.stacks:
+            trace.stacks.add_gaps_to(result)
+        return result
+
+
+@contextlib.contextmanager
+def _room_to_work() -> Iterator[None]:
+    """Links take descriptors. And held threads spin, so they must not crowd out the one they await."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    niceness = os.getpriority(os.PRIO_PROCESS, 0)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    with contextlib.suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, min(niceness, -15))
+    try:
+        yield
+    finally:
+        os.setpriority(os.PRIO_PROCESS, 0, niceness)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

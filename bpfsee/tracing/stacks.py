@@ -1,0 +1,114 @@
+"""Gives bpf/stacks.h its tables, and turns the stacks that it records into named frames."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from bpfsee.binaries.symbols import Symbolizer
+from bpfsee.binaries.unwind import ROW, unwind_rows
+from bpfsee.kernel.program import Program
+from bpfsee.kernel.range_trees import RangeTrees
+from bpfsee.results.common import Result, Stack
+from bpfsee.tracing.gaps import Gaps
+from bpfsee.tracing.modules import MappedCode, Module
+
+RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
+
+_ADDRESS_BITS = 32
+
+
+class Stacks:
+    """Without `unwinds`, addresses can be named but no stack can be walked."""
+
+    def __init__(self, program: Program, gaps: Gaps, unwinds: bool) -> None:
+        self._program, self._gaps, self._unwinds = program, gaps, unwinds
+        self._trees = RangeTrees(program["nodes"])
+        self._next_node = 1
+        self._roots: dict[Module, int] = {}
+        self._modules: dict[int, Module] = {}
+        self._layout_sizes: dict[int, int] = {}
+        self._layout_users: Counter[int] = Counter()
+        self._recorded: dict[int, RawStack] = {}
+        self._symbolizer = Symbolizer()
+        self.frames_at = functools.cache(self._frames_at)
+
+    def new_layout(self, code: list[MappedCode]) -> int:
+        ranges = {each.end: 0 for each in code}
+        ranges |= {c.start: self._root(c.module) << _ADDRESS_BITS | c.vaddr for c in code}
+        starts, values = np.array(sorted(ranges.items()), np.uint64).reshape(-1, 2).T
+        layout = self._store(starts, values)
+        self._layout_sizes[layout] = self._next_node - layout
+        return layout
+
+    def change_layout(self, old: int, new: int) -> None:
+        """Counts users, as a forked child shares its parent's. 0 stands for none."""
+        self._layout_users[new] += 1
+        self._layout_users[old] -= 1
+        if old and self._layout_users[old] <= 0:
+            del self._layout_users[old]
+            self._trees.remove(old, self._layout_sizes.pop(old, 0))
+
+    def locate(self, frame: int) -> tuple[Module, int] | None:
+        """The module, and the address in it: one inside the instruction that was running."""
+        module = self._modules.get(frame >> _ADDRESS_BITS)
+        return (module, frame & ((1 << _ADDRESS_BITS) - 1)) if module else None
+
+    def raw(self, key: int) -> RawStack:
+        """Empty for the key 0, which means that the table was full."""
+        if key not in self._recorded:
+            found = self._program["stacks"].get(key)
+            if found is None:
+                return [], False
+            self._recorded[key] = found["frames"][: found["depth"]].tolist(), bool(found["whole"])
+        return self._recorded[key]
+
+    def prepare(self, frames: Iterable[int]) -> None:
+        """Optional: naming many frames at once is quicker."""
+        by_module: dict[Module, list[int]] = {}
+        for module, address in filter(None, map(self.locate, set(frames))):
+            by_module.setdefault(module, []).append(address + 1)
+        for module, addresses in by_module.items():
+            self._symbolizer.prepare(module.elf, addresses)
+
+    def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
+        """Each recorded stack as far as `main`, and whether it was cut short."""
+        raw = {key: self.raw(key) for key in keys}
+        self.prepare(frame for frames, _ in raw.values() for frame in frames)
+        return {key: self.name(*stack) for key, stack in raw.items()}
+
+    def name(self, frames: list[int], is_whole: bool) -> tuple[Stack, bool]:
+        stack = tuple(named for frame in frames for named in self.frames_at(frame))
+        for depth in range(len(stack), max(len(stack) - 6, 0), -1):
+            if stack[depth - 1].function == "main":
+                return stack[:depth], False
+        return stack, not is_whole
+
+    def add_gaps_to(self, result: Result) -> None:
+        result.gaps += self._symbolizer.gaps()
+
+    def close(self) -> None:
+        self._symbolizer.close()
+
+    def _frames_at(self, frame: int) -> Stack:
+        place = self.locate(frame)
+        return self._symbolizer.frames(place[0].elf, place[1] + 1) if place else ()
+
+    def _root(self, module: Module) -> int:
+        """A frame names its module by the root of that module's unwind rules."""
+        if module not in self._roots:
+            rows = unwind_rows(module.elf) if self._unwinds else np.zeros(0, ROW)
+            root = self._roots[module] = self._store(rows["start"], rows["rule"])
+            self._modules[root] = module
+        return self._roots[module]
+
+    def _store(self, starts: np.ndarray, values: np.ndarray) -> int:
+        root = self._next_node
+        try:
+            self._next_node += self._trees.store(root, starts, values)
+        except OSError:
+            self._next_node += len(starts) + 1  # some of it may be there
+            cause = "unwind tables did not fit in the kernel, so stacks are cut"
+            self._gaps.add(cause, "Trace fewer programs at once.", incomplete=False)
+        return root
