@@ -1,0 +1,64 @@
+"""`bpfsee fault`"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from bpfsee.commands.fault_options import fault_options
+from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.errors import UsageError
+
+if TYPE_CHECKING:
+    from bpfsee.faults.plan import FaultPlan
+
+EXAMPLES = """\b
+Examples:
+  bpfsee fault -- ./app input.txt
+  bpfsee fault --seed 0 --no-write -- ./client
+  bpfsee fault --fail malloc:nth=3 -- ./app
+  bpfsee fault --fail write:ENOSPC --path '*.db' -- ./app
+  bpfsee fault --quirk junk-memory --quirk moving-realloc -- make check
+"""
+
+
+@click.command("fault", epilog=EXAMPLES, context_settings={"allow_interspersed_args": False})
+@fault_options
+@click.option("--process", multiple=True, metavar="GLOB", help="Fault only these executables.")
+@click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
+@click.option("--wait-all", is_flag=True, help="Go on until the descendants have ended too.")
+@click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
+@click.option("--shim-path", is_flag=True, help="Print the library's path, for LD_PRELOAD.")
+@output_options("fault")
+@click.argument("argv", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD [ARGS]...")
+def command(
+    faults: "FaultPlan | None",
+    process: tuple[str, ...],
+    skip_process: tuple[str, ...],
+    wait_all: bool,
+    user: str | None,
+    shim_path: bool,
+    output: OutputOptions,
+    argv: tuple[str, ...],
+) -> None:
+    """Run a command under short I/O, failing calls or legal surprises.
+
+    By default, reads and writes come out short wherever Linux itself could cut them, so a correct
+    program gives the same result. It needs no root, and ends with the command's own status.
+    """
+    if shim_path:
+        from bpfsee.faults import shim
+
+        click.echo(shim.shim_path())
+        return
+    if not argv:
+        raise UsageError("no command to run. Put one after `--`, as in `bpfsee fault -- ./app`.")
+    from bpfsee.faults.run import run_fault
+    from bpfsee.targets.launch import Launch, pass_on
+    from bpfsee.targets.selection import ProcessFilter
+
+    processes = ProcessFilter(process, skip_process)
+    with output.open(launched=True) as sink:
+        result = run_fault(Launch(argv, user), faults, processes=processes, wait_all=wait_all)
+        sink.write(result)
+    assert result.exit is not None
+    pass_on(result.exit)

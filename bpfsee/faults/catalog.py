@@ -1,0 +1,105 @@
+"""The functions and quirks that the shim knows, in the order of shim/state.h."""
+
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    name: str
+    errno: str | None  # the default for `--fail`; None if it can't be failed
+    aliases: str = ""  # the names that are counted and faulted as this one
+
+
+FUNCTIONS = (
+    Function("read", "EIO"),
+    Function("pread", "EIO", "pread64"),
+    Function("recv", "ECONNRESET"),
+    Function("recvfrom", "ECONNRESET"),
+    Function("readv", "EIO"),
+    Function("preadv", "EIO", "preadv2 preadv64"),
+    Function("recvmsg", "ECONNRESET"),
+    Function("write", "ENOSPC"),
+    Function("pwrite", "ENOSPC", "pwrite64"),
+    Function("send", "ECONNRESET"),
+    Function("sendto", "ECONNRESET"),
+    Function("writev", "ENOSPC"),
+    Function("pwritev", "ENOSPC", "pwritev2 pwritev64"),
+    Function("sendmsg", "ECONNRESET"),
+    Function("sendfile", "EIO", "sendfile64"),
+    Function("splice", "EIO"),
+    Function("copy_file_range", "ENOSPC"),
+    Function("open", "EACCES", "open64 openat openat64 creat creat64"),
+    Function("close", "EIO"),
+    Function("fsync", "EIO", "fdatasync"),
+    Function("rename", "EACCES", "renameat renameat2"),
+    Function("connect", "ECONNREFUSED"),
+    Function("accept", "EMFILE", "accept4"),
+    Function("fopen", "EACCES", "fopen64"),
+    Function("fread", "EIO", "fread_unlocked"),
+    Function("fwrite", "ENOSPC", "fwrite_unlocked"),
+    Function("fflush", "ENOSPC", "fflush_unlocked"),
+    Function("fclose", "ENOSPC"),
+    Function("malloc", "ENOMEM"),
+    Function("calloc", "ENOMEM"),
+    Function("realloc", "ENOMEM", "reallocarray"),
+    Function("posix_memalign", "ENOMEM"),
+    Function("aligned_alloc", "ENOMEM"),
+    Function("memalign", "ENOMEM"),
+    Function("valloc", "ENOMEM", "pvalloc"),
+    Function("fork", "EAGAIN", "vfork"),
+    Function("exec", "EACCES", "execve execv execvp execvpe execl execlp execle fexecve execveat"),
+    Function("posix_spawn", "EAGAIN", "posix_spawnp"),
+    Function("pthread_create", "EAGAIN"),
+    Function("qsort", None),
+    Function("clock_gettime", None),
+    Function("gettimeofday", None),
+    Function("time", None),
+    Function("rand", None),
+    Function("libm", None),
+    Function("memcpy", None),
+)
+NAMES = tuple(function.name for function in FUNCTIONS)
+
+
+def _span(first: str, last: str) -> tuple[str, ...]:
+    return NAMES[NAMES.index(first) : NAMES.index(last) + 1]
+
+
+READS = _span("read", "recvmsg")
+WRITES = _span("write", "sendmsg")
+COPIES = _span("sendfile", "copy_file_range")
+TRANSFERS = READS + WRITES + COPIES
+VECTORS = _span("readv", "recvmsg") + _span("writev", "sendmsg")
+ALLOCATORS = _span("malloc", "valloc")
+FAILABLE = _span("read", "pthread_create")
+
+# The functions that each quirk touches.
+QUIRKS = {
+    "junk-memory": tuple(name for name in ALLOCATORS if name != "calloc"),
+    "moving-realloc": ("realloc",),
+    "unstable-qsort": ("qsort",),
+    "uneven-clock": ("clock_gettime", "gettimeofday", "time"),
+    "extreme-rand": ("rand",),
+    "inexact-math": ("libm",),
+    "memcpy-overlap": ("memcpy",),
+}
+
+# What became of a call; then, why a transfer was left whole.
+OUTCOMES = ("passed", "shortened", "failed", "surprised")
+REASONS = {
+    "one-byte": "one byte or none was asked for",
+    "less-there": "it gave less than the cut allowed: end of file, little data, or an error",
+    "datagram": "datagrams and packets go whole",
+    "event-fd": "eventfd, timerfd, signalfd and inotify give whole records",
+    "device": "devices such as /dev/urandom and /dev/null go whole",
+    "terminal": "a terminal gives whole lines",
+    "pseudo-file": "files in /proc, /sys and the like go whole",
+    "atomic-write": "pipe writes up to 4,096 bytes are atomic",
+    "pipe-word": "an int or a pointer on the program's own pipe arrives whole",
+    "waitall": "MSG_WAITALL or SO_RCVLOWAT asked for all of it",
+    "peeked": "MSG_PEEK or FIONREAD has shown what is there",
+    "edge-triggered": "under edge-triggered epoll, short means drained",
+    "direct-io": "O_DIRECT transfers must stay aligned",
+    "ancillary": "it carries descriptors, control data or urgent data",
+    "unknown-fd": "the descriptor is closed, a folder, or above 65,535",
+    "other-path": "the file doesn't match --path",
+}

@@ -1,0 +1,148 @@
+"""Runs a command under a fault plan."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import IO
+
+from bpfsee.errors import BpfseeError
+from bpfsee.faults import layout, summary
+from bpfsee.faults.escapes import ShimNotLoadedError, escape_gaps
+from bpfsee.faults.log import open_log, write_log
+from bpfsee.faults.plan import FaultPlan
+from bpfsee.faults.stage import Stage
+from bpfsee.faults.surroundings import scratch_file, setup_failure, shell_launch
+from bpfsee.reporters.text import shell_line
+from bpfsee.results.common import Exit, Gap
+from bpfsee.results.fault import FaultResult
+from bpfsee.targets.launch import Child, Launch
+from bpfsee.targets.privileges import as_caller
+from bpfsee.targets.selection import ProcessFilter
+
+_START_SECONDS = 0.1  # how long a child gets to load the shim, once the command has ended
+_POLL_SECONDS = 0.02
+
+
+class FaultedRun:
+    """`launch` is the command with its faults. Call `finish` once that has ended."""
+
+    def __init__(
+        self, plan: FaultPlan, launch: Launch, processes: ProcessFilter, cleanup: ExitStack
+    ) -> None:
+        self._plan, self._processes, self._argv = plan, processes, launch.argv
+        self._stdout = 1 if launch.stdout is None else launch.stdout
+        self._captured: IO[bytes] | None = None
+        self._log = open_log(plan.log) if plan.log else None
+        if self._log:
+            cleanup.callback(self._log.close)
+        self._stage = cleanup.enter_context(Stage())
+        self._state = self._stage.arm(plan, processes, layout.Option.TRIAL if plan.replay else None)
+        if plan.setup:
+            _set_up(plan.setup, launch)
+        self.launch = self._stage.preloaded(self._with_streams(launch, cleanup))
+
+    @property
+    def loaded(self) -> bool:
+        return bool(self._state.totals().images)
+
+    def own_syscalls(self) -> dict[str, int]:
+        """Those that the shim made to learn about descriptors, which a trace of it includes."""
+        counts = zip(layout.OWN_CALLS, self._state.totals().own_calls, strict=True)
+        return {name: count for name, count in counts if count}
+
+    def survivors(self) -> list[int]:
+        """The descendants that still run."""
+        deadline = time.monotonic() + _START_SECONDS
+        while self._is_starting() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self._stage.survivors()
+
+    def finish(self, exit_: Exit | None, wall_ns: int = 0) -> FaultResult:
+        """Ends the faults, and sums them up. Raises ShimNotLoadedError if it was needed."""
+        survivors = self.survivors()
+        self._state.end_faults()
+        self._pass_output_on()
+        if not self.loaded and (self._plan.watched or not self._plan.stdout_full):
+            raise ShimNotLoadedError(self._argv[0])
+        result = summary.summarize(self._plan, self._processes, self._state, exit_)
+        result.target, result.wall_ns = shell_line(self._argv), wall_ns
+        result.replay = summary.replay("fault", self._plan, self._processes, self._argv)
+        if self._plan.watched:
+            result.gaps += escape_gaps(self._state, self._argv[0])
+        if survivors:
+            cause = f"processes outlived the command: PID {', '.join(map(str, survivors[:10]))}"
+            advice = "Their faults have stopped. --wait-all waits for them."
+            result.gaps.append(Gap(cause, len(survivors), advice))
+        result.complete = not result.gaps
+        if self._log:
+            write_log(self._state, self._log)
+        return result
+
+    def _is_starting(self) -> bool:
+        starting = any(not passed_on for _, passed_on in self._state.starts())
+        return starting or bool(self._state.totals().forks_under_way)
+
+    def _with_streams(self, launch: Launch, cleanup: ExitStack) -> Launch:
+        if stdin := self._plan.stdin or (self._plan.replay and os.devnull):
+            with as_caller():
+                launch = replace(launch, stdin=cleanup.enter_context(_open(stdin, "rb")).fileno())
+        if self._plan.stdout_full:
+            return replace(launch, stdout=cleanup.enter_context(_open("/dev/full", "wb")).fileno())
+        if self._plan.replay:
+            self._captured = cleanup.enter_context(scratch_file())
+            return replace(launch, stdout=self._captured.fileno())
+        return launch
+
+    def _pass_output_on(self) -> None:
+        if self._captured:
+            self._captured.seek(0)
+            with suppress(BrokenPipeError), open(self._stdout, "wb", closefd=False) as stdout:
+                shutil.copyfileobj(self._captured, stdout)
+
+
+@contextmanager
+def faulted(
+    plan: FaultPlan, launch: Launch, processes: ProcessFilter | None = None
+) -> Iterator[FaultedRun]:
+    with ExitStack() as cleanup:
+        yield FaultedRun(plan, launch, processes or ProcessFilter(), cleanup)
+
+
+def run_fault(
+    command: Launch | Sequence[str],
+    plan: FaultPlan | None = None,
+    *,
+    processes: ProcessFilter | None = None,
+    wait_all: bool = False,
+) -> FaultResult:
+    """Runs the command under the plan, which is short I/O with a new seed unless one is given."""
+    launch = command if isinstance(command, Launch) else Launch(tuple(command), foreground=False)
+    with faulted(plan or FaultPlan(), launch, processes) as run:
+        with Child(run.launch) as child:
+            started = time.monotonic_ns()
+            child.start()
+            exit_ = child.wait()
+            while wait_all and not child.interrupted and run.survivors():
+                time.sleep(_POLL_SECONDS)
+            wall_ns = time.monotonic_ns() - started
+        return run.finish(exit_, wall_ns)
+
+
+def _open(path: str, mode: str) -> IO[bytes]:
+    try:
+        return open(path, mode)
+    except OSError as error:
+        raise BpfseeError(f"can't open {path!r}: {error.strerror}.") from None
+
+
+def _set_up(command: str, launch: Launch) -> None:
+    with (
+        open(os.devnull, "rb") as nothing,
+        Child(replace(shell_launch(command, launch), stdin=nothing.fileno(), stdout=2)) as child,
+    ):
+        child.start()
+        if (exit_ := child.wait()).code != 0:
+            raise setup_failure(command, exit_)

@@ -1,0 +1,105 @@
+"""Turns the shim's counts into a result."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from bpfsee.faults import catalog
+from bpfsee.faults.plan import FaultPlan
+from bpfsee.faults.state import MAX_LOG, SharedState
+from bpfsee.reporters.text import counted
+from bpfsee.results.common import Exit, Gap
+from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
+from bpfsee.targets.selection import ProcessFilter
+
+
+def replay(
+    subcommand: str, plan: FaultPlan, processes: ProcessFilter, argv: Sequence[str]
+) -> list[str]:
+    choices = (("--process", processes.include), ("--skip-process", processes.exclude))
+    chosen = [word for option, globs in choices for glob in globs for word in (option, glob)]
+    return [subcommand, *plan.arguments(), *chosen, "--", *argv]
+
+
+def summarize(
+    plan: FaultPlan, processes: ProcessFilter, state: SharedState, exit_: Exit | None
+) -> FaultResult:
+    rows = [_row(name, outcomes) for name, outcomes in state.counts().items()]
+    result = FaultResult(
+        exit=exit_,
+        seed=plan.seed,
+        injected=sum(row.injected for row in rows),
+        stdout_full=plan.stdout_full,
+        functions=rows,
+    )
+    if (exit_ and exit_.signal) or state.totals().child_signals or _has_aim(plan, rows):
+        result.injections = _injections(state)
+    if dropped := state.events_dropped():
+        advice = f"It holds up to {MAX_LOG:,}. --rate or --path makes for fewer."
+        result.gaps.append(Gap("faults are missing from the log", dropped, advice))
+    if huge := state.totals().partly_junked:
+        result.notes.append(f"Junk filled only the first 64 MiB of {counted(huge, 'block')}.")
+    if not result.injected and not plan.stdout_full:
+        result.notes += _why_nothing(plan, processes, state, rows)
+    return result
+
+
+def _row(name: str, outcomes: dict[str, int]) -> FunctionFaults:
+    shortened, failed, quirks = (outcomes.get(each, 0) for each in catalog.OUTCOMES[1:])
+    return FunctionFaults(
+        name=name,
+        calls=sum(outcomes.values()),
+        injected=shortened + failed + quirks,
+        shortened=shortened,
+        failed=failed,
+        quirks=quirks,
+        left_whole={key: count for key, count in outcomes.items() if key in catalog.REASONS},
+    )
+
+
+def _has_aim(plan: FaultPlan, rows: list[FunctionFaults]) -> bool:
+    """Naming frames takes time, so a sweep over `nth=` gets a stack only where it kills."""
+    overlapped = any(row.name == "memcpy" and row.injected for row in rows)
+    return overlapped or any(rule.site for rule in plan.rules)
+
+
+def _injections(state: SharedState) -> list[Injection]:
+    if not (stacks := state.stacks()):
+        return []
+    from bpfsee.faults.stacks import StackNamer
+
+    with closing(StackNamer()) as namer:
+        return [
+            Injection(
+                function=raw.function,
+                errno=raw.errno,
+                path=raw.subject or None,
+                stack=namer.stack(raw),
+            )
+            for raw in stacks
+        ]
+
+
+def _why_nothing(
+    plan: FaultPlan, processes: ProcessFilter, state: SharedState, rows: list[FunctionFaults]
+) -> list[str]:
+    totals = state.totals()
+    if (processes.include or processes.exclude) and totals.images == totals.skipped_images:
+        return ["No process matched --process and --skip-process, which go by the executable."]
+    notes = []
+    calls = {row.name: row.calls for row in rows}
+    for rule in plan.rules:
+        if rule.site:
+            notes.append(f"Site {rule.site:012x} wasn't reached. A rebuild changes every site.")
+        elif rule.first > 1 and rule.function in calls:
+            notes.append(f"nth= counts in each thread, and none made {rule.function} {rule.first}.")
+    reasons = {reason for row in rows for reason in row.left_whole}
+    if "other-path" in reasons:
+        notes.append("--path matches a file's base name, or its whole path.")
+    if reasons - {"one-byte", "less-there", "other-path"}:
+        notes.append("--all-fds shortens even what Linux promises to keep whole.")
+    if not rows and plan.watched & {"read", "write", "open", "close"}:
+        notes.append(
+            "stdio calls the kernel past any preload: try --fail fopen, fread, fwrite or fflush, "
+            "or --stdout-full. Go programs don't use libc for I/O at all."
+        )
+    return list(dict.fromkeys(notes))

@@ -1,0 +1,34 @@
+"""What a replay and a hunt both do around the program."""
+
+import os
+import signal
+import tempfile
+from typing import IO
+
+from bpfsee.errors import BpfseeError
+from bpfsee.results.common import Exit
+from bpfsee.targets.launch import Launch
+
+
+def scratch_file() -> IO[bytes]:
+    """A regular file with no name. A program of another user can open it again as /dev/stdout."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    os.fchmod(file.fileno(), 0o666)
+    return file
+
+
+def shell_launch(command: str, beside: Launch) -> Launch:
+    """A `--setup` or `--check` command, which runs as the program does, but without faults."""
+    argv = ("/bin/sh", "-c", command)
+    return Launch(argv, user=beside.user, env=beside.env, cwd=beside.cwd, foreground=False)
+
+
+def ending(exit_: Exit) -> str:
+    if exit_.signal is None:
+        return f"status {exit_.code}"
+    known = exit_.signal in signal.Signals.__members__.values()
+    return signal.Signals(exit_.signal).name if known else f"signal {exit_.signal}"
+
+
+def setup_failure(command: str, exit_: Exit, said: str = "") -> BpfseeError:
+    return BpfseeError(f"--setup {command!r} ended with {ending(exit_)}. {said}".strip())

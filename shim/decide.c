@@ -1,0 +1,192 @@
+/* Chooses what becomes of one call, and counts it. */
+#include "shim.h"
+
+enum purpose { WHETHER_TO_CUT = MAX_RULES, HOW_SHORT }; /* below these: a rule's number */
+
+uint64_t roll(enum function function, uint64_t ordinal, uint64_t purpose)
+{
+    uint64_t stream = mix(state->plan.seed, thread.lineage ?: ~process.lineage);
+    return mix(mix(stream, purpose * FUNCTIONS + function), ordinal);
+}
+
+static bool by_chance(uint64_t chance, const struct call *call, uint64_t purpose)
+{
+    return chance >= ALWAYS || roll(call->function, call->ordinal, purpose) >> 32 < chance;
+}
+
+void count(enum function function, enum outcome outcome, int amount)
+{
+    ADD(state->counts[thread.lineage % SHARDS][function][outcome], amount);
+}
+
+static void log_fault(const struct call *call, enum outcome outcome, uint64_t given)
+{
+    if (!state->plan.log_capacity)
+        return;
+    uint64_t place = ADD(state->totals.logged, 1);
+    if (place >= state->plan.log_capacity)
+        return;
+    struct event *event = &state->log[place];
+    event->lineage = thread.lineage;
+    event->ordinal = thread.calls[call->function];
+    event->asked = call->asked;
+    event->given = given;
+    event->fd = call->path ? -1 : call->fd;
+    event->function = call->function;
+    append(event->program, event->program + sizeof event->program, base_name(process.exe));
+    __atomic_store_n(&event->outcome, outcome, __ATOMIC_RELEASE);
+}
+
+/* A call that decide() passed has met a quirk. */
+void surprised(enum function function)
+{
+    count(function, SURPRISED, 1);
+    count(function, PASSED, -1);
+    log_fault(&(struct call){.function = function, .fd = -1}, SURPRISED, 0);
+}
+
+__attribute__((noinline)) static bool name_is_aimed_at(int directory, const char *name)
+{
+    if (matches(state->plan.paths, name))
+        return true;
+    char path[PATH_MAX];
+    locate(directory, name, path, sizeof path);
+    return matches(state->plan.paths, path);
+}
+
+static bool on_chosen_path(const struct call *call)
+{
+    enum function function = call->function;
+    if (likely(!*state->plan.paths) || function > F_FCLOSE || function == F_CONNECT ||
+        function == F_ACCEPT)
+        return true;
+    if (call->path)
+        return name_is_aimed_at(call->fd, call->path) ||
+               (call->new_path && name_is_aimed_at(call->source, call->new_path));
+    return fd_is_aimed_at(call->fd) || (is_copy(function) && fd_is_aimed_at(call->source));
+}
+
+static void add_traits(struct call *call)
+{
+    if (!call->path && call->fd >= 0)
+        call->traits |= traits_of(call->fd);
+    if (is_transfer(call->function) && call->whole == PASSED)
+        call->traits |= CAN_SHORTEN;
+}
+
+static bool still_cuttable(struct call *call)
+{
+    return call->whole == PASSED && (call->whole = reason_to_stay_whole(call, true)) == PASSED;
+}
+
+static struct rule *rule_in(struct group *group, struct call *call, uint64_t number)
+{
+    for (uint32_t index = group->first_rule; index < group->first_rule + group->rules; index++) {
+        struct rule *rule = &state->rules[index];
+        if (rule->first <= number && number <= rule->last && by_chance(rule->chance, call, index) &&
+            (rule->error || (rule->size < call->size && still_cuttable(call))))
+            return rule;
+    }
+    return NULL;
+}
+
+static struct rule *rule_for(struct call *call)
+{
+    uint64_t site = 0;
+    for (struct group *group = state->groups; group < state->groups + state->plan.groups; group++) {
+        if (group->function != call->function)
+            continue;
+        uint64_t number = call->ordinal;
+        if (group->site) {
+            if (!may_be(group->site, call->caller) || group->hits >= group->last)
+                continue;
+            if (!site) {
+                add_traits(call);
+                site = site_of(call);
+            }
+            if (site != group->site)
+                continue;
+            number = ADD(group->hits, 1) + 1;
+        }
+        struct rule *rule = rule_in(group, call, number);
+        if (!rule)
+            continue;
+        ADD(rule->fired, 1);
+        call->aimed = group->site;
+        if ((call->aimed || rule->first == rule->last) && SWAP(group->has_stack, 0, 1))
+            record_stack(site, call, rule->error);
+        return rule;
+    }
+    return NULL;
+}
+
+/* The lesser of two even draws of the bit length: half of the cuts of 64 KB are under 32 bytes,
+ * so that a read of a small message into a large buffer does come out short. */
+static size_t shorter(const struct call *call)
+{
+    if (!state->plan.seed)
+        return 1;
+    uint64_t dice = roll(call->function, call->ordinal, HOW_SHORT), most = call->size - 1;
+    unsigned widths = 64 - __builtin_clzll(most);
+    unsigned one = (dice & 0xffff) % widths, other = (dice >> 16 & 0xffff) % widths;
+    uint64_t low = 1ull << (one < other ? one : other);
+    return low + (dice >> 32) % (most - low + 1 < low ? most - low + 1 : low);
+}
+
+/* Returns the errno to fail with, or 0. A transfer that is to be cut has its size lowered. */
+int decide(struct call *call)
+{
+    enum function function = call->function;
+    if (thread.busy) /* the unwinder is calling, or a signal has interrupted it */
+        return count(function, PASSED, 1), 0;
+    if (!on_chosen_path(call))
+        return count(function, OTHER_PATH, 1), 0;
+    call->asked = call->size;
+    call->ordinal = ++thread.calls[function];
+    if (is_transfer(function))
+        call->whole = reason_to_stay_whole(call, false);
+    if (state->plan.options & SURVEY) {
+        add_traits(call);
+        record_site(site_of(call), call);
+    }
+
+    enum outcome outcome = PASSED;
+    const struct rule *rule = rule_for(call);
+    if (rule && rule->error) {
+        count(function, FAILED, 1);
+        log_fault(call, FAILED, rule->error);
+        return rule->error;
+    } else if (rule) {
+        call->size = rule->size;
+        outcome = SHORTENED;
+    } else if (state->plan.shortened >> function & 1) {
+        /* Numbered apart, so that wake-ups on an eventfd don't shift a stream's faults. */
+        call->ordinal = thread.transfers[function] += call->whole == PASSED;
+        if (call->whole == PASSED && by_chance(state->plan.short_chance, call, WHETHER_TO_CUT) &&
+            still_cuttable(call)) {
+            call->size = shorter(call);
+            outcome = SHORTENED;
+        } else {
+            outcome = call->whole;
+        }
+    }
+    call->cut = outcome == SHORTENED;
+    count(function, outcome, 1);
+    return 0;
+}
+
+/* After a transfer that was cut: the cut is a fault only if the transfer reached it. */
+void settle(const struct call *call, ssize_t result)
+{
+    if (result == (ssize_t)call->size)
+        return log_fault(call, SHORTENED, call->size);
+    count(call->function, LESS_THERE, 1);
+    count(call->function, SHORTENED, -1);
+}
+
+/* For a call that has no file. */
+int plain_error(enum function function, void *caller)
+{
+    struct call call = {.function = function, .caller = caller, .fd = -1};
+    return decide(&call);
+}

@@ -1,0 +1,304 @@
+/* Knows where Linux promises whole transfers.
+ *
+ * A descriptor is examined once, so an unfaulted call costs no system call. It can be replaced
+ * behind libc's back, so its inode is checked again before each cut. */
+#include "shim.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <netinet/in.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+
+#define MAX_FDS 65536
+#define OWN(counter, ...) (ADD(state->totals.own_calls[counter], 1), KERNEL(__VA_ARGS__))
+
+struct descriptor {
+    uint32_t inode;
+    bool known;
+    uint8_t whole, traits;
+    bool promised; /* the program has been told what the next read will give */
+    enum { UNMATCHED, AIMED_AT, NOT_AIMED_AT } path : 8;
+};
+static struct descriptor descriptors[MAX_FDS];
+static int descriptors_end;
+
+/* What the program has done to a file that fstat doesn't show. It holds for duplicates too. */
+static struct mark {
+    uint32_t inode, whole;
+} marks[MAX_FDS];
+static int marks_end;
+
+static const unsigned long pseudo_file_systems[] = {
+    PROC_SUPER_MAGIC, SYSFS_MAGIC, CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, DEBUGFS_MAGIC,
+    TRACEFS_MAGIC, SECURITYFS_MAGIC, SELINUX_MAGIC, SMACK_MAGIC, EFIVARFS_MAGIC, BINFMTFS_MAGIC,
+    RDTGROUP_SUPER_MAGIC, 0x62656570 /* configfs */, 0x19800202 /* mqueue */,
+};
+
+static bool in_table(int fd) { return (unsigned)fd < MAX_FDS; }
+
+static void raise_to(int *end, int value)
+{
+    for (int old; (old = *end) < value && !SWAP(*end, old, value);)
+        ;
+}
+
+/* The child of vfork has the parent's table, but its own descriptors. */
+static bool in_vfork_child(void)
+{
+    return thread.vforked && (thread.vforked = KERNEL(getpid, 0) != process.pid);
+}
+
+static uint32_t inode_of(int fd, struct stat *status)
+{
+    return OWN(OWN_FSTAT, fstat, fd, status) < 0 ? 0 : mix(status->st_dev, status->st_ino) | 1;
+}
+
+static int socket_option(int fd, int name)
+{
+    int value = 0;
+    socklen_t size = sizeof value;
+    OWN(OWN_GETSOCKOPT, getsockopt, fd, SOL_SOCKET, name, &value, &size);
+    return value;
+}
+
+static bool is_direct(int fd) { return OWN(OWN_FCNTL, fcntl, fd, F_GETFL) & O_DIRECT; }
+
+static enum outcome file_promise(int fd)
+{
+    struct statfs system = {0};
+    OWN(OWN_FSTATFS, fstatfs, fd, &system);
+    if (system.f_type == ANON_INODE_FS_MAGIC)
+        return EVENT_FD;
+    for (size_t index = 0; index < COUNT(pseudo_file_systems); index++)
+        if ((unsigned long)system.f_type == pseudo_file_systems[index])
+            return PSEUDO_FILE;
+    return is_direct(fd) ? DIRECT_IO : PASSED;
+}
+
+static enum outcome promise_of(int fd, mode_t mode)
+{
+    char settings[64];
+    if (S_ISREG(mode) || S_ISBLK(mode))
+        return file_promise(fd);
+    if (S_ISFIFO(mode))
+        return is_direct(fd) ? DATAGRAM : PASSED;
+    if (S_ISCHR(mode))
+        return OWN(OWN_IOCTL, ioctl, fd, TCGETS, settings) == 0 ? TERMINAL : DEVICE;
+    if (!S_ISSOCK(mode))
+        return S_ISDIR(mode) ? UNKNOWN_FD : EVENT_FD;
+    bool stream = socket_option(fd, SO_TYPE) == SOCK_STREAM;
+    return stream && socket_option(fd, SO_PROTOCOL) != IPPROTO_SCTP ? PASSED : DATAGRAM;
+}
+
+__attribute__((noinline)) static struct descriptor examine(int fd)
+{
+    struct stat status = {0};
+    struct descriptor found = {.inode = in_table(fd) ? inode_of(fd, &status) : 0};
+    if (!found.inode)
+        return (struct descriptor){.whole = UNKNOWN_FD};
+    struct descriptor *cached = &descriptors[fd];
+    if (cached->known && cached->inode == found.inode)
+        return *cached;
+
+    mode_t mode = status.st_mode;
+    found.known = true;
+    found.promised = cached->promised;
+    found.whole = promise_of(fd, mode);
+    found.traits = S_ISFIFO(mode) ? ON_PIPE : S_ISSOCK(mode) ? ON_SOCKET : 0;
+    if (S_ISREG(mode) && found.whole != EVENT_FD)
+        found.traits = ON_FILE;
+    for (int index = 0; index < marks_end && found.traits != ON_FILE; index++)
+        if (marks[index].inode == found.inode && (found.whole == PASSED || found.whole == PIPE_WORD))
+            found.whole = marks[index].whole;
+    raise_to(&descriptors_end, fd + 1);
+    if (!in_vfork_child())
+        *cached = found;
+    return found;
+}
+
+static struct descriptor describe(int fd)
+{
+    return likely(in_table(fd) && descriptors[fd].known) ? descriptors[fd] : examine(fd);
+}
+
+static enum outcome verdict(int fd, const struct call *call, bool recheck)
+{
+    struct descriptor descriptor = recheck ? examine(fd) : describe(fd);
+    bool reads = is_read(call->function), writes = !reads && !is_copy(call->function);
+    if (descriptor.whole == TERMINAL) /* a read gives a line, but a signal can cut a write */
+        return reads ? TERMINAL : PASSED;
+    if (descriptor.whole != PASSED && descriptor.whole != PIPE_WORD)
+        return descriptor.whole;
+    if (!writes && descriptor.promised)
+        return descriptors[fd].promised = false, PEEKED;
+    if (!(descriptor.traits & ON_PIPE) || state->plan.options & SMALL_PIPE_WRITES)
+        return PASSED;
+    if (writes && call->size <= PIPE_BUF)
+        return ATOMIC_WRITE;
+    /* An errno from a child, or a pointer from a thread: written atomically, so it arrives whole. */
+    bool word = call->size == sizeof(int) || call->size == sizeof(void *);
+    return reads && word ? descriptor.whole : PASSED;
+}
+
+enum outcome reason_to_stay_whole(const struct call *call, bool recheck)
+{
+    if (call->size < 2)
+        return ONE_BYTE;
+    if (state->plan.options & ALL_FDS)
+        return PASSED;
+    return call->whole ?: verdict(call->fd, call, recheck)
+                       ?: is_copy(call->function) ? verdict(call->source, call, recheck) : PASSED;
+}
+
+unsigned traits_of(int fd) { return describe(fd).traits | (fd == 2 ? ON_STDERR : 0); }
+
+__attribute__((noinline)) static bool match_path(int fd)
+{
+    char path[PATH_MAX];
+    locate(fd, NULL, path, sizeof path);
+    bool aimed_at = *path == '/' && matches(state->plan.paths, path);
+    if (in_table(fd) && *path && !in_vfork_child())
+        descriptors[fd].path = aimed_at ? AIMED_AT : NOT_AIMED_AT;
+    return aimed_at;
+}
+
+bool fd_is_aimed_at(int fd)
+{
+    if (in_table(fd) && descriptors[fd].path != UNMATCHED)
+        return descriptors[fd].path == AIMED_AT;
+    return fd >= 0 && match_path(fd);
+}
+
+void forget(int fd)
+{
+    if (in_table(fd))
+        descriptors[fd] = (struct descriptor){0};
+}
+
+void promise(int fd)
+{
+    if (in_table(fd))
+        descriptors[fd].promised = true;
+}
+
+static bool may_shorten(void)
+{
+    return start() && (state->plan.watched & ((2ull << F_COPY_FILE_RANGE) - 1));
+}
+
+static void mark(int fd, enum outcome whole)
+{
+    if (!in_table(fd) || !may_shorten() || (descriptors[fd].known && descriptors[fd].whole == whole))
+        return;
+    struct stat status;
+    uint32_t inode = inode_of(fd, &status);
+    marks[fd] = (struct mark){inode, whole};
+    raise_to(&marks_end, fd + 1);
+    for (int other = 0; other < descriptors_end; other++)
+        if (descriptors[other].inode == inode)
+            descriptors[other].known = false;
+    if (whole == EDGE_TRIGGERED)
+        examine(fd); /* so that arming it again is free */
+}
+
+WRAP(int, epoll_ctl, int epoll, int operation, int fd, struct epoll_event *event)
+{
+    /* A short transfer would say "drained", and no further event would come. */
+    if (operation != EPOLL_CTL_DEL && event && event->events & EPOLLET)
+        mark(fd, EDGE_TRIGGERED);
+    return NEXT(epoll_ctl)(epoll, operation, fd, event);
+}
+
+WRAP(int, setsockopt, int fd, int level, int name, const void *value, socklen_t size)
+{
+    int result = NEXT(setsockopt)(fd, level, name, value, size);
+    if (result == 0 && level == SOL_SOCKET && name == SO_RCVLOWAT && *(const int *)value > 1)
+        mark(fd, WAITALL);
+    return result;
+}
+
+static int made_pair(int result, int *fds, enum outcome whole)
+{
+    if (result == 0) {
+        forget(fds[0]);
+        forget(fds[1]);
+        if (whole != PASSED)
+            mark(fds[0], whole);
+    }
+    return result;
+}
+
+WRAP(int, pipe, int *fds) { return made_pair(NEXT(pipe)(fds), fds, PIPE_WORD); }
+
+WRAP(int, pipe2, int *fds, int flags)
+{
+    return made_pair(NEXT(pipe2)(fds, flags), fds, flags & O_DIRECT ? DATAGRAM : PIPE_WORD);
+}
+
+WRAP(int, socketpair, int domain, int type, int protocol, int *fds)
+{
+    return made_pair(NEXT(socketpair)(domain, type, protocol, fds), fds, PASSED);
+}
+
+#define MAKES_FD(name, parameters, arguments) \
+    WRAP(int, name, LIST parameters)          \
+    {                                         \
+        int fd = NEXT(name) arguments;        \
+        forget(fd);                           \
+        return fd;                            \
+    }
+MAKES_FD(socket, (int domain, int type, int protocol), (domain, type, protocol))
+MAKES_FD(dup, (int old), (old))
+MAKES_FD(dup2, (int old, int new), (old, new))
+MAKES_FD(dup3, (int old, int new, int flags), (old, new, flags))
+
+/* On x86-64 a variadic argument travels as a declared one does. */
+#define FCNTL(name)                                               \
+    WRAP(int, name, int fd, int command, long argument)           \
+    {                                                             \
+        int result = NEXT(name)(fd, command, argument);           \
+        if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)     \
+            forget(result);                                       \
+        else if (command == F_SETFL && result == 0)               \
+            flags_changed(fd, argument);                          \
+        return result;                                            \
+    }
+static void flags_changed(int fd, long flags)
+{
+    if (flags & O_DIRECT)
+        mark(fd, DIRECT_IO);
+    else if (in_table(fd) && descriptors[fd].whole == DIRECT_IO)
+        forget(fd);
+}
+FCNTL(fcntl)
+FCNTL(fcntl64)
+
+WRAP(int, ioctl, int fd, unsigned long request, void *argument)
+{
+    int result = NEXT(ioctl)(fd, request, argument);
+    if (result == 0 && request == FIONREAD && *(int *)argument > 0)
+        promise(fd);
+    return result;
+}
+
+static void forget_from(unsigned first)
+{
+    for (unsigned fd = first; fd < (unsigned)descriptors_end; fd++)
+        forget(fd);
+}
+
+WRAP(int, close_range, unsigned first, unsigned last, int flags)
+{
+    forget_from(first);
+    return NEXT(close_range)(first, last, flags);
+}
+
+WRAP(void, closefrom, int first)
+{
+    forget_from(first);
+    NEXT(closefrom)(first);
+}

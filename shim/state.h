@@ -1,0 +1,117 @@
+/* The file that bpfsee and every faulted process map: the plan goes in, and counts come out.
+ * bpfsee/faults/layout.py mirrors it, and a test compares every offset and number. */
+#pragma once
+
+#include <stdint.h>
+
+enum function {
+    F_READ, F_PREAD, F_RECV, F_RECVFROM, F_READV, F_PREADV, F_RECVMSG,
+    F_WRITE, F_PWRITE, F_SEND, F_SENDTO, F_WRITEV, F_PWRITEV, F_SENDMSG,
+    F_SENDFILE, F_SPLICE, F_COPY_FILE_RANGE,
+    F_OPEN, F_CLOSE, F_FSYNC, F_RENAME, F_CONNECT, F_ACCEPT,
+    F_FOPEN, F_FREAD, F_FWRITE, F_FFLUSH, F_FCLOSE,
+    F_MALLOC, F_CALLOC, F_REALLOC, F_POSIX_MEMALIGN, F_ALIGNED_ALLOC, F_MEMALIGN, F_VALLOC,
+    F_FORK, F_EXEC, F_POSIX_SPAWN, F_PTHREAD_CREATE,
+    F_QSORT, F_CLOCK_GETTIME, F_GETTIMEOFDAY, F_TIME, F_RAND, F_LIBM, F_MEMCPY,
+    FUNCTIONS
+};
+
+/* What became of a call. From ONE_BYTE on, these are the reasons to leave a transfer whole. */
+enum outcome {
+    PASSED, SHORTENED, FAILED, SURPRISED,
+    ONE_BYTE, LESS_THERE, DATAGRAM, EVENT_FD, DEVICE, TERMINAL, PSEUDO_FILE, ATOMIC_WRITE,
+    PIPE_WORD, WAITALL, PEEKED, EDGE_TRIGGERED, DIRECT_IO, ANCILLARY, UNKNOWN_FD, OTHER_PATH,
+    OUTCOMES
+};
+
+enum quirk {
+    JUNK_MEMORY = 1, MOVING_REALLOC = 2, UNSTABLE_QSORT = 4, UNEVEN_CLOCK = 8, EXTREME_RAND = 16,
+    INEXACT_MATH = 32, MEMCPY_OVERLAP = 64
+};
+
+enum option { ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8 };
+
+/* What decides which faults fit a call. Calls from one stack that differ in these are two sites. */
+enum trait {
+    ON_FILE = 1, ON_PIPE = 2, ON_SOCKET = 4, ON_STDERR = 8, CAN_SHORTEN = 16, FOR_WRITING = 32,
+    CANNOT_FAIL = 64
+};
+
+enum helper_call { OWN_FSTAT, OWN_FSTATFS, OWN_FCNTL, OWN_GETSOCKOPT, OWN_IOCTL, OWN_CALLS };
+
+enum limit {
+    MAX_GROUPS = 256, MAX_RULES = 4096, MAX_SITES = 32768, MAX_STACKS = 4, MAX_PIDS = 16384,
+    MAX_STARTS = 256, SHARDS = 4, GLOBS_SIZE = 4096, STACK_TEXT = 8192, NAME_SIZE = 244
+};
+
+#define ALWAYS (1ull << 32) /* a chance is a share of this */
+
+/* Fault the calls numbered `first` to `last`: fail them if `error` is set, else cut them. */
+struct rule {
+    uint64_t first, last, chance;
+    uint32_t error, size;
+    uint64_t fired;
+};
+
+/* The rules of one site, or of one function if `site` is 0. */
+struct group {
+    uint64_t site, last, hits;
+    uint32_t function, first_rule, rules, has_stack;
+};
+
+struct plan {
+    uint64_t size; /* of struct state */
+    uint64_t seed, short_chance, log_capacity;
+    uint64_t watched, shortened; /* a bit for each function */
+    uint32_t quirks, options, groups;
+    int32_t parent; /* bpfsee's PID */
+    char paths[GLOBS_SIZE], processes[GLOBS_SIZE], skipped_processes[GLOBS_SIZE]; /* a\0b\0\0 */
+};
+
+struct totals {
+    uint64_t child_signals; /* a bit for each signal that a reaped child died of */
+    uint64_t logged, own_calls[OWN_CALLS];
+    uint32_t over; /* bpfsee has reported, so faults stop */
+    uint32_t command_loaded, images, skipped_images, pids, forks_under_way, starts_unrecorded;
+    uint32_t stacks, sites, sites_dropped, partly_junked, unused;
+};
+
+/* A program that was started and hasn't loaded the shim yet. */
+struct start {
+    uint64_t lineage;
+    uint32_t passed_on; /* a descendant loaded it */
+    char path[NAME_SIZE];
+};
+
+struct stack {
+    uint64_t site;
+    uint32_t function, error;
+    char subject[1024];    /* the call's file */
+    char text[STACK_TEXT]; /* for each frame: a hex offset, a space, the module and a NUL */
+};
+
+struct site {
+    uint64_t id, hits, largest;
+    uint32_t function, traits;
+};
+
+struct event {
+    uint64_t lineage, ordinal, asked, given;
+    int32_t fd;
+    uint16_t function, outcome; /* for FAILED, `given` is the errno */
+    char program[16];
+};
+
+struct state {
+    struct plan plan;
+    struct totals totals;
+    struct group groups[MAX_GROUPS];
+    uint64_t counts[SHARDS][FUNCTIONS][OUTCOMES];
+    struct rule rules[MAX_RULES];
+    struct start starts[MAX_STARTS];
+    struct stack stacks[MAX_STACKS];
+    int32_t pids[MAX_PIDS];
+    struct site sites[MAX_SITES];
+    uint32_t site_index[2 * MAX_SITES];
+    struct event log[];
+};
