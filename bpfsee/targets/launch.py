@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from bpfsee.targets.relay import Relay, take_default_action
 
 _CLONE_NEWNS = 0x20000
 _MS_REC_SLAVE = 0x4000 | 0x80000
+_WARNING_FILTERS = threading.Lock()  # catch_warnings is not safe among threads
 _ERRORS = {
     error.status: error for error in (BpfseeError, CommandNotExecutableError, CommandNotFoundError)
 }
@@ -197,7 +199,7 @@ def _fork() -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     pid = -1
     try:
-        with warnings.catch_warnings():
+        with _WARNING_FILTERS, warnings.catch_warnings():
             # Python warns of locks that other threads hold; the child takes none of them.
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
             pid = os.fork()

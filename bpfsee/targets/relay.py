@@ -56,15 +56,21 @@ class _Witness:
         return pid, writer
 
     def also_got(self, number: int) -> bool:
-        if pending := caller.signals_in(caller.process_status(self._pid)["ShdPnd"]):
-            self._seen |= pending
+        if self._pending():
+            fresh = None
             with suppress(OSError):  # only a new witness has nothing pending
                 fresh = self._spawn()
+            self._seen |= self._pending()  # read after the new one is there, to leave no gap
+            if fresh:
                 self.close()
                 self._pid, self._lifeline = fresh
         seen = number in self._seen
-        self._seen.discard(number)
+        if number not in signal.sigpending():  # two in a row show as one in the witness
+            self._seen.discard(number)
         return seen
+
+    def _pending(self) -> set[int]:
+        return caller.signals_in(caller.process_status(self._pid)["ShdPnd"])
 
     def close(self) -> None:
         os.close(self._lifeline)

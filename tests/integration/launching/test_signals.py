@@ -38,6 +38,15 @@ def test_each_signal_arrives_once(echo, send):
     assert "interrupted=True" in echo.stderr.read()
 
 
+def test_burst_for_the_group_is_not_repeated(echo):
+    for _ in range(100):  # real-time signals queue, so every copy shows
+        os.killpg(echo.pid, signal.SIGRTMIN)
+        time.sleep(0.0003)
+    time.sleep(0.2)
+    os.kill(echo.pid, signal.SIGUSR2)
+    assert echo.wait(20) == 100
+
+
 def test_program_outlives_a_killed_bpfsee(echo):
     echo.kill()
     echo.wait()
