@@ -12,6 +12,7 @@ from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import module_name
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import CallSite, Frame, Result, Stack
+from bpfsee.results.fault import FaultResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
@@ -114,3 +115,9 @@ def _leaks(result: LeaksResult, out: Figures) -> None:
         else:
             gated = site.state not in ("reachable", "suppressed")
             out.add("site", site.state, figures, site.stack, gated)
+
+
+@_collect.register
+def _fault(result: FaultResult, out: Figures) -> None:
+    for row in result.functions:
+        out.add("function", row.name, {"calls": row.calls, "injected": row.injected})

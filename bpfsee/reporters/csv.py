@@ -12,6 +12,7 @@ from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import frame_text, safe
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Result
+from bpfsee.results.fault import FaultResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
@@ -78,3 +79,12 @@ def _syscalls(result: SyscallsResult) -> Rows:
 @_rows.register
 def _leaks(result: LeaksResult) -> Rows:
     return columns(result.sites, "state bytes blocks pid exe distribution cut stack")
+
+
+@_rows.register
+def _fault(result: FaultResult) -> Rows:
+    return columns(
+        result.functions,
+        "name calls injected shortened failed quirks left_whole",
+        left_whole=lambda row: sum(row.left_whole.values()),
+    )

@@ -175,11 +175,7 @@ class Terminal:
         most = max(1, *(bucket.count for bucket in histogram.buckets))
         digits = len(f"{most:,}")
         room = max(min(_BAR_WIDTH, (self.width or 100) - digits - 26), 1)
-        end = None
         for bucket in histogram.buckets:
-            if end is not None and bucket.low_ns > end:
-                yield self._paint(f"{'⋮':>13}", "dim")
-            end = bucket.high_ns
             eighths = max(round(8 * room * bucket.count / most), 1) if bucket.count > 0 else 0
             bar = "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
             span = f"{duration(bucket.low_ns):>11} - {duration(bucket.high_ns):>7}"

@@ -83,11 +83,7 @@ def _trace(trace: doc.Trace, unfolded: bool) -> str:
 def _histogram(histogram: doc.Histogram) -> Iterator[str]:
     most = max(1, *(bucket.count for bucket in histogram.buckets))
     yield f'<figure class="histogram"><figcaption>{escape(histogram.title)}</figcaption><table>'
-    end = None
     for bucket in histogram.buckets:
-        if end is not None and bucket.low_ns > end:
-            yield '<tr><td class="number dim">⋮</td></tr>'
-        end = bucket.high_ns
         bar = f'<div style="width:{100 * bucket.count / most:.1f}%"></div>' if bucket.count else ""
         yield (
             f'<tr><td class="number dim">{duration(bucket.low_ns)} to {duration(bucket.high_ns)}'

@@ -17,24 +17,24 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
     module = importlib.import_module(f"{__name__}.{result.kind}")
     verdict, *body = module.layout(result, view)
     yield verdict
-    yield Paragraph(run_summary(result), "dim")
+    yield Paragraph(_run_summary(result, 36 if view.previous else 200), "dim")
     if not result.complete:
         yield Paragraph("some events were missed, so figures may be too low.", "warn", "incomplete")
     yield from body
     if result.gaps:
         yield Heading("Not seen")
-        yield from (Paragraph(_gap_text(gap), "warn", "gap") for gap in result.gaps)
+        yield from (Paragraph(_gap_text(gap), "warn", _gap_label(gap)) for gap in result.gaps)
     if result.notes:
         yield Heading("Notes")
         yield from (Paragraph(note) for note in result.notes)
 
 
-def run_summary(result: Result) -> str:
-    target = result.target if len(result.target) <= 200 else result.target[:199] + "…"
+def _run_summary(result: Result, room: int) -> str:
+    target = result.target if len(result.target) <= room else result.target[: room - 1] + "…"
     parts = [target, duration(result.wall_ns)]
     if result.exit is not None:
         parts.append(_ending(result.exit.code, result.exit.signal))
-    if result.overhead_ns is not None:
+    if result.overhead_ns:
         share = percent(result.overhead_ns, result.wall_ns)
         parts.append(f"overhead ~{duration(result.overhead_ns)}" + (f" ({share})" if share else ""))
     return " · ".join(filter(None, parts))
@@ -50,9 +50,12 @@ def _ending(code: int | None, number: int | None) -> str:
 def caveats(result: Result) -> list[str]:
     """What to say beside a format that has no place for gaps."""
     lines = [] if result.complete else ["the result is incomplete, so its figures may be too low."]
-    return lines + [f"gap: {_gap_text(gap)}" for gap in result.gaps]
+    return lines + [f"{_gap_label(gap)}: {_gap_text(gap)}" for gap in result.gaps]
+
+
+def _gap_label(gap: Gap) -> str:
+    return f"gap ({gap.count:,})" if gap.count > 1 else "gap"
 
 
 def _gap_text(gap: Gap) -> str:
-    count = f" ({gap.count:,})" if gap.count else ""
-    return f"{gap.cause.rstrip('.')}{count}. {gap.advice}".rstrip()
+    return f"{gap.cause.rstrip('.')}. {gap.advice}".rstrip()

@@ -9,11 +9,12 @@ from bpfsee.reporters.text import counted, duration, percent
 from bpfsee.results.calls import CallsResult, FunctionRow
 
 _UNTIMED = {"too-short": "too short", "unsafe": "not timed"}
+_NOISE_NS = 1024  # about what a probe costs
 _LEGEND = {
     "sampled": "~: an estimate from CPU samples.",
     "estimate": "~: an estimate, with the cost of probes inside the call taken out.",
     "lower-bound": "≥: a lower bound, since some calls weren't counted.",
-    "too-short": "too short: quicker than a probe can time. `--sample` measures such functions.",
+    "too-short": "too short: quicker than a probe can time, and in no share. Try `--sample`.",
     "unsafe": "not timed: the call never returned, or its end can't be watched safely.",
     "shared": "a/b: functions that share their code and can't be told apart.",
 }
@@ -59,7 +60,7 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
         yield from _legend(shown)
     named = [(parts.with_process(name_of(row), row.pid, row.comm), row) for row in rows]
     yield from parts.callers(((name, row.callers) for name, row in named), view, "Callers")
-    yield from parts.histograms(((name, row.histogram) for name, row in named), view)
+    yield from parts.histograms(((name, row.histogram, _NOISE_NS) for name, row in named), view)
 
 
 def _ranked(
@@ -96,7 +97,7 @@ def _table(
 ) -> doc.Table:
     sampled = result.sampled_ns is not None
     whole = result.sampled_ns or sum(time_of(row) or 0 for row in result.functions)
-    several_libraries = len({row.library for row in result.functions}) > 1
+    several_libraries = len({row.library for row in rows}) > 1
     columns = [
         *parts.PROCESS_COLUMNS,
         Column("FUNCTION", numeric=False),

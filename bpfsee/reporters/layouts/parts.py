@@ -1,5 +1,6 @@
 """Cells and sections that several layouts use."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -68,16 +69,32 @@ def percentile_bound(buckets: Sequence[Bucket], percentile: int) -> int | None:
     return None
 
 
-def histograms(rows: Iterable[tuple[str, list[Bucket]]], view: doc.View) -> Iterator[doc.Block]:
-    filled = [(name, buckets) for name, buckets in rows if any(b.count > 0 for b in buckets)]
+def _octaves(buckets: Sequence[Bucket], floor_ns: int) -> list[Bucket]:
+    """A bar for each power of two from the first call to the last, and one for under the floor."""
+    floor = max(floor_ns - 1, 0).bit_length()
+    counts = Counter[int]()
+    for bucket in buckets:
+        if bucket.count > 0:
+            counts[max((bucket.high_ns - 1).bit_length(), floor)] += bucket.count
+    return [
+        Bucket(1 << (power - 1) if power > floor else 0, 1 << power, counts[power])
+        for power in range(min(counts), max(counts) + 1)
+    ]
+
+
+def histograms(
+    rows: Iterable[tuple[str, list[Bucket], int]], view: doc.View
+) -> Iterator[doc.Block]:
+    """Each row is a name, its buckets, and the time under which they show only noise."""
+    filled = [row for row in rows if any(bucket.count > 0 for bucket in row[1])]
     if not filled or view.previous:
         return
     yield doc.Heading("Latency")
     shown = view.first_stacks(filled)
-    for name, buckets in shown:
-        used = [i for i, bucket in enumerate(buckets) if bucket.count > 0]
-        bounds = (f"p{p} < {duration(percentile_bound(buckets, p) or 0)}" for p in PERCENTILES)
-        yield doc.Histogram(f"{name}: {', '.join(bounds)}", buckets[used[0] : used[-1] + 1])
+    for name, buckets, floor_ns in shown:
+        bounds = {p: max(percentile_bound(buckets, p) or 0, floor_ns) for p in PERCENTILES}
+        summary = ", ".join(f"p{p} < {duration(bound)}" for p, bound in bounds.items())
+        yield doc.Histogram(f"{name}: {summary}", _octaves(buckets, floor_ns))
     yield doc.Hidden(len(filled) - len(shown), "histogram")
 
 

@@ -2,6 +2,7 @@
 
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket, CallSite, Exit, Frame, Gap
+from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
 from bpfsee.results.leaks import (
     AllocationSite,
     Amount,
@@ -111,7 +112,18 @@ def leaks(name="parse"):
     )
 
 
-KINDS = [calls, syscalls, leaks]
+def fault(name="parse"):
+    return FaultResult(
+        seed=42,
+        injected=21,
+        functions=[FunctionFaults(name=name, calls=30, injected=21, left_whole={name: 9})],
+        injections=[Injection(function="open", errno="ENOSPC", path=name, stack=stack(name))],
+        replay=["fault", "--seed", "42", "--", "./app", name],
+        **common(name),
+    )
+
+
+KINDS = [calls, syscalls, leaks, fault]
 
 HOSTILE = (
     "=cmd|'</script><img src=x onerror=alert(1)>\x1b]0;title\x07\x9b31m\n\r\t;\",\\\u202e\udcff"

@@ -15,6 +15,7 @@ from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
 from bpfsee.reporters.text import duration, safe, shell_line, size
 from bpfsee.results.calls import CallsResult, FunctionRow
+from bpfsee.results.common import Bucket
 
 
 def table(result, width=None, **view):
@@ -61,6 +62,20 @@ def test_syscalls_show_errors_blocked_calls_percentiles_and_transfer_sizes():
     assert "still blocked: 1 read in sh 8 for 1.40 s." in lines
     assert "write in parse 7: p50 < 1.02 µs, p90 < 2.05 µs, p99 < 131 µs" in lines
     assert "parse 100 100 B 1 B 9.00 ms" in lines
+
+
+def test_a_histogram_has_a_bar_for_each_power_of_two_above_the_noise():
+    result = made_up.calls()
+    fine = [(0, 1, 5), (14, 16, 3), (4096, 5120, 1), (7168, 8192, 1)]
+    result.functions[2].histogram = [Bucket(*bucket) for bucket in fine]
+    lines = [line.rstrip("█ ") for line in rows(table(result))]
+    start = lines.index("parse: p50 < 1.02 µs, p90 < 5.12 µs, p99 < 8.19 µs")
+    assert lines[start + 1 : start + 5] == [
+        "0 ns - 1.02 µs 8",
+        "1.02 µs - 2.05 µs 0",
+        "2.05 µs - 4.10 µs 0",
+        "4.10 µs - 8.19 µs 2",
+    ]
 
 
 def test_sort_and_top_choose_the_rows():
