@@ -62,9 +62,11 @@ int on_hook(struct pt_regs *ctx)
         if (state != RT_CONSISTENT)
             return 0;
     }
-    struct event e = {.detail = hook};
+    u64 space[(SHORT_EVENT + sizeof(struct symbol)) / sizeof(u64)] = {};
+    struct event *e = (struct event *)space;
+    e->detail = hook;
     if (hook == HOOK_SYMBOL) {
-        struct symbol *symbol = (struct symbol *)e.path;
+        struct symbol *symbol = (struct symbol *)e->path;
         symbol->owner = known && known->has_own_links ? p->owner : 0;
         bpf_copy_from_user(symbol->name, 1, (void *)ctx->si); /* faults its page in */
         bpf_probe_read_user_str(symbol->name, sizeof symbol->name, (void *)ctx->si);
@@ -78,15 +80,19 @@ int on_hook(struct pt_regs *ctx)
         .stack_pointer = ctx->sp,
         .tid = number_of((void *)bpf_get_current_task_btf(), c),
     };
-    u32 tid = e.tid = w.tid;
+    u32 tid = e->tid = w.tid;
+#ifdef ON_EXIT_HOOK
+    if (hook == HOOK_EXIT)
+        ON_EXIT_HOOK(image, tid, ctx);
+#endif
     if (holds.update(&tid, &image)) {
         lose(LOSS_HOLD);
         return 0;
     }
-    if (announce(&e, sizeof e, EVENT_HOLD, pid, p))
+    if (announce(e, sizeof space, EVENT_HOLD, pid, p))
         bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
     if (!holds.delete(&tid) && c->armed)
-        announce(&e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
+        announce(e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
     add(c->held_ns, bpf_ktime_get_ns() - began_ns);
     return 0;
 }

@@ -1,4 +1,4 @@
-"""Default sizes of the kernel's tables. Each takes 16 bytes an entry up front, and grows with use."""
+"""Default sizes of the kernel's tables. Each takes 16 bytes an entry at once, the rest with use."""
 
 MAX_ROWS = 1 << 18
 MAX_STACKS = 1 << 18

@@ -32,10 +32,11 @@ class _Finite(click.FloatRange):
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         if "nan" in str(value).lower():
             self.fail(f"{value!r} is not a number.", param, ctx)
-        return super().convert(str(value).removesuffix("%").removesuffix("s"), param, ctx)
+        value = str(value).removesuffix("%").removesuffix("s")
+        return super().convert(value, param, ctx)
 
 
-class _Pids(click.ParamType):
+class _Pids(click.ParamType):  # type: ignore[type-arg]
     """As pgrep and pidof print them too."""
 
     name = "pid"
@@ -62,8 +63,9 @@ def overhead_option(text: str) -> Callable[[Command], Command]:
     return click.option("--max-overhead", type=_Finite(0, 10**6), metavar="PERCENT", help=text)
 
 
-_seconds = {"type": _Finite(0.01, _LONGEST_SECONDS), "metavar": "SECONDS"}
-_globs = {"multiple": True, "metavar": "GLOB"}
+SECONDS = _Finite(0.01, _LONGEST_SECONDS)
+_seconds: dict[str, Any] = {"type": SECONDS, "metavar": "SECONDS"}
+_globs: dict[str, Any] = {"multiple": True, "metavar": "GLOB"}
 _OPTIONS = [
     click.option("-p", "--pid", type=_Pids(), multiple=True, help="Trace a running process."),
     click.option("--children", is_flag=True, help="With -p: its present descendants too."),
@@ -74,12 +76,12 @@ _OPTIONS = [
         help="With --cgroup: let other processes pay for probes.",
     ),
     click.option("--all", "everything", is_flag=True, help="Trace every process but bpfsee."),
-    click.option("-d", "--duration", help="Stop tracing after this long.", **_seconds),  # type: ignore[arg-type]
-    click.option("-i", "--interval", help="Report this often.", **_seconds),  # type: ignore[arg-type]
+    click.option("-d", "--duration", help="Stop tracing after this long.", **_seconds),
+    click.option("-i", "--interval", help="Report this often.", **_seconds),
     click.option("--wait-all", is_flag=True, help="Wait for the command's descendants too."),
     click.option("--user", metavar="USER", help="Run the command as USER, not as the caller."),
-    click.option("--process", help="Report only these executables.", **_globs),  # type: ignore[arg-type]
-    click.option("--skip-process", help="Leave these executables out.", **_globs),  # type: ignore[arg-type]
+    click.option("--process", help="Report only these executables.", **_globs),
+    click.option("--skip-process", help="Leave these executables out.", **_globs),
     click.argument("command", nargs=-1, type=click.UNPROCESSED),
 ]
 

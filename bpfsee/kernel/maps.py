@@ -45,7 +45,7 @@ class Map:
         position = ctypes.create_string_buffer(max(self.key.itemsize, 8))
         entry_bytes = self.key.itemsize + self.value.itemsize * max(self._shape, default=1)
         size = min(self.capacity + 1, max(_BATCH_BYTES // entry_bytes, 256))
-        parts = []
+        parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
         is_last = False
         while not is_last:
             keys, values = np.empty(size, self.key), np.empty((size, *self._shape), self.value)

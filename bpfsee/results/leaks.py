@@ -96,3 +96,11 @@ class LeaksResult(Result):
     heap_over_time: list[HeapSample] = field(default_factory=list)
     suppressions: list[SuppressionHits] = field(default_factory=list)
     pause_ns: int | None = None  # the longest that a running process was paused for a scan
+
+    @property
+    def passes(self) -> bool:
+        """The gate: the result is complete, and the user's own code lost nothing."""
+        failing = ("lost", "indirect", "unknown")
+        return self.complete and not any(
+            site.state in failing and not site.distribution for site in self.sites
+        )

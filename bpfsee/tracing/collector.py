@@ -43,6 +43,7 @@ class Trace:
     stacks: Stacks | None
     costs: Costs | None  # measured only for collectors that have probes
     began_ns: int = 0
+    is_running: bool = True
     avoids_return_probes: bool = False
 
     @property
@@ -82,6 +83,9 @@ class Collector(abc.ABC, Generic[R]):
 
     def began(self, image: Image) -> None:
         """It has been taken in, and may already have ended."""
+
+    def lost_track(self, image: Image) -> None:
+        """Its probes stopped working for a moment, and are about to be linked again."""
 
     def exiting(self, image: Image, tid: int, release: Callable[[], None]) -> None:
         """A thread is held at Hook.EXIT, until this returns or calls `release()`."""

@@ -123,6 +123,7 @@ class Follower:
             self._linker.drop(image.owner)
             # The rest follow at once if the process is exiting, and then nothing was missed.
             if not all(map(procfs.is_dying, procfs.threads(image.pid))):
+                self._collector.lost_track(image)
                 self._examine_running(image)
 
     def ended(self, image: Image, successor: Image | None) -> None:

@@ -106,7 +106,7 @@ class Linker:
 
     def spent_ns(self) -> NDArray[np.int64]:
         """What each site's hits have cost so far."""
-        hits = [] if self._sites is None else self._sites["hits"][: len(self._costs)]
+        hits: Any = [] if self._sites is None else self._sites["hits"][: len(self._costs)]
         return np.array(hits, np.int64) * np.array(self._costs, np.int64)
 
     def index_of(self, module: Module, probe: Probe) -> int | None:

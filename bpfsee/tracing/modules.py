@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +52,10 @@ class Module:
     def addresses_of(self, name: str) -> list[int]:
         """Of a function, exported or not, in all its versions."""
         return self._functions.get(name, [])
+
+    @property
+    def function_names(self) -> KeysView[str]:
+        return self._functions.keys()
 
     @functools.cached_property
     def _functions(self) -> dict[str, list[int]]:

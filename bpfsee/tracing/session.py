@@ -158,7 +158,7 @@ class Session(Generic[R]):
         launched = None
         if self.child:
             sources.register(self.child, select.POLLIN)
-            # In a thread, as its execve waits for this one. If we fail, closing the watch ends that.
+            # In a thread, as its execve waits for this one to answer the watch.
             starter = ThreadPoolExecutor(1)
             launched = starter.submit(self.child.start)
             starter.shutdown(wait=False)
@@ -279,7 +279,7 @@ class Session(Generic[R]):
 
     def _stop(self) -> None:
         """Probes come out in the background, while the result is put together."""
-        self._control["armed"] = False
+        self._control["armed"] = self._trace.is_running = False
         if self._follower and (execs := self._follower.execs):
             self._follower.execs = None
             self._uprobes.close_later([execs.fd])
@@ -305,7 +305,7 @@ class Session(Generic[R]):
 
 @contextlib.contextmanager
 def _room_to_work() -> Iterator[None]:
-    """Links take descriptors. And held threads spin, so they must not crowd out the one they await."""
+    """Links take descriptors. And held threads spin, which must not crowd bpfsee out."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     niceness = os.getpriority(os.PRIO_PROCESS, 0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))

@@ -36,7 +36,7 @@ class Stacks:
 
     def new_layout(self, code: list[MappedCode]) -> int:
         ranges = {each.end: 0 for each in code}
-        ranges |= {c.start: self._root(c.module) << _ADDRESS_BITS | c.vaddr for c in code}
+        ranges |= {c.start: self.number_of(c.module) << _ADDRESS_BITS | c.vaddr for c in code}
         starts, values = np.array(sorted(ranges.items()), np.uint64).reshape(-1, 2).T
         layout = self._store(starts, values)
         self._layout_sizes[layout] = self._next_node - layout
@@ -95,7 +95,7 @@ class Stacks:
         place = self.locate(frame)
         return self._symbolizer.frames(place[0].elf, place[1] + 1) if place else ()
 
-    def _root(self, module: Module) -> int:
+    def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""
         if module not in self._roots:
             rows = unwind_rows(module.elf) if self._unwinds else np.zeros(0, ROW)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from iced_x86 import FlowControl
+from iced_x86 import FlowControl, Register
 
 from bpfsee.binaries.probe_plans import Jump
 from bpfsee.binaries.unwind import Kind
@@ -25,7 +25,9 @@ _MOST_JUMPING_FUNCTIONS = 64
 def entry_sites(code: Code, flow: Flow, entry: int, arguments: int = 0) -> list[Site]:
     """The places that run exactly once a call, cheapest first. The first `arguments` arguments
     are still in their registers there."""
-    sites = []
+    sites: list[Site] = []
+    # A stack walk from the site needs the frame registers.
+    kept = (*ARGUMENT_REGISTERS[:arguments], Register.RBP, Register.RBX) if arguments else ()
     address, return_slot = entry, 0
     start, end = code.function_at(entry) or (entry, entry + 1)
     for _ in range(_LONGEST_FIRST_BLOCK):
@@ -40,7 +42,7 @@ def entry_sites(code: Code, flow: Flow, entry: int, arguments: int = 0) -> list[
             instruction.flow_control != FlowControl.NEXT
             or can_take_long(instruction)
             or change is None
-            or not written_registers(instruction).isdisjoint(ARGUMENT_REGISTERS[:arguments])
+            or not written_registers(instruction).isdisjoint(kept)
         ):
             break
         address, return_slot = instruction.next_ip, return_slot - change

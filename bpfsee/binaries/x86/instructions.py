@@ -52,7 +52,7 @@ def is_emulated(instruction: Instruction) -> bool:
 
 
 def can_be_probed(instruction: Instruction) -> bool:
-    """The kernel refuses some prefixes, misreads vector encodings, and steps badly over the rest."""
+    """The kernel refuses some prefixes, misreads vector encodings, and can't step the rest."""
     return (
         instruction.encoding == EncodingKind.LEGACY
         and instruction.segment_prefix in (Register.NONE, Register.FS, Register.GS)

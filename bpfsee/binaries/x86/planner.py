@@ -11,6 +11,7 @@ from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.entries import entry_sites, inner_jumps
 from bpfsee.binaries.x86.exits import Exits
 from bpfsee.binaries.x86.flow import Flow
+from bpfsee.binaries.x86.site import Site
 
 
 class Planner:
@@ -26,7 +27,8 @@ class Planner:
             return None
         if request.debugged:  # a probe would swallow a breakpoint on the same instruction
             sites.sort(key=lambda site: (site.address == address, site.stepped))
-        exits, is_whole = [], False
+        exits: list[Site] = []
+        is_whole = False
         if request.exits:
             exits, is_whole = self._exits.find(
                 address,

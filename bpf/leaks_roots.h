@@ -1,0 +1,109 @@
+/* What the leak scan must know, and can't find out afterwards: threads' last registers, and the
+ * memory that belongs to an allocator other than glibc's. */
+
+#include "scope.h"
+#include "stacks.h"
+
+#define SIGNAL_GROUP_EXIT 4
+#define SYS_MMAP 9
+#define SYS_BRK 12
+#define SYS_MREMAP 25
+
+struct thread_key {
+    u32 image;
+    u32 tid;
+};
+
+struct last_registers {
+    u64 sp;
+    u64 thread_pointer;
+    u32 was_killed;
+    u32 memory_was_reaped;
+    u64 values[15];
+};
+
+struct region_key {
+    u64 image;
+    u64 start; /* 0 for the brk heap */
+};
+
+struct region {
+    u64 end;
+    u64 at_ns;
+    u64 is_allocators;
+};
+
+BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 << 14,
+            BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", struct region_key, struct region, regions, 1 << 16, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u32, u8, allocator_modules, 1024, BPF_F_NO_PREALLOC);
+
+static __always_inline void keep_registers(u32 image, u32 tid, struct last_registers *last)
+{
+    struct thread_key key = {image, tid};
+    void *task = (void *)bpf_get_current_task_btf();
+    last->thread_pointer = kernel_field(u64, task, task_struct__thread + thread_struct__fsbase);
+    /* The first are best: exit() runs over main's old frame, and uncovers stale pointers. */
+    if (last_registers.insert(&key, last) && !last_registers.lookup(&key))
+        lose(LOSS_THREAD);
+}
+
+/* In a call, only the registers that it must preserve can hold anything. */
+static __always_inline void note_exiting_thread(u32 image, u32 tid, struct pt_regs *regs)
+{
+    struct last_registers last = {
+        .sp = regs->sp,
+        .values = {regs->bx, regs->bp, regs->r12, regs->r13, regs->r14, regs->r15},
+    };
+    keep_registers(image, tid, &last);
+}
+
+static __always_inline void note_killed_thread(struct thread *t)
+{
+    struct task_struct *task = bpf_get_current_task_btf();
+    void *signal = kernel_field(void *, task, task_struct__signal);
+    if (!(kernel_field(u32, signal, signal_struct__flags) & SIGNAL_GROUP_EXIT))
+        return;
+    void *regs = (void *)bpf_task_pt_regs(task);
+    struct last_registers last = {
+        .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, sp)),
+        .was_killed = true,
+        .memory_was_reaped = kernel_field(u64, signal, signal_struct__oom_mm) != 0,
+    };
+    bpf_probe_read_kernel(last.values, sizeof last.values, regs);
+    keep_registers(t->process.image, t->tid, &last);
+}
+
+static __always_inline bool is_allocator_code(u32 layout, u64 pc)
+{
+    u64 rule;
+    u32 module = frame_at(layout, pc, &rule) >> 32;
+    return allocator_modules.lookup(&module);
+}
+
+/* On sys_exit, and only once such an allocator has been seen. */
+int on_mapped(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
+    u64 number = regs->orig_ax, result = ctx->args[1];
+    if ((number != SYS_MMAP && number != SYS_BRK && number != SYS_MREMAP) || (s64)result <= 0)
+        return 0;
+    struct thread *t = current_thread(get_control());
+    struct image *image = t ? image_of(t) : NULL;
+    if (!image)
+        return 0;
+    struct region_key key = {t->process.image, number == SYS_BRK ? 0 : result};
+    u64 length = regs->si, new_length = regs->dx;
+    opaque(length);
+    opaque(new_length);
+    struct region region = {
+        .end = result + (number == SYS_BRK ? 0 : number == SYS_MMAP ? length : new_length),
+        .at_ns = bpf_ktime_get_ns(),
+        /* Its constructor and its own threads map memory too, through libc or directly. */
+        .is_allocators = t->state.request.return_slot || is_allocator_code(image->layout, regs->ip) ||
+                         is_allocator_code(image->layout, user_word(regs->sp) - 1),
+    };
+    if ((region.is_allocators || number != SYS_BRK) && regions.update(&key, &region))
+        lose(LOSS_ROW);
+    return 0;
+}

@@ -1,0 +1,142 @@
+"""Finds the allocators in a process's files, and the probes that follow them."""
+
+import enum
+import re
+from typing import NamedTuple
+
+from bpfsee.binaries.names import demangle
+from bpfsee.binaries.probe_plans import Request
+from bpfsee.binaries.x86.site import Site
+from bpfsee.results.common import Frame
+from bpfsee.tracing.collector import Trace
+from bpfsee.tracing.linker import Probe
+from bpfsee.tracing.modules import Module
+
+
+class SiteKind(enum.IntEnum):
+    ALLOCATE = 0
+    RETURN = 1
+    FREE = 2
+    EXIT = 3
+
+
+class Arguments(NamedTuple):
+    """Which argument is which, counted from 1."""
+
+    size: int = 0
+    count_: int = 0
+    old: int = 0
+    result_at: int = 0
+
+
+_PREFIX = r"(?:je_|_rjem_|tc_|mi_)?"
+_VARIANT = r"(?:_small|_aligned(?:_at)?|_nothrow|_aligned_nothrow|_skip_new_handler)?"
+# None stands for a function that frees its first argument.
+_FUNCTIONS = [
+    (re.compile(pattern), arguments)
+    for pattern, arguments in (
+        (rf"{_PREFIX}(?:mallocx?|p?valloc){_VARIANT}|mi_zalloc{_VARIANT}", Arguments(1)),
+        (rf"_Zn[wa]m.*|(?:tc|mi)_new(?:array)?{_VARIANT}", Arguments(1)),
+        (rf"{_PREFIX}calloc{_VARIANT}|mi_mallocn|mi_new_n", Arguments(1, 2)),
+        (rf"{_PREFIX}(?:memalign|aligned_alloc)", Arguments(2)),
+        (rf"{_PREFIX}posix_memalign", Arguments(3, result_at=1)),
+        (rf"{_PREFIX}(?:reallocf?|rallocx){_VARIANT}|mi_rezalloc{_VARIANT}", Arguments(2, old=1)),
+        (rf"{_PREFIX}reallocarray|mi_reallocn|mi_recalloc{_VARIANT}", Arguments(2, 3, old=1)),
+        (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned)*|s?dallocx)|_Zd[la]Pv.*|tc_delete.*", None),
+    )
+]
+_MALLOCS = ("malloc", "je_malloc", "_rjem_malloc", "tc_malloc", "mi_malloc", "mi_malloc_aligned")
+_PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
+_CAN_THROW = re.compile(r"_Zn[wa]m|(?:tc|mi)_new")
+# These make or free blocks in ways that no probe here follows.
+_UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|strn?dup|xallocx")
+_SANITIZER = "__sanitizer_get_allocated_size"
+_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
+
+
+def has_allocator(module: Module) -> bool:
+    return any(map(module.addresses_of, _MALLOCS))
+
+
+def is_sanitizer(module: Module) -> bool:
+    return bool(module.addresses_of(_SANITIZER))
+
+
+def is_glibc(module: Module) -> bool:
+    return module.has_c_library and bool(module.addresses_of("malloc_trim"))
+
+
+def unfollowed_functions(module: Module, imported: set[str]) -> list[str]:
+    names = () if module.has_c_library else module.function_names & imported
+    return sorted(filter(_UNFOLLOWED.match, names))
+
+
+class Allocators:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._numbers: dict[Frame, int] = {}
+        self.frames: list[Frame] = []  # each allocating function, by its number
+
+    def probes(self, module: Module) -> list[Probe]:
+        probes = [p for at in module.addresses_of("exit") for p in self._entry(module, at, 0)]
+        if is_sanitizer(module) or not has_allocator(module):
+            return probes
+        functions: dict[int, tuple[str, Arguments | None]] = {}
+        for name in sorted(module.function_names, key=_preference):
+            found = [arguments for pattern, arguments in _FUNCTIONS if pattern.fullmatch(name)]
+            # A static program's operator new is libstdc++'s, and calls malloc.
+            is_wrapper = name.startswith("_Z") and is_glibc(module)
+            if found and not is_wrapper and not _PLACEMENT.match(name):
+                for address in module.addresses_of(name):
+                    functions.setdefault(address, (name, found[0]))
+        # Frees come last, which links them first: a missed one would look like a leak.
+        for address, (name, arguments) in sorted(functions.items(), key=lambda f: not f[1][1]):
+            if arguments:
+                probes += self._allocating(module, address, name, arguments)
+            else:
+                probes += self._entry(module, address, 1)
+        return probes
+
+    def _entry(self, module: Module, address: int, arguments: int) -> list[Probe]:
+        """For free, with its argument, or for exit."""
+        request = Request(address, 1, exits=False, debugged=self._trace.avoids_return_probes)
+        plan = module.plans.plan(request)
+        if plan is None:
+            self._note_unprobed(module, f"{address:#x}")
+        kind = SiteKind.FREE if arguments else SiteKind.EXIT
+        return [self._probe(plan.entry, kind)] if plan else []
+
+    def _allocating(
+        self, module: Module, address: int, name: str, arguments: Arguments
+    ) -> list[Probe]:
+        trusted, debugged = not _CAN_THROW.match(name), self._trace.avoids_return_probes
+        plan = module.plans.plan(Request(address, max(arguments), True, True, trusted, debugged))
+        if plan is None or not plan.exits:
+            # With no exit here, it ends in a jump to another library's, which has probes.
+            if plan is None or plan.sees_every_exit:
+                self._note_unprobed(module, name)
+            return []
+        frame = Frame(
+            demangle(name), None, None, module.elf.name, address, False, name, module.elf.path
+        )
+        if frame not in self._numbers:
+            self._numbers[frame] = len(self.frames)
+            self.frames.append(frame)
+        entry = self._probe(plan.entry, SiteKind.ALLOCATE, self._numbers[frame], arguments)
+        return [entry, *(self._probe(site, SiteKind.RETURN) for site in plan.exits)]
+
+    def _probe(
+        self, site: Site, kind: SiteKind, number: int = 0, arguments: tuple[int, ...] = (0, 0, 0, 0)
+    ) -> Probe:
+        assert self._trace.costs
+        cost_ns = self._trace.costs.of(site) + _HANDLER_NS[kind]
+        return Probe(site, cost_ns, (kind, number, *arguments, 0))
+
+    def _note_unprobed(self, module: Module, name: str) -> None:
+        cause = "allocator functions can't be probed"
+        self._trace.gaps.add(cause, "Please report this.", name=f"{name} in {module.name}")
+
+
+def _preference(name: str) -> tuple[bool, bool, str]:
+    """Among aliases, the standard name."""
+    return name.startswith(("tc_", "mi_", "je_", "_rjem_")), name.startswith("_Zna"), name

@@ -1,0 +1,128 @@
+"""Copies a process's memory at the one moment when its blocks can be judged."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.heap.scan import ProcessMemory, ScanError, Snapshot, ThreadRoots, snapshot
+from bpfsee.kernel.program import Program
+from bpfsee.targets import procfs, ptrace
+from bpfsee.targets.keeper import MemoryKeeper
+from bpfsee.tracing.images import Image
+
+_MOST_KEPT = 256  # each takes a thread and five descriptors
+_LONGEST_WAIT_SECONDS = 0.2  # for dying threads to go
+_LONGEST_EXIT_PAUSE_SECONDS = 1
+
+
+@dataclass
+class Capture:
+    memory: Snapshot
+    threads: list[ThreadRoots]
+
+
+class Capturer:
+    """Its methods raise ScanError or PauseError with the reason why there is no capture."""
+
+    def __init__(self, program: Program) -> None:
+        self._accounts, self._registers = program["accounts"], program["last_registers"]
+        self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
+        self.longest_pause_ns: int | None = None
+        self.paused_ns = 0
+
+    def keep_memory(self, image: Image) -> None:
+        """In case a signal kills it."""
+        if image.code and image not in self._kept and len(self._kept) < _MOST_KEPT:
+            with contextlib.suppress(OSError, ScanError):
+                memory = ProcessMemory(image.pid)
+                tid = procfs.live_thread(image.pid) or image.pid
+                self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start)
+
+    def let_go(self, image: Image) -> None:
+        """Promptly: kept memory also keeps its executable busy, and locks on its mapped files."""
+        if kept := self._kept.pop(image, None):
+            kept[1].release()
+
+    def close(self) -> None:
+        for image in list(self._kept):
+            self.let_go(image)
+
+    def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
+        """Its thread `tid` is held at _exit."""
+        memory = ProcessMemory(image.pid)
+        last = self._registers.get((image.number, tid))
+        own = [] if last is None else [_roots_of(last)]
+        if procfs.threads(image.pid) == [tid]:
+            return self._capture(image, memory, own)
+        with ptrace.paused(image.pid, _LONGEST_EXIT_PAUSE_SECONDS, but=tid) as others:
+            capture = self._capture(image, memory, own + list(map(_roots_of_stopped, others)))
+            # They stay stopped until its exit kills them, so none can allocate or notice.
+            self.let_go(image)
+            release()
+            _wait_until(lambda: not procfs.has_memory(tid))
+        return capture
+
+    def running(self, image: Image, limit_seconds: float) -> Capture:
+        memory = ProcessMemory(image.pid)
+        began = time.monotonic()
+        try:
+            with ptrace.paused(image.pid, limit_seconds) as threads:
+                roots = list(map(_roots_of_stopped, threads))
+                return self._capture(image, memory, roots, began + limit_seconds - time.monotonic())
+        finally:
+            pause_ns = int((time.monotonic() - began) * 1e9)
+            self.longest_pause_ns = max(self.longest_pause_ns or 0, pause_ns)
+            self.paused_ns += pause_ns
+
+    def after_death(self, image: Image) -> Capture:
+        if image not in self._kept:
+            raise ScanError("they ended without passing _exit, and their memory is gone.")
+        _wait_until(lambda: len(procfs.threads(image.pid)) <= 1)
+        _, lasts = self._last_registers([image])
+        if lasts["memory_was_reaped"].any():
+            raise ScanError("the kernel killed them for lack of memory.")
+        return self._capture(image, self._kept[image][0], list(map(_roots_of, lasts)))
+
+    def forget(self, images: list[Image]) -> None:
+        self._registers.delete_many(self._last_registers(images)[0])
+
+    def _last_registers(self, images: list[Image]) -> tuple[NDArray[Any], NDArray[Any]]:
+        keys, values = self._registers.items()
+        is_theirs = np.isin(keys["image"], [image.number for image in images])
+        return keys[is_theirs], values[is_theirs]
+
+    def _capture(
+        self,
+        image: Image,
+        memory: ProcessMemory,
+        threads: list[ThreadRoots],
+        seconds: float = np.inf,
+    ) -> Capture:
+        copy = snapshot(memory, max(seconds, 0))
+        account = self._accounts.get(image.number)  # no thread is running to change it
+        if account is not None:
+            account["is_closed"] = True
+            self._accounts.put(image.number, account)
+        return Capture(copy, threads)
+
+
+def _roots_of(last: Any) -> ThreadRoots:
+    registers = last["values"].tolist()
+    return ThreadRoots(
+        int(last["sp"]), registers, int(last["thread_pointer"]), bool(last["was_killed"])
+    )
+
+
+def _roots_of_stopped(thread: ptrace.StoppedThread) -> ThreadRoots:
+    return ThreadRoots(thread.sp, thread.registers, thread.thread_pointer, interrupted=True)
+
+
+def _wait_until(is_over: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while not is_over() and time.monotonic() < deadline:
+        time.sleep(50e-6)

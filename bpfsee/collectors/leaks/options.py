@@ -1,0 +1,30 @@
+"""What `bpfsee leaks` is asked for."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bpfsee.collectors.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+
+if TYPE_CHECKING:
+    from bpfsee.results.leaks import LeaksResult
+    from bpfsee.targets.target import Target
+    from bpfsee.tracing.collector import Collector
+
+MAX_PAUSE_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaksOptions:
+    suppressions: tuple[str, ...] = ()  # files
+    scan: bool = True
+    max_pause: float = MAX_PAUSE_SECONDS  # of a process that goes on running
+    max_overhead: float | None = None  # percent
+    max_blocks: int = MAX_BLOCKS
+    max_stacks: int = MAX_STACKS
+    max_rows: int = MAX_ROWS
+    live: bool = False  # results are wanted while the trace runs
+
+    def collector(self, target: "Target") -> "Collector[LeaksResult]":
+        from bpfsee.collectors.leaks.collector import LeaksCollector
+
+        return LeaksCollector(self, target)

@@ -1,0 +1,63 @@
+"""`bpfsee leaks`."""
+
+from typing import Any
+
+import click
+
+from bpfsee.collectors.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
+from bpfsee.collectors.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+from bpfsee.commands import tracing
+from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.errors import UsageError
+from bpfsee.results.leaks import LeaksResult
+from bpfsee.targets.target import Target
+
+EXAMPLES = """\b
+Examples:
+  bpfsee leaks -- ./app input.txt
+  bpfsee leaks --error-exitcode 9 -- make check
+  bpfsee leaks --suppressions lsan.supp -o leaks.html -- ./app
+  bpfsee leaks -p 4242 -d 60
+"""
+
+
+@click.command("leaks", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.option(
+    "--error-exitcode",
+    type=click.IntRange(1, 255),
+    metavar="N",
+    help="Exit with N if blocks are lost, or the result is incomplete.",
+)
+@click.option(
+    "--suppressions",
+    multiple=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Known leaks, as LeakSanitizer or valgrind takes them.",
+)
+@click.option("--no-scan", is_flag=True, help="Never pause a process, and so give no verdict.")
+@click.option(
+    "--max-pause",
+    type=tracing.SECONDS,
+    default=MAX_PAUSE_SECONDS,
+    metavar="SECONDS",
+    help=f"Give up the scan of a running process after this long. Default: {MAX_PAUSE_SECONDS}.",
+)
+@tracing.overhead_option("End early if tracing slows the target by more than this.")
+@tracing.table_size_option("--max-blocks", MAX_BLOCKS, "live blocks")
+@tracing.table_size_option("--max-stacks", MAX_STACKS, "distinct stacks")
+@tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
+@tracing.target_options
+@output_options("leaks")
+def command(
+    target: Target, output: OutputOptions, error_exitcode: int | None, no_scan: bool, **values: Any
+) -> None:
+    """Find the heap blocks that COMMAND, or a running process, has lost."""
+    if error_exitcode and no_scan:
+        raise UsageError("--error-exitcode needs the verdict that --no-scan skips.")
+    options = LeaksOptions(scan=not no_scan, live=bool(output.interval or output.listen), **values)
+
+    def failure_status(result: LeaksResult) -> int | None:
+        return None if result.passes else error_exitcode
+
+    tracing.run_trace(lambda: options.collector(target), target, output, failure_status)
