@@ -56,6 +56,12 @@ def _address(
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _file_name(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    if path == "":
+        raise click.BadParameter("the file's name is empty.")
+    return path
+
+
 def _choice(values: list[str]) -> "click.Choice[str]":
     return click.Choice(list(dict.fromkeys(values)), case_sensitive=False)
 
@@ -74,6 +80,7 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
             "--output",
             "output_path",
             type=click.Path(readable=False),
+            callback=_file_name,
             metavar="FILE",
             help="Write the report to FILE. Its extension chooses the format.",
         ),

@@ -71,7 +71,7 @@ def compare(old: Result, new: Result, fail_above: float | None = None) -> Diff:
             trend = "new" if was is None else "gone" if now is None else trend
             percent = round(100 * (b - a) / a, 3) if a else None
             changes.append(Change(*key[:2], figure, a, b, percent, trend, exceeds, entry.stack))
-    changes.sort(key=lambda c: (not c.exceeds, c.figure == "time_ns", -abs(c.new - c.old)))
+    changes.sort(key=_rank)
     return Diff(
         of=new.kind,
         old_target=old.target,
@@ -82,6 +82,11 @@ def compare(old: Result, new: Result, fail_above: float | None = None) -> Diff:
         notes=notes,
         changes=changes,
     )
+
+
+def _rank(change: Change) -> tuple[bool, bool, bool, int]:
+    minor = change.section == "caller", change.figure == "time_ns"
+    return not change.exceeds, *minor, -abs(change.new - change.old)
 
 
 def _mode(result: Result) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from bpfsee.comparing.diff import Change, Diff
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
+from bpfsee.reporters.layouts.parts import calling_line, is_one_line
 from bpfsee.reporters.text import counted, duration
 from bpfsee.results.codec import encode_as
 
@@ -59,7 +60,7 @@ def _section(title: str, changes: Sequence[Change], view: doc.View) -> Iterator[
     if not changes:
         return
     yield doc.Heading(title)
-    rows = [change for change in changes if not change.stack]
+    rows = [change for change in changes if _fits_a_row(change)]
     shown = view.first_rows(rows)
     texts = [Column("NAME", numeric=False), Column("FIGURE", numeric=False)]
     numbers = [Column("OLD"), Column("NEW"), Column("CHANGE", expendable=1), Column("PERCENT")]
@@ -69,7 +70,7 @@ def _section(title: str, changes: Sequence[Change], view: doc.View) -> Iterator[
     # The changes of one entry share their stack object.
     by_stack: dict[tuple[int, str], list[Change]] = {}
     for change in changes:
-        if change.stack:
+        if not _fits_a_row(change):
             by_stack.setdefault((id(change.stack), change.name), []).append(change)
     stacks = view.first_stacks(list(by_stack.values()))
     for group in stacks:
@@ -78,6 +79,16 @@ def _section(title: str, changes: Sequence[Change], view: doc.View) -> Iterator[
         text = f"{group[0].name}: {figures}{', over the limit' if failed else ''}"
         yield doc.Trace(text, group[0].stack, tone="bad" if failed else _tone(group[0]))
     yield doc.Hidden(len(by_stack) - len(stacks), "stack")
+
+
+def _fits_a_row(change: Change) -> bool:
+    return not change.stack or (change.section == "caller" and is_one_line(change.stack))
+
+
+def _name(change: Change) -> str:
+    if change.section == "distribution":
+        return f"{change.name} (distribution)"
+    return f"{change.name} ← {calling_line(change.stack)}" if change.stack else change.name
 
 
 def _value(change: Change, value: int) -> str:
@@ -104,7 +115,7 @@ def _phrase(change: Change) -> str:
 def _cells(change: Change) -> list[Cell]:
     step = change.new - change.old
     return [
-        Cell(change.name + (" (distribution)" if change.section == "distribution" else "")),
+        Cell(_name(change)),
         Cell(_figure(change), tone="dim"),
         Cell(_value(change, change.old), change.old),
         Cell(_value(change, change.new), change.new),

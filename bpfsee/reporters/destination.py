@@ -163,6 +163,6 @@ def open_destination(path: str) -> Stream | File:
         return File(path)
     except OSError as error:
         raise BpfseeError(
-            f"can't write the report to {safe(path) or 'an empty path'}: {error.strerror}. "
+            f"can't write the report to {safe(path)}: {error.strerror}. "
             "Choose another place with -o."
         ) from None

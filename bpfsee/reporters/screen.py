@@ -10,19 +10,60 @@ from bpfsee.reporters.terminal import Terminal
 from bpfsee.results.common import Result
 
 _ENTER, _LEAVE = "\x1b[?1049h", "\x1b[?1049l"
-_HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+_SAVE_CURSOR, _RESTORE_CURSOR, _DOWN = "\x1b7", "\x1b8", "\x1bD"
+_CLEAR_BELOW, _SCROLL_ALL = "\x1b[J", "\x1b[r"
 
 
 class Screen:
-    def __init__(self, stream: Stream, view: doc.View, *, fill: bool) -> None:
+    """Takes the alternate screen, or the lower part of one that a launched program writes to.
+
+    The program's lines then scroll by above, and none of them is drawn over.
+    """
+
+    def __init__(self, stream: Stream, view: doc.View, *, fill: bool, shared: bool) -> None:
         """With `fill`, tables grow to the screen's height."""
         self._stream = stream
         self._view = view
         self._fill = fill
+        self._shared = shared
         self._previous: Result | None = None
+        self._size: os.terminal_size | None = None  # for which the terminal is set up
 
     def draw(self, result: Result) -> None:
-        columns, height = self._stream.size() or os.terminal_size((80, 24))
+        size = self._stream.size() or os.terminal_size((80, 24))
+        above = max(size.lines // 5, 2) if self._shared else 0
+        height = max(size.lines - above, 2)
+        if self._shared:
+            lines = ["─" * size.columns, *self._lines(result, size.columns, height - 1)]
+        else:
+            lines = self._lines(result, size.columns, height)
+        text = ""
+        if size != self._size:
+            text = self._give_back() + self._take(above, height)
+        self._previous, self._size = result, size
+        # Clearing after a line that fills the width would take its last character.
+        rows = (f"\x1b[{above + 1 + i}H\x1b[K{line}" for i, line in enumerate(lines))
+        rest = f"\x1b[{above + 1 + len(lines)}H{_CLEAR_BELOW}" if len(lines) < height else ""
+        self._stream.write(f"{text}{_SAVE_CURSOR}{''.join(rows)}{rest}{_RESTORE_CURSOR}".encode())
+
+    def close(self) -> None:
+        text, self._size = self._give_back(), None
+        self._stream.write(text.encode())
+
+    def _take(self, above: int, height: int) -> str:
+        if not self._shared:
+            return f"{_ENTER}\x1b[{height}H"
+        make_room = f"{_DOWN * height}\x1b[{height}A"
+        return f"{make_room}{_SAVE_CURSOR}\x1b[1;{above}r{_RESTORE_CURSOR}"
+
+    def _give_back(self) -> str:
+        if self._size is None:
+            return ""
+        if not self._shared:
+            return _LEAVE
+        return f"{_SAVE_CURSOR}{_SCROLL_ALL}{_RESTORE_CURSOR}{_CLEAR_BELOW}"
+
+    def _lines(self, result: Result, columns: int, height: int) -> list[str]:
         # The first rates count from the start.
         view = dataclasses.replace(self._view, previous=self._previous or type(result)())
         if self._fill or not 0 < view.top < height:
@@ -35,15 +76,4 @@ class Screen:
             lines = list(terminal.lines(blocks(result, view)))
         if len(lines) > height:
             lines[height - 1 :] = ["… the final report has the rest"[:columns]]
-        # Clearing after a line that fills the width would take its last character.
-        text = "\r\n".join(_CLEAR_LINE + line for line in lines)
-        text += "\r\n" + _CLEAR_BELOW if len(lines) < height else ""
-        start = _ENTER if self._previous is None else ""
-        self._previous = result
-        self._stream.write((start + _HOME + text).encode())
-
-    def close(self) -> None:
-        """Brings back what the terminal showed before."""
-        if self._previous is not None:
-            self._previous = None
-            self._stream.write(_LEAVE.encode())
+        return lines

@@ -108,7 +108,9 @@ class Sink:
             from bpfsee.reporters import screen
 
             fill = self._options.top is None
-            self._screen = self._screen or screen.Screen(self._out, self._view, fill=fill)
+            self._screen = self._screen or screen.Screen(
+                self._out, self._view, fill=fill, shared=self._launched
+            )
         elif self._chosen_format in (None, "json"):
             self._json_lines = True
 

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator
 
 from bpfsee.reporters.document import Block, Heading, Paragraph, View
-from bpfsee.reporters.text import duration, percent
+from bpfsee.reporters.text import counted, duration, percent
 from bpfsee.results.common import Gap, Result
 
 
@@ -21,6 +21,10 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
     if not result.complete:
         yield Paragraph("some events were missed, so figures may be too low.", "warn", "incomplete")
     yield from body
+    if view.previous:
+        if result.gaps:
+            yield Paragraph(f"{counted(len(result.gaps), 'gap')}: see the final report.", "warn")
+        return
     if result.gaps:
         yield Heading("Not seen")
         yield from (Paragraph(_gap_text(gap), "warn", _gap_label(gap)) for gap in result.gaps)

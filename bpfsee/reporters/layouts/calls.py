@@ -36,6 +36,13 @@ def _mean(row: FunctionRow) -> float | None:
     return total / calls if total is not None and calls else None
 
 
+def _marks(row: FunctionRow) -> tuple[str, str, str]:
+    """What stands before its counts, its total time and its mean."""
+    bound = "≥" if row.lower_bound else ""
+    estimate = "~" if row.sampled_ns is not None or row.timing == "estimate" else ""
+    return bound, bound + estimate, estimate
+
+
 _FIGURES: dict[str, Callable[[FunctionRow], float | None]] = {
     "time": time_of,
     "calls": lambda row: row.calls,
@@ -59,7 +66,8 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
     if not rates.live:
         yield from _legend(shown)
     named = [(parts.with_process(name_of(row), row.pid, row.comm), row) for row in rows]
-    yield from parts.callers(((name, row.callers) for name, row in named), view, "Callers")
+    callees = (parts.Callee(name, row.callers, *_marks(row)[:2]) for name, row in named)
+    yield from parts.callers(callees, view, "Callers")
     yield from parts.histograms(((name, row.histogram, _NOISE_NS) for name, row in named), view)
 
 
@@ -112,8 +120,7 @@ def _table(
     ]
 
     def cells(row: FunctionRow) -> list[Cell]:
-        bound = "≥" if row.lower_bound else ""
-        mark = "~" if sampled or row.timing == "estimate" else ""
+        bound, total_mark, mean_mark = _marks(row)
         spent = time_of(row)
         busy = rates.of(row, lambda r: r.sampled_ns)
         untimed = row.timing in _UNTIMED and not sampled
@@ -125,8 +132,8 @@ def _table(
             parts.count_cell(row.calls, bound),
             Cell(_UNTIMED[row.timing], tone="dim")
             if untimed
-            else parts.time_cell(spent, bound + mark),
-            parts.time_cell(_mean(row), mark),
+            else parts.time_cell(spent, total_mark),
+            parts.time_cell(_mean(row), mean_mark),
             Cell() if spent is None else Cell(percent(spent, whole), spent),
             parts.size_cell(row.bytes, bound),
             Cell(row.library if several_libraries else "", tone="dim"),

@@ -2,12 +2,13 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
+from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import counted, duration, frame_text, module_name, size
 from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
@@ -29,6 +30,7 @@ _WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::"
 class _Group:
     """The sites of one executable that share a stack and a state."""
 
+    key: Hashable
     site: LeakSite
     blocks: int = 0
     bytes: int = 0
@@ -95,9 +97,11 @@ def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
 
 
 def _grouped(sites: Iterable[LeakSite], sort: str | None) -> list[_Group]:
-    groups: dict[tuple[str, str, bool, Stack], _Group] = {}
+    groups: dict[Hashable, _Group] = {}
+    texts = Memo(frame_text)  # the copies of one line in an unrolled loop are one site
     for site in sites:
-        group = groups.setdefault((site.exe, site.state, site.cut, site.stack), _Group(site))
+        key = (site.exe, site.state, site.cut, *map(texts.__getitem__, site.stack))
+        group = groups.get(key) or groups.setdefault(key, _Group(key, site))
         group.blocks += site.blocks
         group.bytes += site.bytes
         group.pids.add(site.pid)
@@ -207,13 +211,13 @@ def allocating_code(stack: Stack) -> str:
 def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     assert isinstance(view.previous, LeaksResult)
     seconds = max(result.wall_ns - view.previous.wall_ns, 1) / 1e9
-    earlier = {(g.site.exe, g.site.stack): g.bytes for g in _grouped(view.previous.sites, None)}
+    earlier = {group.key: group.bytes for group in _grouped(view.previous.sites, None)}
     groups = _grouped(result.sites, view.sort)
     shown = view.first_rows(groups)
     columns = [Column("LIVE"), Column("BLOCKS"), Column("GROWTH"), Column("ALLOCATED AT", False)]
     rows = []
     for group in shown:
-        growth = (group.bytes - earlier.get((group.site.exe, group.site.stack), 0)) / seconds
+        growth = (group.bytes - earlier.get(group.key, 0)) / seconds
         rows.append(
             [
                 parts.size_cell(group.bytes),

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
+from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import counted, duration, frame_text, size
-from bpfsee.results.common import Bucket, CallSite
+from bpfsee.results.common import Bucket, CallSite, Frame, Stack
 
 Row = TypeVar("Row")
 
@@ -98,31 +99,62 @@ def histograms(
     yield doc.Hidden(len(filled) - len(shown), "histogram")
 
 
-def callers(
-    rows: Iterable[tuple[str, list[CallSite]]], view: doc.View, title: str
-) -> Iterator[doc.Block]:
+class Callee(NamedTuple):
+    """A row, as its callers show it. The marks stand before their counts and their times."""
+
+    name: str
+    sites: list[CallSite]
+    count_mark: str = ""
+    time_mark: str = ""
+
+
+def _merged(callees: Iterable[Callee]) -> list[tuple[Callee, CallSite]]:
+    """Adds up the sites that would read the same, such as two calls on one line."""
+    merged: dict[Hashable, tuple[Callee, CallSite]] = {}
+    texts = Memo(frame_text)
+    for callee in callees:
+        for site in callee.sites:
+            key = (callee.name, site.cut, *map(texts.__getitem__, site.stack))
+            if key in merged:
+                twin = merged[key][1]
+                calls, ns = _plus(site.calls, twin.calls), _plus(site.total_ns, twin.total_ns)
+                site = CallSite(site.stack, calls, ns, site.cut)
+            merged[key] = callee, site
+    return list(merged.values())
+
+
+def _plus(a: int | None, b: int | None) -> int | None:
+    return b if a is None else a + (b or 0)
+
+
+def callers(callees: Iterable[Callee], view: doc.View, title: str) -> Iterator[doc.Block]:
     """The rows' call sites: a table where each is one line of code, else whole stacks."""
-    sites = [(name, site) for name, row_sites in rows for site in row_sites]
+    sites = _merged(callees)
     if not sites:
         return
     if view.sort == "calls":
-        sites.sort(key=lambda named: -(named[1].calls or 0))
+        sites.sort(key=lambda pair: -(pair[1].calls or 0))
     else:
-        sites.sort(key=lambda named: (-(named[1].total_ns or 0), -(named[1].calls or 0)))
+        sites.sort(key=lambda pair: (-(pair[1].total_ns or 0), -(pair[1].calls or 0)))
     yield doc.Heading(title)
-    if all(frame.inlined for _, site in sites for frame in site.stack[:-1]):
+    if all(is_one_line(site.stack) for _, site in sites):
         yield from _caller_table(sites, view)
         return
     shown = view.first_stacks(sites)
-    for name, site in shown:
-        figures = [] if site.calls is None else [counted(site.calls, "call")]
-        figures += [] if site.total_ns is None else [duration(site.total_ns)]
-        yield doc.Trace(f"{name}: {', '.join(figures)}", site.stack, site.cut)
+    for callee, site in shown:
+        figures = [] if site.calls is None else [callee.count_mark + counted(site.calls, "call")]
+        figures += [] if site.total_ns is None else [callee.time_mark + duration(site.total_ns)]
+        yield doc.Trace(f"{callee.name}: {', '.join(figures)}", site.stack, site.cut)
     yield doc.Hidden(len(sites) - len(shown), "stack")
 
 
-def _caller_table(sites: list[tuple[str, CallSite]], view: doc.View) -> Iterator[doc.Block]:
-    shown = first_with_busiest(sites, view, lambda named: named[1].calls)
+def is_one_line(stack: Stack) -> bool:
+    """It is a single return address, however much was inlined there."""
+    return all(frame.inlined for frame in stack[:-1])
+
+
+def _caller_table(sites: list[tuple[Callee, CallSite]], view: doc.View) -> Iterator[doc.Block]:
+    shown = first_with_busiest(sites, view, lambda pair: pair[1].calls)
     columns = [
         Column("FUNCTION", numeric=False),
         Column("CALLS"),
@@ -131,15 +163,21 @@ def _caller_table(sites: list[tuple[str, CallSite]], view: doc.View) -> Iterator
     ]
     rows = [
         [
-            Cell(name),
-            count_cell(site.calls),
-            time_cell(site.total_ns),
-            Cell(frame_text(site.stack[0]) if site.stack else "[unknown]"),
+            Cell(callee.name),
+            count_cell(site.calls, callee.count_mark),
+            time_cell(site.total_ns, callee.time_mark),
+            Cell(calling_line(site.stack)),
         ]
-        for name, site in shown
+        for callee, site in shown
     ]
     yield doc.Table(columns, rows)
     yield doc.Hidden(len(sites) - len(shown), "caller")
+
+
+def calling_line(stack: Stack) -> str:
+    """The user's own line, not that of a system header's wrapper that was inlined into it."""
+    own = [frame for frame in stack if not (frame.file or "").startswith("/usr/include/")]
+    return frame_text((own or stack or [Frame()])[0])
 
 
 def first_with_busiest(

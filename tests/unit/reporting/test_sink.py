@@ -145,7 +145,7 @@ def test_the_live_screen_fits_and_is_restored_after_an_error(monkeypatch):
     os.close(controller)
     assert text.startswith("\x1b[?1049h")
     assert not re.search(r"\x1b\[\d+m", text)
-    lines = re.sub(r"\x1b\[[?\d]*\w|\r", "", text).split("\n")
+    lines = [re.sub(r"\x1b(\[[?\d]*)?\w", "", row) for row in text.split("\x1b[K")[1:]]
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
     assert lines[4].split()[:3] == ["memcpy/memmove", "500,000", "1,000,000"]
 
