@@ -2,6 +2,7 @@
 # shellcheck shell=sh disable=SC2154
 
 venv=$root/.venv
+services=on # "off": servers among the packages are neither started nor enabled
 
 say() { printf 'bpfsee: %s\n' "$*" >&2; }
 fail() { say "$@"; exit 125; }
@@ -75,10 +76,10 @@ install_packages() {
     say "installing with apt-get: $*"
     # shellcheck disable=SC2016
     as_root sh -c '
-        # policy-rc.d is how Debian is told to start no service, such as the Redis of the tests.
+        services=$1 && shift
+        # policy-rc.d is how Debian is told to start no service.
         policy=/usr/sbin/policy-rc.d
-        case " $* " in *" redis-server "*) new_service=redis-server ;; *) new_service= ;; esac
-        if [ -n "$new_service" ] && [ ! -e $policy ]; then
+        if [ "$services" = off ] && [ ! -e $policy ]; then
             trap "rm -f $policy" EXIT
             trap "exit 1" HUP INT TERM
             printf "#!/bin/sh\nexit 101\n" >$policy && chmod 755 $policy
@@ -87,8 +88,9 @@ install_packages() {
         apt-get update -qq
         apt-get install -qq -o DPkg::Lock::Timeout=120 -o Dpkg::Use-Pty=0 \
             --no-install-recommends --no-remove "$@" >/dev/null || exit
-        [ -z "$new_service" ] || systemctl disable "$new_service" 2>/dev/null || true
-    ' sh "$@" && return 0
+        [ "$services" = off ] || exit 0
+        for package; do systemctl disable "$package.service" 2>/dev/null || true; done
+    ' sh "$services" "$@" && return 0
     say "could not install them. As root, run: apt-get install $*"
     return 1
 }

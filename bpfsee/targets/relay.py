@@ -112,6 +112,9 @@ class Relay:
             signal.pthread_kill(self._thread.ident, signal.SIGCHLD)
         self._thread.join()
         self._witness.close()
+        # A Ctrl-C that the program has answered already must not now end us in another way.
+        while self.program_started and signal.sigtimedwait(_ENDS, 0):
+            pass
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def _run(self) -> None:

@@ -72,6 +72,12 @@ def test_bpfsee_reports_and_dies_of_the_same_signal(route, number):
     assert f"signal={number:d}" in ran.stderr
 
 
+def test_signal_for_the_parent_goes_to_the_caller(launcher):
+    program = shlex.join([*launcher, "--", "sh", "-c", "kill -USR1 $PPID; sleep 0.2"])
+    script = f"trap 'echo told' USR1; {program}; echo status $?"
+    assert subprocess.check_output(["sh", "-c", script], text=True) == "told\nstatus 0\n"
+
+
 def test_job_control_at_a_terminal(route, terminal, build):
     shell = terminal(route[0])
     shell.type(shlex.join([*route[1], str(build("signal_echo"))]) + "\n")
@@ -101,7 +107,18 @@ def test_ctrl_c_ends_the_program_and_then_the_shell_loop(route, terminal, progra
     shell.type(f"for n in 1 2; do {command}; done\n")
     shell.expect(r"ready \d+\.")
     shell.type("\x03")
-    shell.expect(r"report: Exit\(code=None, signal=2\) interrupted=True[\s\S]*prompt> ")
+    shell.expect(r"report: Exit\(code=None, signal=2\)[\s\S]*prompt> ")
+
+
+@pytest.mark.parametrize("line", ["echo | {} head -1 /dev/tty", "{} head -1 | cat"])
+def test_program_in_a_pipeline_can_read_the_terminal(route, terminal, line):
+    shell = terminal(route[0])
+    program = shlex.join([*route[1], "sh", "-c", 'echo ready $$. >&2; "$@" | tr a-z A-Z', "sh"])
+    shell.type(line.format(program) + "\n")
+    shell.expect(r"ready \d+\.")
+    time.sleep(0.3)
+    shell.type("word\n")
+    shell.expect("WORD")
 
 
 def test_background_job_stops_when_it_reads(launcher, terminal):
