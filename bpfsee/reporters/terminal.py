@@ -1,6 +1,8 @@
 """Draws a report's blocks as lines of text."""
 
 import itertools
+import math
+import posixpath
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -10,10 +12,11 @@ from wcwidth import wcswidth
 
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import duration, frame_name, frame_place, safe, size
+from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, safe, size
 from bpfsee.results.common import Frame
 
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
+_INLINED = " (inlined)"
 _GUTTER = 2
 _NARROWEST_TEXT = 14
 _ROOMY_TEXT = 24
@@ -162,12 +165,15 @@ class Terminal:
             yield self._paint("    … outer frames are missing", "dim")
 
     def _frame(self, frame: Frame) -> str:
-        name = safe(frame_name(frame))
-        place = safe(frame_place(frame)) + (" (inlined)" if frame.inlined else "")
-        if self.width is not None:
-            room = max(self.width - 6, 2 * _NARROWEST_TEXT)
-            place = shorten(place, max(room - _width(name), room // 2))
-            name = shorten(name, room - _width(place))
+        name, place = safe(frame_name(frame)), safe(frame_place(frame))
+        room = math.inf if self.width is None else max(self.width - 6, 2 * _NARROWEST_TEXT)
+        if _width(name + place) > room:
+            name = brief_name(name)
+        if _width(name + place) > room:
+            place = shorten(posixpath.basename(place), int(room) // 2)
+            name = shorten(name, int(room) - _width(place))
+        if frame.inlined and _width(name + place + _INLINED) <= room:
+            place += _INLINED
         return f"    {name}  {self._paint(place, 'dim')}".rstrip()
 
     def _histogram(self, histogram: doc.Histogram) -> Iterator[str]:
@@ -192,7 +198,9 @@ class Terminal:
             level = max(0, *(sample.bytes for sample in group)) * (len(_LEVELS) - 1) / most
             bars = bars.ljust(min(slot, room), bars[-1:] or " ") + _LEVELS[round(level)]
         yield from self._wrapped(
-            f"{timeline.title}, up to {size(most)} over {duration(span)}", "plain", bold=True
+            f"{timeline.title} over {duration(span)}, at most {size(most)} when sampled",
+            "plain",
+            bold=True,
         )
         yield "    " + bars
 

@@ -1,10 +1,13 @@
 """Figures and a target's names as text."""
 
 import posixpath
+import re
 import shlex
 from collections.abc import Iterable
 
 from bpfsee.results.common import Frame
+
+_NAME_TOKEN = re.compile(r"operator(?:\(\)|[-<=>]+)|->|\(\)|\w+|.", re.DOTALL)
 
 
 def safe(text: str) -> str:
@@ -76,6 +79,23 @@ def frame_name(frame: Frame) -> str:
         return frame.function
     offset = "" if frame.offset is None else f"{frame.offset:#x}"
     return "+".join(filter(None, (module_name(frame), offset))) or "[unknown]"
+
+
+def brief_name(name: str) -> str:
+    """A C++ or Rust name without its template arguments and parameters."""
+    kept, depth, last = [], 0, ""
+    for token in _NAME_TOKEN.findall(name):
+        # A bracket that follows no name is part of one: <T as Trait>::f, (anonymous namespace).
+        if token in ("<", "(") and (depth or last not in ("", " ", ":")):
+            depth += 1
+            kept.append(token + "…" if depth == 1 else "")
+        elif token in (">", ")") and depth:
+            depth -= 1
+            kept.append("" if depth else token)
+        elif not depth:
+            kept.append(token)
+        last = token
+    return name if depth else "".join(kept)
 
 
 def frame_place(frame: Frame) -> str:

@@ -1,7 +1,9 @@
 """The report of `bpfsee leaks`."""
 
+import functools
 import itertools
 import posixpath
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,7 +11,7 @@ from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import counted, duration, frame_text, module_name, size
+from bpfsee.reporters.text import brief_name, counted, duration, frame_text, module_name, size
 from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
 
@@ -23,6 +25,7 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
     "suppressed": ("Suppressed", "dim"),
 }
 _BUSIEST_SHOWN = 5
+_ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
 _WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::", "__gnu_cxx::")
 
 
@@ -39,11 +42,14 @@ class _Group:
 
 def layout(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     foreign = [site for site in result.sites if site.distribution and site.state in LEAKED]
-    yield _verdict(result, _sum(foreign))
+    verdict = _verdict(result, _sum(foreign))
     if view.previous:
+        live = f"Live heap: {_amount(result.totals.unfreed)}. The verdict comes at the end."
+        yield verdict if verdict.tone == "bad" else doc.Verdict(live)
         yield from _summary(result, view)
         yield from _live(result, view)
         return
+    yield verdict
     yield from _sites(result, view)
     yield from _growing(result, view)
     yield from _summary(result, view)
@@ -147,7 +153,7 @@ def _growing(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     for site in shown:
         yield doc.Trace(
             f"+{size(site.bytes_per_second)}/s to {size(site.bytes)}, rising in "
-            f"{site.steadiness:.0%} of intervals, {site.exe} (pid {site.pid})",
+            f"{site.steadiness:.0%} of intervals, {posixpath.basename(site.exe)} (pid {site.pid})",
             site.stack,
             tone="warn",
         )
@@ -194,18 +200,27 @@ def _growth(bytes_per_second: float) -> str:
 
 
 def _says_more(frame: Frame) -> bool:
-    if (frame.function or "").startswith(_WRAPPERS):
+    name = frame.function or ""
+    if name in _ALLOCATORS or name.startswith(_WRAPPERS) or parts.is_from_toolchain(frame):
         return False
     return not module_name(frame).startswith(("libc.so", "libstdc++"))
 
 
-def allocating_code(stack: Stack) -> str:
+def _telling_frames(stack: Stack) -> Stack:
     """The innermost frame that says more than "it allocates", and its caller."""
-    telling = list(itertools.islice(filter(_says_more, stack), 2)) or stack
-    if not telling:
+    return tuple(itertools.islice(filter(_says_more, stack), 2)) or stack[1:3] or stack
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _code_text(frames: Stack) -> str:
+    if not frames:
         return "[unknown]"
-    caller = f" ← {telling[1].function}" if telling[1:] and telling[1].function else ""
-    return frame_text(telling[0]) + caller
+    callers = (brief_name(frame.function) for frame in frames[1:] if frame.function)
+    return " ← ".join([parts.brief_frame_text(frames[0]), *callers])
+
+
+def allocating_code(stack: Stack) -> str:
+    return _code_text(_telling_frames(stack))
 
 
 def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
@@ -231,30 +246,37 @@ def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
 
 
 def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    sites = sorted(result.busiest, key=lambda site: (-site.allocations, -site.bytes))
-    if not sites:
+    allocations, volume = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for site in result.busiest:
+        place = posixpath.basename(site.exe), allocating_code(site.stack)
+        allocations[place] += site.allocations
+        volume[place] += site.bytes
+    if not allocations:
         return
-    # A side dish by default, and as long as any table once the user names a length.
-    shown = sites[:_BUSIEST_SHOWN] if view.top == doc.View.top else view.first_rows(sites)
-    several = len({site.exe for site in shown}) > 1
+    ranked = sorted(allocations, key=lambda place: (-allocations[place], -volume[place]))
+    # Short by default, and as long as any table once the user names a length.
+    shown = ranked[:_BUSIEST_SHOWN] if view.top == doc.View.top else view.first_rows(ranked)
+    several = len({program for program, _ in shown}) > 1
     columns = [
         Column("ALLOCATIONS"),
         Column("BYTES"),
         Column("PROGRAM", numeric=False),
         Column("ALLOCATED AT", numeric=False),
     ]
+    # Where the result holds only the busiest stacks, others may lead through the same line.
+    mark = "≥" if allocations.total() < result.allocations else ""
     rows = [
         [
-            parts.count_cell(site.allocations),
-            parts.size_cell(site.bytes),
-            Cell(posixpath.basename(site.exe) if several else ""),
-            Cell(allocating_code(site.stack)),
+            parts.count_cell(allocations[program, code], mark),
+            parts.size_cell(volume[program, code], mark),
+            Cell(program if several else ""),
+            Cell(code),
         ]
-        for site in shown
+        for program, code in shown
     ]
     yield doc.Heading("Busiest allocation sites")
     yield doc.Table(columns, rows)
-    yield doc.Hidden(len(sites) - len(shown), "site")
+    yield doc.Hidden(len(ranked) - len(shown), "site")
 
 
 def _suppressions(result: LeaksResult) -> Iterator[doc.Block]:

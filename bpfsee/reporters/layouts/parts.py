@@ -1,5 +1,6 @@
 """Cells and sections that several layouts use."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -7,7 +8,15 @@ from typing import Generic, NamedTuple, TypeVar
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import counted, duration, frame_text, size
+from bpfsee.reporters.text import (
+    brief_name,
+    counted,
+    duration,
+    frame_name,
+    frame_place,
+    frame_text,
+    size,
+)
 from bpfsee.results.common import Bucket, CallSite, Frame, Stack
 
 Row = TypeVar("Row")
@@ -174,10 +183,19 @@ def _caller_table(sites: list[tuple[Callee, CallSite]], view: doc.View) -> Itera
     yield doc.Hidden(len(sites) - len(shown), "caller")
 
 
+def is_from_toolchain(frame: Frame) -> bool:
+    return (frame.file or "").startswith(("/usr/include/", "/rustc/", "/usr/src/rustc"))
+
+
+def brief_frame_text(frame: Frame) -> str:
+    place = posixpath.basename(frame_place(frame))
+    return brief_name(frame_name(frame)) + (f" ({place})" if place else "")
+
+
 def calling_line(stack: Stack) -> str:
     """The user's own line, not that of a system header's wrapper that was inlined into it."""
-    own = [frame for frame in stack if not (frame.file or "").startswith("/usr/include/")]
-    return frame_text((own or stack or [Frame()])[0])
+    own = [frame for frame in stack if not is_from_toolchain(frame)]
+    return brief_frame_text((own or stack or [Frame()])[0])
 
 
 def first_with_busiest(

@@ -13,7 +13,7 @@ from wcwidth import wcswidth
 
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
-from bpfsee.reporters.text import duration, safe, shell_line, size
+from bpfsee.reporters.text import brief_name, duration, safe, shell_line, size
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket
 
@@ -153,3 +153,23 @@ def test_figures_round_into_the_next_unit():
         "1.00 KiB",
         "1.00 MiB",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "brief"),
+    [
+        ("std::map<int, std::less<int> >::operator[](int&&)", "std::map<…>::operator[](…)"),
+        (
+            "(anonymous namespace)::A::operator<<(void (*)(int))",
+            "(anonymous namespace)::A::operator<<(…)",
+        ),
+        (
+            "<alloc::vec::Vec<T> as core::ops::Drop>::drop",
+            "<alloc::vec::Vec<…> as core::ops::Drop>::drop",
+        ),
+        ("Less::operator()()", "Less::operator()()"),
+        ("unbalanced<(", "unbalanced<("),
+    ],
+)
+def test_a_long_name_gives_up_its_arguments_first(name, brief):
+    assert brief_name(name) == brief
