@@ -87,6 +87,16 @@ class ProbePlans:
         calls: list[int] = self._recall(f"calls {address}", lambda p: p.calls_to(address))
         return calls
 
+    def name_called_at(self, address: int) -> str | None:
+        """The import that the call which ends just after `address` goes to."""
+        name: str | None = self._recall(f"callee {address}", lambda p: p.name_called_at(address))
+        return name
+
+    def entries_to(self, address: int) -> list[int]:
+        """The start of the function there, then those of the functions that jump to it."""
+        entries: list[int] = self._recall(f"entries {address}", lambda p: p.entries_to(address))
+        return entries
+
     def _recall(self, question: str, answer: Callable[["Planner"], Any]) -> Any:
         if question not in self._answers:
             self._answers[question] = answer(self._planner)

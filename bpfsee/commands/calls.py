@@ -1,6 +1,6 @@
 """`bpfsee calls`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +9,9 @@ from bpfsee.collectors.limits import MAX_ROWS
 from bpfsee.commands import tracing
 from bpfsee.commands.output import OutputOptions, output_options
 from bpfsee.targets.target import Target
+
+if TYPE_CHECKING:
+    from bpfsee.faults.plan import FaultPlan
 
 EXAMPLES = """\b
 Examples:
@@ -47,7 +50,9 @@ _list: dict[str, Any] = {"multiple": True, "callback": tracing.words_of}
 @tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
 @tracing.target_options
 @output_options("calls")
-def command(target: Target, output: OutputOptions, by: str | None, **values: Any) -> None:
+def command(
+    target: Target, output: OutputOptions, faults: "FaultPlan | None", by: str | None, **values: Any
+) -> None:
     """Count and time the library calls of COMMAND, or of running processes."""
     options = CallsOptions(by_process=by == "process", **values)
-    tracing.run_trace(lambda: options.collector(target), target, output)
+    tracing.run_trace(options, target, output, faults)

@@ -1,6 +1,6 @@
 """`bpfsee leaks`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ from bpfsee.commands.output import OutputOptions, output_options
 from bpfsee.errors import UsageError
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.target import Target
+
+if TYPE_CHECKING:
+    from bpfsee.faults.plan import FaultPlan
 
 EXAMPLES = """\b
 Examples:
@@ -50,7 +53,12 @@ Examples:
 @tracing.target_options
 @output_options("leaks")
 def command(
-    target: Target, output: OutputOptions, error_exitcode: int | None, no_scan: bool, **values: Any
+    target: Target,
+    output: OutputOptions,
+    faults: "FaultPlan | None",
+    error_exitcode: int | None,
+    no_scan: bool,
+    **values: Any,
 ) -> None:
     """Find the heap blocks that COMMAND, or a running process, has lost."""
     if error_exitcode and no_scan:
@@ -60,4 +68,4 @@ def command(
     def failure_status(result: LeaksResult) -> int | None:
         return None if result.passes else error_exitcode
 
-    tracing.run_trace(lambda: options.collector(target), target, output, failure_status)
+    tracing.run_trace(options, target, output, faults, failure_status)

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from bpfsee.collectors.limits import LARGEST_TABLE
+from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.output import Command, OutputOptions
 from bpfsee.errors import UsageError
 from bpfsee.results.common import Result
 from bpfsee.targets.launch import Launch, pass_on
-from bpfsee.targets.privileges import ensure_root
 from bpfsee.targets.selection import ProcessFilter
 from bpfsee.targets.target import Target
 
 if TYPE_CHECKING:
-    from bpfsee.tracing.collector import Collector
+    from bpfsee.api import Options
+    from bpfsee.faults.plan import FaultPlan
 
 R = TypeVar("R", bound=Result)
 
@@ -87,7 +88,7 @@ _OPTIONS = [
 
 
 def target_options(command: Command) -> Command:
-    """Adds the options, and hands the command `target: Target` in their place."""
+    """Adds the options, and hands the command `target` and `faults` in their place."""
 
     @functools.wraps(command)
     def with_target(**values: Any) -> Any:
@@ -109,22 +110,25 @@ def target_options(command: Command) -> Command:
         )
         return command(target=target, **values)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), with_target)
+    return functools.reduce(
+        lambda inner, option: option(inner), reversed(_OPTIONS), fault_options(with_target)
+    )
 
 
 def run_trace(
-    make_collector: Callable[[], "Collector[R]"],
+    options: "Options[R]",
     target: Target,
     output: OutputOptions,
+    faults: "FaultPlan | None",
     failure_status: Callable[[R], int | None] = lambda result: None,
 ) -> None:
     """Traces and reports, then ends as the command did, unless `failure_status` says otherwise."""
-    ensure_root("tracing with BPF")
+    from bpfsee import api
     from bpfsee.commands.progress import Progress
-    from bpfsee.tracing.session import Observer, Session
+    from bpfsee.tracing.observer import Observer
 
     with (
-        Session(make_collector(), target) as session,
+        api.start(options, target, faults) as run,
         output.open(launched=bool(target.launch)) as sink,
         _stop_requests(bool(target.launch)) as stop_requests,
     ):
@@ -136,9 +140,9 @@ def run_trace(
                 progress=progress.show,
                 should_stop=lambda: bool(stop_requests),
             )
-            result = session.run(observer)
+            result = run.watch(observer)
         sink.write(result)
-        exit_ = session.child.wait() if session.child else None
+        exit_ = run.child.wait() if run.child else None
     status = failure_status(result)
     if exit_ and (exit_.signal or status is None):
         pass_on(exit_)

@@ -16,7 +16,7 @@ from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.surroundings import scratch_file, setup_failure, shell_launch
 from bpfsee.reporters.text import shell_line
-from bpfsee.results.common import Exit, Gap
+from bpfsee.results.common import Exit, Gap, Result
 from bpfsee.results.fault import FaultResult
 from bpfsee.targets.launch import Child, Launch
 from bpfsee.targets.privileges import as_caller
@@ -80,6 +80,19 @@ class FaultedRun:
         if self._log:
             write_log(self._state, self._log)
         return result
+
+    def add_summary_to(self, result: Result) -> None:
+        """For a trace of the faulted command."""
+        faults = self.finish(result.exit)
+        injected = ", ".join(
+            f"{row.name} {row.injected:,}" for row in faults.functions if row.injected
+        )
+        result.notes.append(f"Faults injected with --seed {faults.seed}: {injected or 'NONE'}.")
+        result.notes += faults.notes
+        if own := ", ".join(f"{name} {count:,}" for name, count in self.own_syscalls().items()):
+            result.notes.append(f"The fault shim made system calls of its own: {own}.")
+        result.gaps += faults.gaps
+        result.complete &= faults.complete
 
     def _is_starting(self) -> bool:
         starting = any(not passed_on for _, passed_on in self._state.starts())

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from bpfsee.errors import BpfseeError
 from bpfsee.kernel import loading
 from bpfsee.kernel.bcc import load_bcc
@@ -19,6 +21,7 @@ from bpfsee.sources import source_dir
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z_]*\b")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
+_HASH, _ARRAY = 1, 2
 _PER_CPU_MAPS = (5, 6)
 _PERF_TYPE_SOFTWARE, _PERF_COUNT_SW_CPU_CLOCK = 1, 0
 
@@ -99,6 +102,19 @@ class Program:
     def consume(self) -> None:
         self._bcc.ring_buffer_consume()
 
+    def clear(self) -> None:
+        """Empties the maps, for another trace."""
+        bcc, module = load_bcc(), self._bcc.module
+        for index in range(bcc.lib.bpf_num_tables(ctypes.c_void_p(module))):
+            kind = bcc.lib.bpf_table_type_id(module, index)
+            if kind in (_HASH, _ARRAY):
+                table = self[_table_name(module, index)]
+                keys, values = table.items()
+                if kind == _HASH:
+                    table.delete_many(keys)
+                else:
+                    table.put_many(keys, np.zeros_like(values))
+
     def detach(self) -> None:
         while self._attachments:
             os.close(self._attachments.pop())
@@ -113,6 +129,13 @@ class Program:
     def _code(self, name: str) -> bytes:
         code: bytes = self._bcc.dump_func(name.encode())
         return code
+
+
+def _table_name(module: int, index: int) -> str:
+    name_of = load_bcc().lib.bpf_table_name
+    name_of.restype = ctypes.c_char_p
+    name: bytes = name_of(ctypes.c_void_p(module), ctypes.c_size_t(index))
+    return name.decode()
 
 
 def _with_headers(name: str, outer: tuple[str, ...]) -> str:

@@ -17,6 +17,7 @@ class Event(enum.IntEnum):
     THREAD_EXIT = 4
     HOLD = 5
     HOLD_EXPIRED = 6
+    UNKNOWN_CODE = 7  # a sample's stack went through it
 
 
 class Hook(enum.IntEnum):

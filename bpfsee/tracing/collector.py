@@ -59,7 +59,7 @@ class Collector(abc.ABC, Generic[R]):
     libraries: ClassVar[tuple[str, ...]] = ()  # the system's, in which it may put probes
 
     insight = Insight.NONE
-    hooks: tuple[Hook, ...] = (Hook.LOADER,)  # with none, running processes are polled instead
+    hooks: tuple[Hook, ...] = (Hook.LOADER,)  # with none, it sends Event.UNKNOWN_CODE instead
     max_overhead = 0.0  # percent; 0 for no bound
     trace: Trace
 

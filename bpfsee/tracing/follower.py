@@ -39,13 +39,10 @@ class Follower:
 
     def prepare_launch(self, child: Child, image: Image) -> None:
         if not self._hooks:
+            self._load_ahead(child)
             return
         if child.has_private_mounts:
-            paths = [
-                os.path.realpath(SYSTEM_LOADER),
-                *map(system_library, self._collector.libraries),
-            ]
-            for path, fd in mount_copies(child.pid, paths).items():
+            for path, fd in mount_copies(child.pid, self._system_files()).items():
                 module = self._modules.of_file(fd, path)
                 os.close(fd)
                 module.is_private_copy = True
@@ -61,6 +58,17 @@ class Follower:
             self._hook_start(image, first.fd, path)
         image.is_examined = True
 
+    def _load_ahead(self, child: Child) -> None:
+        """With no hook to hold the command, what is loaded later is missed meanwhile."""
+        for path in map(os.path.realpath, (child.executable, *self._system_files())):
+            with contextlib.suppress(ElfError):
+                elf = open_elf(path)
+                if self._trace.stacks:
+                    self._trace.stacks.number_of(self._modules.of_file(elf.fd, path))
+
+    def _system_files(self) -> list[str]:
+        return [os.path.realpath(SYSTEM_LOADER), *map(system_library, self._collector.libraries)]
+
     def admit_execs(self) -> None:
         assert self.execs
         for pid, fd in self.execs.waiting():
@@ -72,6 +80,8 @@ class Follower:
     def began(self, image: Image) -> None:
         if self._trace.stacks:
             self._trace.stacks.change_layout(0, image.layout)
+        if not self._hooks:
+            return
         if image.origin == Event.FORK and (image.has_own_links or not image.is_examined):
             self._unlinked.add(image)
         elif not image.is_examined:
@@ -85,9 +95,7 @@ class Follower:
             self._examine_running(self._unlinked.pop())
 
     def tick(self) -> None:
-        """Catches programs whose start has no hook after all, and with no hooks, new libraries."""
-        for image in () if self._hooks else self._trace.images:
-            self.examine(image)
+        """Catches programs whose start has no hook after all."""
         for image in list(self._unexamined):
             code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
             if not any(self._will_stop_in(module, image) for module, *_ in code):

@@ -1,5 +1,6 @@
 """The files whose code the target has mapped."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Iterator, KeysView
@@ -14,6 +15,7 @@ from bpfsee.targets.mappings import DELETED, Mapping
 from bpfsee.tracing.gaps import Gaps
 
 _PAGE = 4096
+_VDSO = "[vdso]"
 
 
 @dataclass(eq=False)
@@ -28,6 +30,10 @@ class Module:
     def name(self) -> str:
         return self.elf.soname or self.elf.name
 
+    @property
+    def is_vdso(self) -> bool:
+        return self.elf.path == _VDSO
+
     @functools.cached_property
     def plans(self) -> ProbePlans:
         return ProbePlans(self.elf)
@@ -35,7 +41,9 @@ class Module:
     @functools.cached_property
     def is_static_program(self) -> bool:
         elf = self.elf
-        return bool(elf.entry) and not (elf.interpreter or elf.needed or self.is_loader)
+        return bool(elf.entry) and not (
+            elf.interpreter or elf.needed or elf.soname or self.is_loader
+        )
 
     @functools.cached_property
     def is_loader(self) -> bool:
@@ -100,7 +108,7 @@ class Modules:
     def mapped_by(self, tid: int) -> list[MappedCode]:
         code = []
         for mapping in procfs.executable_mappings(tid):
-            module = self._of_mapping(tid, mapping) if mapping.inode else None
+            module = self._of_mapping(tid, mapping)
             for segment in module.elf.segments if module else ():
                 first_page = segment.offset - segment.offset % _PAGE
                 is_this = first_page <= mapping.offset < segment.offset + segment.filesz
@@ -110,7 +118,19 @@ class Modules:
                     break
         return code
 
+    @functools.cached_property
+    def _vdso(self) -> Module | None:
+        """It has no file, but every 64-bit process has the same one as we do."""
+        for own in procfs.executable_mappings(os.getpid()):
+            if own.path == _VDSO:
+                with open(os.memfd_create("vdso"), "wb", buffering=0) as copy:
+                    copy.write(ctypes.string_at(own.start, own.end - own.start))
+                    return self.of_file(copy.fileno(), _VDSO)
+        return None
+
     def _of_mapping(self, tid: int, mapping: Mapping) -> Module | None:
+        if not mapping.inode:
+            return self._vdso if mapping.path == _VDSO and mapping.start >> 32 else None
         key = (mapping.device, mapping.inode)
         module = self._by_mapping.get(key)
         if module is None or module.elf.has_changed():

@@ -7,9 +7,9 @@ import os
 import resource
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Generic
 
 import numpy as np
@@ -28,23 +28,13 @@ from bpfsee.tracing.gaps import LOSSES, Gaps
 from bpfsee.tracing.images import Image, Images, News
 from bpfsee.tracing.linker import Linker
 from bpfsee.tracing.members import Members
+from bpfsee.tracing.observer import Observer
 from bpfsee.tracing.stacks import Stacks
 
 _TICK_NS = 50_000_000
 _RETIRE_AFTER_IMAGES = 128
 # A service must not stall for long; a command had better wait than be traced in part.
 _LONGEST_HOLD_NS = {True: 30 * 10**9, False: 10**9}
-
-
-@dataclass
-class Observer(Generic[R]):
-    """How the caller follows a running trace."""
-
-    started: Callable[[], None] = lambda: None
-    interval: float | None = None
-    update: Callable[[R], None] = lambda result: None
-    progress: Callable[[Callable[[], str]], None] = lambda describe: None
-    should_stop: Callable[[], bool] = lambda: False
 
 
 def compile_for(collector: Collector[Any], target: Target) -> Program:
@@ -133,17 +123,18 @@ class Session(Generic[R]):
     def _take_in_present(self) -> None:
         """Counting begins only when all their probes are in."""
         follower = self._follower
+        is_eager = self._collector.hooks or not self._target.is_open
         for image in self._members.enrol(self._trace):
             if follower and self.child:
                 follower.prepare_launch(self.child, image)
-            elif follower:
+            elif follower and is_eager:
                 follower.examine(image)
             self._began(image)
         self._control["armed"] = True
         self._catch_up()
         for image in self._members.enrol(self._trace):  # those that started meanwhile
             self._began(image)
-        if follower and not self.child:
+        if follower and is_eager and not self.child:
             for image in self._trace.images:
                 follower.examine(image)
         self._trace.began_ns = time.monotonic_ns()
@@ -234,6 +225,8 @@ class Session(Generic[R]):
                     self._end(known, news)
                 elif follower and news.kind == Event.THREAD_EXIT:
                     follower.thread_ended(known, news.tid)
+                elif follower and news.kind == Event.UNKNOWN_CODE:
+                    follower.examine(known)
                 elif follower:
                     follower.mark_late(known)
 

@@ -17,6 +17,7 @@ from bpfsee.tracing.modules import MappedCode, Module
 RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
 
 _ADDRESS_BITS = 32
+_LONGEST_ENTRY_CODE = 96
 
 
 class Stacks:
@@ -61,7 +62,9 @@ class Stacks:
             found = self._program["stacks"].get(key)
             if found is None:
                 return [], False
-            self._recorded[key] = found["frames"][: found["depth"]].tolist(), bool(found["whole"])
+            frames = found["frames"][: found["depth"]].tolist()
+            is_whole = bool(found["whole"] or (frames and self._is_first_code(frames[-1])))
+            self._recorded[key] = frames, is_whole
         return self._recorded[key]
 
     def prepare(self, frames: Iterable[int]) -> None:
@@ -90,6 +93,11 @@ class Stacks:
 
     def close(self) -> None:
         self._symbolizer.close()
+
+    def _is_first_code(self, frame: int) -> bool:
+        """The loader's, which runs constructors, has no unwind rules to say that it is."""
+        place = self.locate(frame)
+        return bool(place and 0 <= place[1] - place[0].elf.entry < _LONGEST_ENTRY_CODE)
 
     def _frames_at(self, frame: int) -> Stack:
         place = self.locate(frame)

@@ -67,10 +67,11 @@ def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[Jump
             jump = site_on(instruction, return_slot if kind == Kind.RSP else 0, taken)
             is_loop = code.function_at(instruction.ip) == code.function_at(entry)
             is_tail_call = taken and not is_loop and not entry < landing <= site.address
-            yield Jump(jump, _origins(code, flow, instruction.ip), is_tail_call)
+            yield Jump(jump, origins_of(code, flow, instruction.ip), is_tail_call)
 
 
-def _origins(code: Code, flow: Flow, address: int) -> list[int]:
+def origins_of(code: Code, flow: Flow, address: int) -> list[int]:
+    """The functions whose frame can come to run this address; 0 for any through a pointer."""
     origins: set[int] = set()
     waiting = [address]
     while waiting:

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterable
 
-from iced_x86 import FlowControl
+from iced_x86 import FlowControl, Mnemonic
 
 from bpfsee.binaries.elf import Elf, Symbol
 from bpfsee.binaries.probe_plans import Function, Plan, Request
 from bpfsee.binaries.x86.code import Code
-from bpfsee.binaries.x86.entries import entry_sites, inner_jumps
+from bpfsee.binaries.x86.entries import entry_sites, inner_jumps, origins_of
 from bpfsee.binaries.x86.exits import Exits
 from bpfsee.binaries.x86.flow import Flow
 from bpfsee.binaries.x86.site import Site
@@ -111,3 +111,15 @@ class Planner:
     def calls_to(self, address: int) -> list[int]:
         sources = [*self._flow.calls_to(address), *self._flow.jumps_into(address, address)]
         return [instruction.ip for instruction in sources]
+
+    def name_called_at(self, address: int) -> str | None:
+        for length in (5, 6):  # through the PLT, and through the GOT
+            call = self._code.at(address + 1 - length)
+            if call.len == length and call.mnemonic == Mnemonic.CALL:
+                content = self._code.slots.get(self._code.slot_used_by(call) or 0)
+                return content if isinstance(content, str) else None
+        return None
+
+    def entries_to(self, address: int) -> list[int]:
+        start, _ = self._code.function_at(address) or (address, 0)
+        return [start, *origins_of(self._code, self._flow, address)]

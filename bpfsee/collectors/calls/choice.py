@@ -29,6 +29,10 @@ class Library:
     start: int
     end: int
 
+    @functools.cached_property
+    def by_address(self) -> dict[int, Function]:
+        return {address: each for each in self.functions for address in each.addresses}
+
 
 def plain_name(name: str) -> str:
     """As the source spells it, before fortification and large-file support."""
@@ -49,8 +53,18 @@ class Choice:
         self._unmatched_libraries = set(options.libraries)
         self._names_seen: set[str] = set()
         self.imported: set[str] = set()
+        self.libraries: dict[Module, Library | None] = {}
 
-    def library_in(self, module: Module, gaps: Gaps) -> Library | None:
+    def take_in(self, modules: Sequence[Module], gaps: Gaps) -> list[Module]:
+        """Gives those that are new."""
+        fresh = [module for module in modules if module not in self.libraries]
+        for module in fresh:
+            self.libraries[module] = self._library_in(module, gaps)
+            if not module.is_loader:
+                self.imported |= module.elf.imports
+        return fresh
+
+    def _library_in(self, module: Module, gaps: Gaps) -> Library | None:
         asked = {each for each in self._options.libraries if _is_library(each, module)}
         self._unmatched_libraries -= asked
         if module.is_static_program:
@@ -72,14 +86,15 @@ class Choice:
         is_used = self.is_used(library, function)
         if not is_used and not (options.functions and any(map(self._named, function.names))):
             return False
+        names = {*self.label(library, function), *filter(self._named, function.names)}
+        return any(self.admits(library, name) for name in names)
+
+    def admits(self, library: Library, name: str) -> bool:
+        options, plain = self._options, plain_name(name)
         is_math = "math" in options.groups and library.module.name.startswith("libm.so")
         takes_all = is_math or not (options.functions or options.groups)
-        return any(
-            (takes_all or self._named(name) or self._named(plain) or self._grouped(plain))
-            and not (self._excluded(name) or self._excluded(plain))
-            for name in {*self.label(library, function), *filter(self._named, function.names)}
-            for plain in [plain_name(name)]
-        )
+        is_chosen = takes_all or self._named(name) or self._named(plain) or self._grouped(plain)
+        return is_chosen and not (self._excluded(name) or self._excluded(plain))
 
     def label(self, library: Library, function: Function) -> list[str]:
         """The names by which the target can have called it."""

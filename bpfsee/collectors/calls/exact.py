@@ -49,7 +49,6 @@ class CallsCollector(Collector[CallsResult]):
         default = 0 if target.launch else _DEFAULT_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
         self._owners = Owners(options.by_process or target.is_open, target.is_open)
-        self._libraries: dict[Module, Library | None] = {}
         self._counted: list[_Counted] = []
         self._numbers: dict[tuple[Module, str], int] = {}
         self._probes: dict[Module, tuple[object, list[Probe]]] = {}
@@ -74,19 +73,15 @@ class CallsCollector(Collector[CallsResult]):
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
 
     def notice(self, image: Image) -> None:
-        for module in image.modules:
-            if module not in self._libraries:
-                library = self._libraries[module] = self._choice.library_in(module, self.trace.gaps)
-                if not module.is_loader:
-                    self._choice.imported |= module.elf.imports
-                if library or module.is_loader:
-                    self._load_callback_returns(module, is_loader=not library)
+        for module in self._choice.take_in(image.modules, self.trace.gaps):
+            if (library := self._choice.libraries[module]) or module.is_loader:
+                self._load_callback_returns(module, is_loader=not library)
 
     def looked_up(self, name: str) -> None:
         self._choice.imported.add(name)
 
     def probes(self, module: Module) -> Sequence[Probe]:
-        library = self._libraries.get(module)
+        library = self._choice.libraries.get(module)
         if library is None:
             return ()
         state = (len(self._choice.imported), self._lifts, self.trace.avoids_return_probes)

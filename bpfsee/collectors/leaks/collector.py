@@ -175,7 +175,7 @@ class LeaksCollector(Collector[LeaksResult]):
         wanted += [(function, stack) for _, function, stack in busiest]
         wanted += [(origin[0], origin[1]) for _, origin, _ in growing]
         names = report.name_origins(wanted, trace.stacks, self._allocators.frames)
-        files = [] if self._target.processes.include else [m.elf.path for m in self._modules]
+        files = [] if self._target.processes.include else self._files()
         sites = report.leak_sites(unfreed, names, files)
         hits = suppressions.apply(self._rules, sites)
         accounts = self._open_accounts()
@@ -275,6 +275,9 @@ class LeaksCollector(Collector[LeaksResult]):
         if self._options.scan and not self._watches_mappings:
             self._watches_mappings = True
             program.attach_tracepoint("sys_exit", "on_mapped")
+
+    def _files(self) -> list[str]:
+        return [module.elf.path for module in self._modules if not module.is_vdso]
 
     def _live_blocks(self, image: Image) -> int:
         account = self._accounts.get(image.number)

@@ -1,5 +1,6 @@
 """How the heap changed while it was watched."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
@@ -32,7 +33,7 @@ def steady_growth(samples: list[tuple[int, dict[T, int]]]) -> Iterator[tuple[T, 
     seconds = (samples[-1][0] - samples[0][0]) / 1e9
     for key, last in samples[-1][1].items():
         sizes = [sample.get(key, 0) for _, sample in samples]
-        steps = [after - before for before, after in zip(sizes, sizes[1:], strict=False)]
+        steps = [after - before for before, after in itertools.pairwise(sizes)]
         steadiness = sum(step > 0 for step in steps) / len(steps)
         # A cache that has filled up, or a buffer that comes and goes, is not growing.
         is_still_growing = last > sizes[-max(len(sizes) // 3, 2)]
