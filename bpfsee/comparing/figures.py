@@ -13,6 +13,7 @@ from bpfsee.reporters.text import module_name
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import CallSite, Frame, Result, Stack
 from bpfsee.results.fault import FaultResult
+from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
@@ -121,3 +122,10 @@ def _leaks(result: LeaksResult, out: Figures) -> None:
 def _fault(result: FaultResult, out: Figures) -> None:
     for row in result.functions:
         out.add("function", row.name, {"calls": row.calls, "injected": row.injected})
+
+
+@_collect.register
+def _hunt(result: HuntResult, out: Figures) -> None:
+    for finding in result.findings:
+        name = f"{finding.outcome} after {finding.function}: {finding.errno or 'short I/O'}"
+        out.add("finding", name, {"findings": 1}, finding.stack, gated=finding.outcome != "abort")

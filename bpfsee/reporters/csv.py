@@ -9,10 +9,11 @@ from typing import Any
 
 from bpfsee.reporters.document import View
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import frame_text, safe
+from bpfsee.reporters.text import frame_text, safe, shell_line
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Result
 from bpfsee.results.fault import FaultResult
+from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
@@ -87,4 +88,13 @@ def _fault(result: FaultResult) -> Rows:
         result.functions,
         "name calls injected shortened failed quirks left_whole",
         left_whole=lambda row: sum(row.left_whole.values()),
+    )
+
+
+@_rows.register
+def _hunt(result: HuntResult) -> Rows:
+    return columns(
+        result.findings,
+        "outcome function errno path fault detail alike stack replay",
+        replay=lambda finding: shell_line(["bpfsee", *finding.replay]),
     )

@@ -83,6 +83,8 @@ def frame_name(frame: Frame) -> str:
 
 def brief_name(name: str) -> str:
     """A C++ or Rust name without its template arguments and parameters."""
+    if "<" not in name and "(" not in name:
+        return name
     kept, depth, last = [], 0, ""
     for token in _NAME_TOKEN.findall(name):
         # A bracket that follows no name is part of one: <T as Trait>::f, (anonymous namespace).

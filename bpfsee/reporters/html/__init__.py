@@ -13,7 +13,7 @@ from bpfsee.reporters.html.markup import draw, escape
 from bpfsee.reporters.layouts import blocks
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.profile import Profile, profile_of
-from bpfsee.reporters.text import frame_name, safe
+from bpfsee.reporters.text import brief_name, frame_name, safe
 from bpfsee.results.common import Frame, Result
 
 _FLAME_GRAPH = """<section id="flame"><h2>Flame graph</h2>
@@ -79,6 +79,7 @@ def _flame_data(profile: Profile) -> str:
     stacks = [list(map(indexes.__getitem__, sample.stack[::-1])) for sample in profile.samples]
     data = {
         "names": list(names),
+        "brief": {i: brief_name(name) for name, i in names.items() if "<" in name},
         "stacks": stacks,
         "values": [sample.values for sample in profile.samples],
         "measures": [measure._asdict() for measure in profile.measures],

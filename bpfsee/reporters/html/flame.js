@@ -3,7 +3,7 @@
 "use strict";
 (() => {
   const element = (id) => document.getElementById(id);
-  const { names, stacks, values, measures, first } = JSON.parse(element("profile").textContent);
+  const { names, brief, stacks, values, measures, first } = JSON.parse(element("profile").textContent);
   const MOST_FRAMES = 2500;
   const NARROWEST_PIXELS = 2;
   const ROW_PIXELS = 19;
@@ -44,7 +44,8 @@
       groups.get(name).push(i);
     }
     const all = Array.from(groups, ([name, members]) => ({
-      name: names[name], found: matches[name], members, value: weight(members), depth: node.depth + 1,
+      name: names[name], label: brief[name], found: matches[name],
+      members, value: weight(members), depth: node.depth + 1,
     })).sort((a, b) => b.value - a.value);
     let wide = all.filter((child) => child.value >= narrowest).length;
     // A pool that is zoomed into must give way, even if all that it holds is thin.
@@ -93,7 +94,7 @@
   function settle() {
     const svg = d3.select("#chart svg");
     svg.selectAll("*").interrupt();
-    svg.selectAll("g").select("div").text(({ data }) => data.name);
+    svg.selectAll("g").select("div").text(({ data }) => (data.self || data).label || data.name);
     svg.selectAll("rect").attr("width", function () { return this.parentNode.getAttribute("width"); });
     svg.attr("height", svg.attr("height") - 2 * ROW_PIXELS);
   }

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.text import duration, frame_name, frame_place, safe, size
+from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, safe, size
 
 _OPEN_TRACES = 5  # in each section; the rest unfold on a click
+_LONG_NAME = 60  # past this, arguments show only under the pointer
 _CHART_WIDTH, _CHART_HEIGHT = 1000, 160
 
 
@@ -63,15 +64,21 @@ def _cell(cell: doc.Cell, kind: str) -> str:
     return f'<td class="{kind} {cell.tone}"{value}>{escape(cell.text)}</td>'
 
 
+def _name(name: str) -> str:
+    if len(name) <= _LONG_NAME:
+        return escape(name)
+    return f'<span title="{escape(name)}">{escape(brief_name(name))}</span>'
+
+
 def _trace(trace: doc.Trace, unfolded: bool) -> str:
     lines = [
-        f"{escape(frame_name(frame))}  <i>{escape(frame_place(frame))}"
+        f"{_name(frame_name(frame))}  <i>{escape(frame_place(frame))}"
         f"{' (inlined)' if frame.inlined else ''}</i>"
         for frame in trace.stack
     ]
     if trace.cut or not lines:
         lines.append("<i>… outer frames are missing</i>" if lines else "<i>(no stack)</i>")
-    glance = " ← ".join(frame_name(frame) for frame in trace.stack[:3])
+    glance = " ← ".join(brief_name(frame_name(frame)) for frame in trace.stack[:3])
     frames = "\n".join(lines)
     return (
         f'<details class="trace"{" open" if unfolded else ""}><summary>'

@@ -67,7 +67,7 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
         yield from _legend(shown)
     named = [(parts.with_process(name_of(row), row.pid, row.comm), row) for row in rows]
     callees = (parts.Callee(name, row.callers, *_marks(row)[:2]) for name, row in named)
-    yield from parts.callers(callees, view, "Callers")
+    yield from parts.caller_lines(callees, view)
     yield from parts.histograms(((name, row.histogram, _NOISE_NS) for name, row in named), view)
 
 

@@ -117,38 +117,34 @@ class Callee(NamedTuple):
     time_mark: str = ""
 
 
-def _merged(callees: Iterable[Callee]) -> list[tuple[Callee, CallSite]]:
+def _ranked_sites(
+    callees: Iterable[Callee], view: doc.View, reading: Callable[[CallSite], Hashable]
+) -> list[tuple[Callee, CallSite]]:
     """Adds up the sites that would read the same, such as two calls on one line."""
     merged: dict[Hashable, tuple[Callee, CallSite]] = {}
-    texts = Memo(frame_text)
     for callee in callees:
         for site in callee.sites:
-            key = (callee.name, site.cut, *map(texts.__getitem__, site.stack))
+            key = (callee.name, reading(site))
             if key in merged:
                 twin = merged[key][1]
                 calls, ns = _plus(site.calls, twin.calls), _plus(site.total_ns, twin.total_ns)
                 site = CallSite(site.stack, calls, ns, site.cut)
             merged[key] = callee, site
-    return list(merged.values())
+    sites = sorted(merged.values(), key=lambda pair: -(pair[1].calls or 0))
+    if view.sort != "calls":
+        sites.sort(key=lambda pair: -(pair[1].total_ns or 0))
+    return sites
 
 
 def _plus(a: int | None, b: int | None) -> int | None:
     return b if a is None else a + (b or 0)
 
 
-def callers(callees: Iterable[Callee], view: doc.View, title: str) -> Iterator[doc.Block]:
-    """The rows' call sites: a table where each is one line of code, else whole stacks."""
-    sites = _merged(callees)
-    if not sites:
-        return
-    if view.sort == "calls":
-        sites.sort(key=lambda pair: -(pair[1].calls or 0))
-    else:
-        sites.sort(key=lambda pair: (-(pair[1].total_ns or 0), -(pair[1].calls or 0)))
-    yield doc.Heading(title)
-    if all(is_one_line(site.stack) for _, site in sites):
-        yield from _caller_table(sites, view)
-        return
+def caller_stacks(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Block]:
+    texts = Memo(frame_text)
+    sites = _ranked_sites(callees, view, lambda s: (s.cut, *map(texts.__getitem__, s.stack)))
+    if sites:
+        yield doc.Heading("Stacks")
     shown = view.first_stacks(sites)
     for callee, site in shown:
         figures = [] if site.calls is None else [callee.count_mark + counted(site.calls, "call")]
@@ -162,7 +158,10 @@ def is_one_line(stack: Stack) -> bool:
     return all(frame.inlined for frame in stack[:-1])
 
 
-def _caller_table(sites: list[tuple[Callee, CallSite]], view: doc.View) -> Iterator[doc.Block]:
+def caller_lines(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Block]:
+    sites = _ranked_sites(callees, view, lambda site: frame_text(_own_frame(site.stack)))
+    if sites:
+        yield doc.Heading("Callers")
     shown = first_with_busiest(sites, view, lambda pair: pair[1].calls)
     columns = [
         Column("FUNCTION", numeric=False),
@@ -192,10 +191,13 @@ def brief_frame_text(frame: Frame) -> str:
     return brief_name(frame_name(frame)) + (f" ({place})" if place else "")
 
 
-def calling_line(stack: Stack) -> str:
+def _own_frame(stack: Stack) -> Frame:
     """The user's own line, not that of a system header's wrapper that was inlined into it."""
-    own = [frame for frame in stack if not is_from_toolchain(frame)]
-    return brief_frame_text((own or stack or [Frame()])[0])
+    return next((f for f in stack if not (f.inlined and is_from_toolchain(f))), Frame())
+
+
+def calling_line(stack: Stack) -> str:
+    return brief_frame_text(_own_frame(stack))
 
 
 def first_with_busiest(

@@ -77,9 +77,7 @@ def layout(result: SyscallsResult, view: doc.View) -> Iterator[doc.Block]:
     yield doc.Hidden(len(rows) - len(shown), "row")
     named = [(parts.with_process(name_of(row), row.tid or row.pid, row.comm), row) for row in rows]
     yield from _blocked(named, view)
-    yield from parts.callers(
-        (parts.Callee(name, row.callers) for name, row in named), view, "Stacks"
-    )
+    yield from parts.caller_stacks((parts.Callee(name, row.callers) for name, row in named), view)
     yield from parts.histograms(((name, row.histogram, 0) for name, row in named), view)
 
 

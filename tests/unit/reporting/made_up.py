@@ -3,6 +3,7 @@
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket, CallSite, Exit, Frame, Gap
 from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
+from bpfsee.results.hunt import Finding, HuntResult, Notice
 from bpfsee.results.leaks import (
     AllocationSite,
     Amount,
@@ -123,7 +124,21 @@ def fault(name="parse"):
     )
 
 
-KINDS = [calls, syscalls, leaks, fault]
+def hunt(name="parse"):
+    seen = {
+        "function": "open",
+        "fault": f"open of {name} fails",
+        "errno": "EMFILE",
+        "path": name,
+        "detail": name,
+        "stack": stack(name, "main"),
+        "replay": ["fault", "--fail", "open", "--", "./app", name],
+    }
+    findings, notices = [Finding(outcome="crash", **seen)], [Notice(reason="message", **seen)]
+    return HuntResult(runs=57, sites=9, findings=findings, notices=notices, **common(name))
+
+
+KINDS = [calls, syscalls, leaks, fault, hunt]
 
 HOSTILE = (
     "=cmd|'</script><img src=x onerror=alert(1)>\x1b]0;title\x07\x9b31m\n\r\t;\",\\\u202e\udcff"
