@@ -17,6 +17,7 @@
   let measure = totals[first] ? first : totals.findIndex((total) => total > 0);
   let zoom = []; // the frames from the root to the zoomed one
   let matches = names.map(() => false);
+  let searching = false;
   if (measure < 0) {
     element("flame").hidden = true;
     return;
@@ -47,20 +48,20 @@
       name: names[name], label: brief[name], found: matches[name],
       members, value: weight(members), depth: node.depth + 1,
     })).sort((a, b) => b.value - a.value);
-    let wide = all.filter((child) => child.value >= narrowest).length;
-    // A pool that is zoomed into must give way, even if all that it holds is thin.
-    if (node === zoom.at(-1)) wide = Math.max(wide, 50);
-    node.children = all.slice(0, wide);
-    const thin = all.slice(wide);
+    node.children = all.filter((child) => child.value >= narrowest);
+    const thin = all.slice(node.children.length);
     for (const child of node.children) {
       child.above = node;
       if (budget.left-- > 0) grow(child, narrowest, budget);
     }
-    if (thin.length) {
-      const members = thin.flatMap((child) => child.members);
+    // Zooming must make headway, even where every frame is thin.
+    const pools = node === zoom.at(-1) && !node.children.length ? 10 : 1;
+    for (const step = Math.ceil(thin.length / pools); thin.length; ) {
+      const pooled = thin.splice(0, step);
+      const members = pooled.flatMap((child) => child.members);
       node.children.push({
-        name: thin.length > 1 ? `${thin.length.toLocaleString("en")} small frames` : thin[0].name,
-        found: matches.includes(true) && members.some(matchesFrom(node.depth)),
+        name: pooled.length > 1 ? `${pooled.length.toLocaleString("en")} small frames` : pooled[0].name,
+        found: searching && members.some(matchesFrom(node.depth)),
         members, value: weight(members), depth: node.depth, above: node, pool: true,
       });
     }
@@ -121,7 +122,8 @@
 
   function search() {
     const term = element("search").value.toLowerCase();
-    matches = names.map((name) => term !== "" && name.toLowerCase().includes(term));
+    searching = term !== "";
+    matches = names.map((name) => searching && name.toLowerCase().includes(term));
     const found = term && weight(zoom[0].members.filter(matchesFrom(0)));
     element("found").textContent = term && (found ? `Matches: ${amount(found)}` : "No match");
     draw();

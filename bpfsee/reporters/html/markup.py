@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from bpfsee.reporters import document as doc
+from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, safe, size
+from bpfsee.results.common import Frame
 
 _OPEN_TRACES = 5  # in each section; the rest unfold on a click
 _LONG_NAME = 60  # past this, arguments show only under the pointer
@@ -21,7 +23,7 @@ def _prose(text: str) -> str:
 
 
 def draw(blocks: Iterable[doc.Block]) -> Iterator[str]:
-    traces = 0
+    traces, frame_lines = 0, Memo(_frame)
     for block in blocks:
         match block:
             case doc.Verdict(text, tone):
@@ -41,7 +43,7 @@ def draw(blocks: Iterable[doc.Block]) -> Iterator[str]:
                 yield from _table(block)
             case doc.Trace():
                 traces += 1
-                yield _trace(block, unfolded=traces <= _OPEN_TRACES)
+                yield _trace(block, frame_lines, unfolded=traces <= _OPEN_TRACES)
             case doc.Histogram():
                 yield from _histogram(block)
             case doc.Timeline():
@@ -64,18 +66,16 @@ def _cell(cell: doc.Cell, kind: str) -> str:
     return f'<td class="{kind} {cell.tone}"{value}>{escape(cell.text)}</td>'
 
 
-def _name(name: str) -> str:
-    if len(name) <= _LONG_NAME:
-        return escape(name)
-    return f'<span title="{escape(name)}">{escape(brief_name(name))}</span>'
+def _frame(frame: Frame) -> str:
+    name = frame_name(frame)
+    markup = escape(name)
+    if len(name) > _LONG_NAME:
+        markup = f'<span title="{markup}">{escape(brief_name(name))}</span>'
+    return f"{markup}  <i>{escape(frame_place(frame))}{' (inlined)' if frame.inlined else ''}</i>"
 
 
-def _trace(trace: doc.Trace, unfolded: bool) -> str:
-    lines = [
-        f"{_name(frame_name(frame))}  <i>{escape(frame_place(frame))}"
-        f"{' (inlined)' if frame.inlined else ''}</i>"
-        for frame in trace.stack
-    ]
+def _trace(trace: doc.Trace, frame_lines: Memo[Frame, str], unfolded: bool) -> str:
+    lines = list(map(frame_lines.__getitem__, trace.stack))
     if trace.cut or not lines:
         lines.append("<i>… outer frames are missing</i>" if lines else "<i>(no stack)</i>")
     glance = " ← ".join(brief_name(frame_name(frame)) for frame in trace.stack[:3])
