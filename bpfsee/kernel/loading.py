@@ -1,79 +1,117 @@
-"""Hands compiled functions to the kernel, with the callbacks and flags that BCC's loader lacks."""
+"""Hands compiled maps and functions to the kernel, with what BCC's own loader lacks: callbacks,
+sleepable programs, and code from an earlier run."""
 
 import ctypes
 import errno
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
+
+import numpy as np
 
 from bpfsee.errors import BpfseeError
+from bpfsee.kernel.compiler import Compiled
 from bpfsee.kernel.syscall import Command, attributes, bpf
 
 KPROBE, PERF_EVENT, RAW_TRACEPOINT = 2, 7, 17  # program types; uprobes use the first
 SLEEPABLE = 1 << 4
 
-_INSTRUCTION = struct.Struct("<BBhi")
-_LOAD_WIDE, _PSEUDO_FUNC = 0x18, 4
+_RING_BUFFER, _TASK_STORAGE = 27, 29
+_INSTRUCTION = np.dtype(
+    [("opcode", "u1"), ("registers", "u1"), ("offset", "<i2"), ("value", "<i4")]
+)
+_LOAD_WIDE, _PSEUDO_MAP_FD, _PSEUDO_FUNC = 0x18, 1, 4
 _LOG_BYTES = 16 << 20
+_ADVICE = "bpfsee needs Linux 6.1 or later; `bpfsee doctor` says more."
 
-# The kernel wants each function of a program to have a BTF type. All get this: `static void f()`.
-_TYPES = struct.pack("<6I", 0, 13 << 24, 0, 1, 12 << 24, 1)
-_NAMES = b"\0f\0"
-_BTF = struct.pack("<HBB5I", 0xEB9F, 1, 0, 24, 0, len(_TYPES), len(_TYPES), len(_NAMES))
-_FUNCTION_TYPE = 2
+# The kernel wants BTF types for functions and for task storage, but any will do.
+_INT_TYPE, _BYTES_TYPE, _FUNCTION_TYPE = 1, 3, 5
 
 
-def join_callbacks(
-    main: bytes, callbacks: Sequence[str], code_of: Callable[[str], bytes]
-) -> tuple[bytes, list[int]]:
-    """Appends the callbacks that `main` names by number. Also gives where each function starts."""
-    code = bytearray(main)
-    starts: dict[int, int] = {}
-    index = 0
-    while index * _INSTRUCTION.size < len(code):
-        opcode, registers, _, number = _INSTRUCTION.unpack_from(code, index * _INSTRUCTION.size)
-        if opcode == _LOAD_WIDE and registers >> 4 == _PSEUDO_FUNC:
-            if number not in starts:
-                starts[number] = len(code) // _INSTRUCTION.size
-                code += code_of(callbacks[number])
-            distance = starts[number] - index - 1
-            _INSTRUCTION.pack_into(code, index * _INSTRUCTION.size, opcode, registers, 0, distance)
-        index += 1
-    return bytes(code), [0, *starts.values()]
+def create_map(name: str, kind: int, key: int, value: int, capacity: int, flags: int) -> int:
+    """`key` and `value` are sizes."""
+    sizes = (0, 0) if kind == _RING_BUFFER else (key, value)
+    btf = _load_types(value) if kind == _TASK_STORAGE else 0
+    types = (btf, _INT_TYPE, _BYTES_TYPE) if btf else (0, 0, 0)
+    fields = (kind, *sizes, capacity, flags, 0, 0, *_label(name), 0, *types)
+    try:
+        return bpf(Command.MAP_CREATE, attributes("7I2Q4I4x", *fields))
+    except OSError as error:
+        advice = "Lower its limit." if error.errno in (errno.ENOMEM, errno.E2BIG) else _ADVICE
+        raise BpfseeError(
+            f"the kernel refused the table {name}: {error.strerror}. {advice}"
+        ) from None
+    finally:
+        if btf:
+            os.close(btf)
+
+
+def assemble(compiled: Compiled, name: str, fds: Mapping[int, int]) -> tuple[bytes, list[int]]:
+    """A function followed by its callbacks, and where each starts. `fds` renumbers the maps."""
+    names, parts, starts = [name], [], [0]
+    for function in names:
+        code = np.frombuffer(compiled.functions[function], _INSTRUCTION).copy()
+        for index in np.flatnonzero(code["opcode"] == _LOAD_WIDE).tolist():
+            meaning, number = code["registers"][index] >> 4, int(code["value"][index])
+            if meaning == _PSEUDO_MAP_FD:
+                code["value"][index] = fds[number]
+            elif meaning == _PSEUDO_FUNC:
+                if compiled.callbacks[number] not in names:
+                    last_size = len(compiled.functions[names[-1]]) // _INSTRUCTION.itemsize
+                    starts.append(starts[-1] + last_size)
+                    names.append(compiled.callbacks[number])
+                target = starts[names.index(compiled.callbacks[number])]
+                code["value"][index] = target - starts[len(parts)] - index - 1
+        parts.append(code.tobytes())
+    return b"".join(parts), starts
 
 
 def load(
     name: str, code: bytes, starts: list[int], kind: int, attach_type: int = 0, flags: int = 0
 ) -> int:
-    btf = _BTF + _TYPES + _NAMES
     functions = b"".join(struct.pack("<II", start, _FUNCTION_TYPE) for start in starts)
     licence = b"GPL"  # the kernel keeps its tracing helpers for such programs
-    label = struct.unpack("<2Q", f"bpfsee_{name}"[:15].encode().ljust(16, b"\0"))
+    btf = _load_types(1)
 
-    def attempt(btf_fd: int, log: "ctypes.Array[ctypes.c_char] | None") -> int:
+    def attempt(log: "ctypes.Array[ctypes.c_char] | None") -> int:
         logging = (1, len(log), log) if log else (0, 0, 0)
-        head = (kind, len(code) // _INSTRUCTION.size, code, licence, *logging, 0, flags, *label)
-        tail = (0, attach_type, btf_fd, 8, functions, len(starts))
+        head = (kind, len(code) // _INSTRUCTION.itemsize, code, licence, *logging, 0, flags)
+        tail = (*_label(f"bpfsee_{name}"), 0, attach_type, btf, 8, functions, len(starts))
         while True:
             try:
                 return bpf(Command.PROG_LOAD, attributes("IIQQIIQIIQQIIIIQI4x", *head, *tail))
             except BlockingIOError:  # a signal interrupted the verifier
                 continue
 
-    btf_fd = bpf(Command.BTF_LOAD, attributes("QQIII4x", btf, 0, len(btf), 0, 0))
     try:
-        return attempt(btf_fd, None)
+        return attempt(None)
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENOMEM):
             raise
         log = ctypes.create_string_buffer(_LOG_BYTES)
         try:
-            return attempt(btf_fd, log)
+            return attempt(log)
         except OSError:
             reason = " ".join(log.value.decode().splitlines()[-3:-1]) or error.strerror
-        raise BpfseeError(
-            f"the kernel refused the BPF program {name}: {reason}\n"
-            "bpfsee needs Linux 6.1 or later; `bpfsee doctor` says more."
-        ) from None
+        raise BpfseeError(f"the kernel refused the program {name}: {reason}\n{_ADVICE}") from None
     finally:
-        os.close(btf_fd)
+        os.close(btf)
+
+
+def _load_types(array_bytes: int) -> int:
+    integer, array, prototype, function = (kind << 24 for kind in (1, 3, 13, 12))
+    words = (
+        *(1, integer, 4, 1 << 24 | 32),  # signed
+        *(1, integer, 1, 8),
+        *(0, array, 0, 2, _INT_TYPE, array_bytes),
+        *(0, prototype, 0),
+        *(1, function, 4),
+    )
+    types, names = struct.pack(f"<{len(words)}I", *words), b"\0f\0"
+    btf = struct.pack("<HBB5I", 0xEB9F, 1, 0, 24, 0, len(types), len(types), len(names))
+    btf += types + names
+    return bpf(Command.BTF_LOAD, attributes("QQIII4x", btf, 0, len(btf), 0, 0))
+
+
+def _label(name: str) -> tuple[int, ...]:
+    return struct.unpack("<2Q", name[:15].encode().ljust(16, b"\0"))

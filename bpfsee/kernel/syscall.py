@@ -11,6 +11,7 @@ _SYS_BPF = 321
 
 
 class Command(enum.IntEnum):
+    MAP_CREATE = 0
     MAP_LOOKUP_ELEM = 1
     MAP_UPDATE_ELEM = 2
     MAP_DELETE_ELEM = 3

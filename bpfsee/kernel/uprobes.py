@@ -1,10 +1,11 @@
 """Attaches uprobes: many in one link where the kernel can, and else one perf event each."""
 
+import contextlib
 import errno
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -119,19 +120,35 @@ class Uprobes:
 def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, on_return: bool) -> int:
     offsets, cookies = np.array(probes, np.uint64).T.copy()
     fields = (program, 0, _ATTACH_UPROBE_MULTI, 0, path, offsets, 0, cookies, len(probes))
-    return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
+    with _first_in_line():
+        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
 
 
 def _single(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
     offset, cookie = probe
     settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
     place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
-    event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+    with _first_in_line():
+        event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
     try:
         attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
         return bpf(Command.LINK_CREATE, attr)
     finally:
         os.close(event)
+
+
+@contextlib.contextmanager
+def _first_in_line() -> Iterator[None]:
+    """Each probe needs the lock on a process's memory, which a held thread keeps taking as it
+    yields. The kernel lets it do so for a whole clock tick, unless the waiter is real-time."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(0, *before)
 
 
 @functools.cache

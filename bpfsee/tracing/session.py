@@ -86,7 +86,7 @@ class Session(Generic[R]):
         program = self._program or teardown.enter_context(compile_for(collector, target))
         teardown.callback(program.detach)
         self._uprobes = Uprobes(program)
-        teardown.callback(self._uprobes.finish)
+        self._cleanup.callback(self._uprobes.finish)  # after the report, which it then overlaps
 
         program.run_once("learn_namespace")
         self._control = program["control"].share()
