@@ -12,6 +12,8 @@
 #define CHILD_NODE (1ULL << 63)
 #define MAX_TREE_DEPTH 4
 #define CACHED_PLACES (1 << 15)
+#define WINDOW_BYTES 1024
+#define FRAMES_A_CALL 8
 
 enum rule_kind { UNKNOWN, RSP, RBP, OUTERMOST, SIGNAL, PLT, RBX, REALIGNED };
 
@@ -41,7 +43,9 @@ struct walk {
     u64 bp_saved_at; /* few frames need rbp, so it is fetched only for them */
     u64 id;
     u32 layout;
-    u32 unused;
+    u32 window_bytes;
+    u64 window_start;
+    u64 window[WINDOW_BYTES / 8]; /* a copy of a part of the stack */
     struct stack stack;
 };
 
@@ -107,14 +111,33 @@ static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
     return frame;
 }
 
-int walk_one_frame(void *index)
+/* A read costs as much as three frames do otherwise, so it fetches the words above too. */
+static __always_inline u64 stack_word(struct walk *w, u64 address)
 {
-    struct walk *w = *(struct walk **)callback_context();
+    u64 at = address - w->window_start;
+    if (at >= w->window_bytes || at % 8) {
+        u64 bytes = PAGE_SIZE - address % PAGE_SIZE; /* the next page may not be there */
+        if (bytes > WINDOW_BYTES)
+            bytes = WINDOW_BYTES;
+        if (bytes % 8 || bpf_probe_read_user(w->window, bytes, (void *)address)) {
+            w->window_bytes = 0;
+            return 0;
+        }
+        w->window_start = address;
+        w->window_bytes = bytes;
+        at = 0;
+    }
+    return w->window[at / 8 % (WINDOW_BYTES / 8)];
+}
+
+/* True at the end. */
+static __always_inline bool walk_one_frame(struct walk *w)
+{
     u64 rule = 0;
     u64 frame = frame_at(w->layout, w->pc, &rule);
     u64 depth = w->stack.depth;
     if (!frame || depth >= MAX_FRAMES)
-        return 1;
+        return true;
     w->stack.frames[depth] = frame;
     w->stack.depth = depth + 1;
     w->id = mix(w->id ^ frame);
@@ -123,17 +146,17 @@ int walk_one_frame(void *index)
     if (kind == OUTERMOST)
         w->stack.whole = true;
     if (kind == OUTERMOST || kind == UNKNOWN)
-        return 1;
+        return true;
     if (kind == SIGNAL) {
         u64 saved = w->sp + 40; /* the registers in a ucontext_t */
         w->bp_saved_at = saved + 10 * 8;
         w->bx = user_word(saved + 11 * 8);
         w->sp = user_word(saved + 15 * 8);
         w->pc = user_word(saved + 16 * 8);
-        return 0;
+        return false;
     }
     if ((kind == RBP || kind == REALIGNED) && w->bp_saved_at) {
-        w->bp = user_word(w->bp_saved_at);
+        w->bp = stack_word(w, w->bp_saved_at);
         w->bp_saved_at = 0;
     }
 
@@ -151,7 +174,18 @@ int walk_one_frame(void *index)
     if (bp_slot)
         w->bp_saved_at = base - 8 * bp_slot;
     w->sp = base;
-    w->pc = user_word(base - 8) - 1;
+    w->pc = stack_word(w, base - 8) - 1;
+    return false;
+}
+
+/* Several frames a call, since calls are dear under the CPU mitigations. */
+int walk_some_frames(void *index)
+{
+    struct walk *w = *(struct walk **)callback_context();
+#pragma nounroll
+    for (int frame = 0; frame < FRAMES_A_CALL; frame++)
+        if (walk_one_frame(w))
+            return 1;
     return 0;
 }
 
@@ -159,11 +193,11 @@ int walk_one_frame(void *index)
 static __always_inline u64 record_stack(struct walk *w, u32 layout)
 {
     w->layout = layout;
-    w->bp_saved_at = 0;
+    w->bp_saved_at = w->window_bytes = 0;
     w->id = 1;
     w->stack.depth = 0;
     w->stack.whole = false;
-    bpf_loop(MAX_FRAMES, CALLBACK(walk_one_frame), &w, 0);
+    bpf_loop(MAX_FRAMES, CALLBACK(walk_some_frames), &w, 0);
 
     u64 id = w->id;
     if (stacks.lookup(&id) || !stacks.insert(&id, &w->stack) || stacks.lookup(&id))
