@@ -114,7 +114,7 @@ static struct rule *rule_for(struct call *call)
         ADD(rule->fired, 1);
         call->aimed = group->site;
         if ((call->aimed || rule->first == rule->last) && SWAP(group->has_stack, 0, 1))
-            record_stack(site, call, rule->error);
+            record_stack(call, rule->error);
         return rule;
     }
     return NULL;
@@ -148,6 +148,8 @@ int decide(struct call *call)
     if (state->plan.options & SURVEY) {
         add_traits(call);
         record_site(site_of(call), call);
+    } else if (state->plan.options & FIND_OUTPUT && !state->totals.output_found) {
+        look_for_output(call);
     }
 
     enum outcome outcome = PASSED;

@@ -166,7 +166,7 @@ static void check_overlap(void *caller, const char *to, const char *from, size_t
         (size_t)(to > from ? to - from : from - to) >= size)
         return;
     surprised(F_MEMCPY);
-    record_stack(0, &(struct call){F_MEMCPY, caller, .fd = -1}, 0);
+    record_stack(&(struct call){F_MEMCPY, caller, .fd = -1}, 0);
     static const char message[] = "bpfsee: memcpy was given areas that overlap\n";
     KERNEL(write, 2, message, sizeof message - 1);
     abort();

@@ -108,7 +108,8 @@ void locate(int fd, const char *path, char *out, size_t size);
 /* sites.c */
 uint64_t site_of(const struct call *call);
 void record_site(uint64_t id, const struct call *call);
-void record_stack(uint64_t site, const struct call *call, int error);
+void record_stack(const struct call *call, int error);
+void look_for_output(const struct call *call);
 static inline bool may_be(uint64_t site, const void *caller)
 {
     return ((site ^ (uintptr_t)caller) & 0xfff) == 0; /* ASLR moves whole pages */

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <unwind.h>
 
@@ -189,13 +190,13 @@ void record_site(uint64_t id, const struct call *call)
         site->largest = call->size;
 }
 
-void record_stack(uint64_t site, const struct call *call, int error)
+void record_stack(const struct call *call, int error)
 {
     uint32_t index = ADD(state->totals.stacks, 1);
     if (index >= MAX_STACKS)
         return;
     struct stack *stack = &state->stacks[index];
-    stack->site = site;
+    stack->fd = call->path ? -1 : call->fd;
     stack->function = call->function;
     stack->error = error;
     if (call->path || call->fd >= 0)
@@ -215,4 +216,17 @@ void record_stack(uint64_t site, const struct call *call, int error)
         at += length(at) + 1;
     }
     thread.busy = false;
+}
+
+/* Records where the program first writes to a full stdout. printf's own write can't be seen, but
+ * the first output orients the stream and then allocates its buffer. */
+__attribute__((noinline)) void look_for_output(const struct call *call)
+{
+    bool buffers = call->function == F_MALLOC && stdout->_mode && !stdout->_IO_buf_base;
+    if (!buffers && call->fd != 1)
+        return;
+    char path[16];
+    locate(1, NULL, path, sizeof path);
+    if (same(path, "/dev/full") && SWAP(state->totals.output_found, 0, 1))
+        record_stack(call, ENOSPC);
 }

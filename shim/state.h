@@ -29,7 +29,7 @@ enum quirk {
     INEXACT_MATH = 32, MEMCPY_OVERLAP = 64
 };
 
-enum option { ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8 };
+enum option { ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8, FIND_OUTPUT = 16 };
 
 /* What decides which faults fit a call. Calls from one stack that differ in these are two sites. */
 enum trait {
@@ -73,7 +73,7 @@ struct totals {
     uint64_t logged, own_calls[OWN_CALLS];
     uint32_t over; /* bpfsee has reported, so faults stop */
     uint32_t command_loaded, images, skipped_images, pids, forks_under_way, starts_unrecorded;
-    uint32_t stacks, sites, sites_dropped, partly_junked, unused;
+    uint32_t stacks, sites, sites_dropped, partly_junked, output_found;
 };
 
 /* A program that was started and hasn't loaded the shim yet. */
@@ -84,8 +84,8 @@ struct start {
 };
 
 struct stack {
-    uint64_t site;
     uint32_t function, error;
+    int32_t fd;
     char subject[1024];    /* the call's file */
     char text[STACK_TEXT]; /* for each frame: a hex offset, a space, the module and a NUL */
 };

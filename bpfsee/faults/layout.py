@@ -17,6 +17,7 @@ class Option(IntFlag):
     SMALL_PIPE_WRITES = 2
     SURVEY = 4  # record every site
     TRIAL = 8  # leave no core, and die with bpfsee
+    FIND_OUTPUT = 16  # record the first write to a full stdout
 
 
 class Trait(IntFlag):
@@ -62,7 +63,7 @@ class Totals(Structure):
         *_all(c_uint64, "child_signals logged"),
         ("own_calls", c_uint64 * len(OWN_CALLS)),
         *_all(c_uint32, "over command_loaded images skipped_images pids forks_under_way"),
-        *_all(c_uint32, "starts_unrecorded stacks sites sites_dropped partly_junked unused"),
+        *_all(c_uint32, "starts_unrecorded stacks sites sites_dropped partly_junked output_found"),
     )
 
 
@@ -72,8 +73,8 @@ class Start(Structure):
 
 class Stack(Structure):
     _fields_ = (
-        ("site", c_uint64),
         *_all(c_uint32, "function error"),
+        ("fd", c_int32),
         ("subject", c_char * 1024),
         ("text", c_char * STACK_TEXT),
     )

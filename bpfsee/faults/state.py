@@ -39,7 +39,7 @@ class RawStack:
 
     function: str
     errno: str | None
-    subject: str  # the call's file, if it has one
+    subject: str | None  # the call's file, if it has a name
     frames: tuple[tuple[str, int], ...]  # each module's path, and the address in it
 
 
@@ -109,7 +109,7 @@ class SharedState:
             RawStack(
                 _name(each.function),
                 errno.errorcode.get(each.error),
-                os.fsdecode(each.subject),
+                _subject(os.fsdecode(each.subject), each.fd),
                 tuple(_frames(bytes(each)[layout.Stack.text.offset :])),
             )
             for each in self._records(layout.Stack, State.stacks.offset, count)
@@ -137,7 +137,7 @@ class SharedState:
             seed=plan.seed,
             short_chance=round(plan.rate * layout.ALWAYS),
             log_capacity=self._log_capacity,
-            watched=_bits(catalog.FAILABLE if options & Option.SURVEY else plan.watched),
+            watched=_bits(_watched(plan, options)),
             shortened=_bits(plan.shortened),
             quirks=sum({1 << quirks.index(quirk) for quirk in plan.quirks}),
             options=options | (Option.ALL_FDS if plan.all_fds else 0),
@@ -171,6 +171,20 @@ class SharedState:
 
     def _records(self, kind: type[Record], offset: int, count: int) -> list[Record]:
         return list((kind * count).from_buffer_copy(self._read(offset, count * sizeof(kind))))
+
+
+def _watched(plan: FaultPlan, options: Option) -> Iterable[str]:
+    if Option.FIND_OUTPUT in options:
+        return {*plan.watched, *catalog.WRITES, *catalog.COPIES, "fwrite", "malloc"}
+    return catalog.FAILABLE if Option.SURVEY in options else plan.watched
+
+
+def _subject(path: str, fd: int) -> str | None:
+    if path.startswith("/") and not path.endswith(" (deleted)"):
+        return path
+    if path.startswith(("pipe:", "socket:")):
+        return "a " + path.partition(":")[0]
+    return {0: "stdin", 1: "stdout", 2: "stderr"}.get(fd)
 
 
 def _packed(rule: Rule) -> bytes:

@@ -72,7 +72,7 @@ def _injections(state: SharedState) -> list[Injection]:
             Injection(
                 function=raw.function,
                 errno=raw.errno,
-                path=raw.subject or None,
+                path=raw.subject,
                 stack=namer.stack(raw),
             )
             for raw in stacks

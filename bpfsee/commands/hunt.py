@@ -1,0 +1,135 @@
+"""`bpfsee hunt`"""
+
+import math
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bpfsee.commands.output import Command, OutputOptions, output_options
+from bpfsee.errors import UsageError
+
+if TYPE_CHECKING:
+    from bpfsee.faults.hunt import Progress
+
+EXAMPLES = """\b
+Examples:
+  bpfsee hunt -- ./app input.txt
+  bpfsee hunt --watch out.db --setup 'rm -f out.db' -- ./app out.db
+  bpfsee hunt --check 'gzip -d | cmp - data' -- ./pack data
+  bpfsee hunt --only short --budget 60 -j 4 -- ./filter < sample
+"""
+MAX_JOBS = 256
+FOUND_STATUS = 1
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, value: float | None) -> Any:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter(f"{value:g} is not a number of seconds above 0.")
+    return value
+
+
+def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
+    return click.option(name, type=float, callback=_seconds, metavar="SECONDS", help=text)
+
+
+@click.command("hunt", epilog=EXAMPLES, context_settings={"allow_interspersed_args": False})
+@click.option("--only", type=click.Choice(["short", "fail"]), help="Try one kind of fault.")
+@click.option("--watch", multiple=True, metavar="PATH", help="Compare this file or folder too.")
+@click.option("--check", metavar="CMD", help="Judge each run by this, which reads its stdout.")
+@click.option("--setup", metavar="CMD", help="Reset state with this, before each run.")
+@click.option("--leaks", is_flag=True, help="Also find blocks lost on error paths. Needs root.")
+@_seconds_option("--timeout", "A run that takes longer hangs.  [default: from the clean run]")
+@_seconds_option("--budget", "End the hunt after this long.")
+@click.option(
+    "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), default=1, metavar="N", help="Runs at once."
+)
+@click.option(
+    "--mixes",
+    type=click.IntRange(min=0),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="How many mixes of short I/O to try.",
+)
+@click.option("--seed", type=int, default=1, metavar="N", help="Choose other mixes.")
+@click.option("--process", multiple=True, metavar="GLOB", help="Fault only these executables.")
+@click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
+@click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
+@output_options("hunt")
+@click.argument("argv", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD [ARGS]...")
+def command(
+    process: tuple[str, ...],
+    skip_process: tuple[str, ...],
+    user: str | None,
+    output: OutputOptions,
+    argv: tuple[str, ...],
+    **choices: Any,
+) -> None:
+    """Search for the single fault that makes a command crash, hang or give a wrong result.
+
+    Each place where the command reads, writes, opens or allocates is tried in turn, so the
+    command runs many times, for real. The status is 1 if something was found.
+    """
+    if not argv:
+        raise UsageError("no command to run. Put one after `--`, as in `bpfsee hunt -- ./app`.")
+    from bpfsee.faults.hunt import HuntOptions, hunt
+    from bpfsee.targets.launch import Launch
+    from bpfsee.targets.privileges import ensure_root
+    from bpfsee.targets.selection import ProcessFilter
+
+    options = HuntOptions(processes=ProcessFilter(process, skip_process), **choices)
+    if options.leaks:
+        ensure_root("hunt --leaks")
+    with output.open(launched=True) as sink, _stop_signals() as received:
+        click.echo(
+            "bpfsee: the command will run many times, for real, and often with a call failing. "
+            "What it writes, sends or deletes is not undone.",
+            err=True,
+        )
+        with _progress_bar() as show:
+            launch = Launch(argv, user, stdin=0)
+            result = hunt(launch, options, on_progress=show, interrupted=lambda: bool(received))
+        sink.write(result)
+    sys.exit(FOUND_STATUS if result.failed else 128 + received[0] if received else 0)
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """They are only noted, so that the hunt can end its runs and report."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as restore:
+        for number in numbers:
+            before = signal.signal(number, lambda number, frame: received.append(number))
+            restore.callback(signal.signal, number, before)
+        yield received
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
+    with ExitStack() as cleanup:
+        bar: Any = None
+
+        def show(progress: "Progress") -> None:
+            nonlocal bar
+            if sys.stderr and sys.stderr.isatty():
+                bar = bar or cleanup.enter_context(
+                    click.progressbar(
+                        length=progress.steps, width=20, item_show_func=_status, file=sys.stderr
+                    )
+                )
+                bar.update(progress.done - bar.pos, progress)
+
+        yield show
+
+
+def _status(progress: Any) -> str:
+    if progress is None:
+        return ""
+    return f"{progress.sites_done:,}/{progress.sites:,} sites, {progress.findings:,} found"

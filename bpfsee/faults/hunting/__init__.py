@@ -1,0 +1,1 @@
+"""The search for the one fault that breaks a program."""

@@ -1,0 +1,77 @@
+"""The report of `bpfsee hunt`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bpfsee.reporters import document as doc
+from bpfsee.reporters.text import counted, frame_text, shell_line
+from bpfsee.results.hunt import Finding, HuntResult, Observation
+
+_ASIDES = {
+    "abort": "Aborts, which a program may choose",
+    "message": "Status 0, with a new message on stderr",
+    "optional-file": "Did without a file, and gave another result",
+    "unconfirmed": "Not confirmed",
+}
+_STOPS = {"interrupt": "interrupted", "budget": "out of time", "drift": "ended early"}
+_ASIDES_SHOWN = 3
+_ASIDE_FRAMES = 2
+
+
+def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
+    findings = [finding for finding in result.findings if finding.outcome != "abort"]
+    yield _verdict(result, findings)
+    tried = result.sites - result.sites_untried
+    yield doc.Paragraph(
+        f"{counted(result.runs, 'run')}: {tried:,} of {counted(result.sites, 'site')}, "
+        f"and {counted(result.mixes, 'mix', 'mixes')} of short I/O",
+        "dim",
+    )
+    shown = view.first_stacks(findings)
+    for number, finding in enumerate(shown, 1):
+        yield doc.Heading(f"{number}. {finding.outcome}, when {finding.fault}")
+        if finding.function != "stdout":
+            yield doc.Trace(finding.detail + _alike(finding), finding.stack, tone="bad")
+        elif finding.stack:
+            yield doc.Trace(f"{finding.detail}. The first output is at", finding.stack, tone="bad")
+        else:
+            yield doc.Paragraph(finding.detail, "bad")
+        if finding.leaked_at:
+            yield doc.Trace("allocated at", finding.leaked_at)
+        yield doc.Verbatim(shell_line(["bpfsee", *finding.replay]))
+    yield doc.Hidden(len(findings) - len(shown), "finding")
+    for kind, heading in _ASIDES.items():
+        asides: list[Observation] = [each for each in result.notices if each.reason == kind]
+        asides += [each for each in result.findings if each.outcome == kind]
+        yield from _asides(heading, asides, view)
+
+
+def _verdict(result: HuntResult, findings: Sequence[Finding]) -> doc.Verdict:
+    stop = f" ({_STOPS[result.stopped]})" if result.stopped else ""
+    if findings:
+        kinds = Counter(finding.outcome for finding in findings)
+        summary = ", ".join(f"{count:,} {outcome}" for outcome, count in kinds.items())
+        return doc.Verdict(f"{counted(len(findings), 'finding')}: {summary}{stop}", "bad")
+    if not result.steady:
+        return doc.Verdict(f"No crash or hang; but clean runs differ, so try --check{stop}", "warn")
+    if not result.complete:
+        return doc.Verdict(f"No finding in what was tried{stop}", "warn")
+    return doc.Verdict("No finding", "good")
+
+
+def _asides(heading: str, asides: Sequence[Observation], view: doc.View) -> Iterator[doc.Block]:
+    if not asides:
+        return
+    yield doc.Heading(heading)
+    shown = asides[:_ASIDES_SHOWN] if view.stacks == doc.View.stacks else view.first_stacks(asides)
+    for aside in shown:
+        place = " ← ".join(map(frame_text, aside.stack[:_ASIDE_FRAMES]))
+        yield doc.Paragraph(
+            f"{aside.fault}{place and ' at ' + place}: {aside.detail}{_alike(aside)}"
+        )
+        yield doc.Verbatim(shell_line(["bpfsee", *aside.replay]))
+    yield doc.Hidden(len(asides) - len(shown), "case")
+
+
+def _alike(observation: Observation) -> str:
+    return f" (and at {counted(observation.alike, 'more site')} here)" if observation.alike else ""

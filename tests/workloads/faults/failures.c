@@ -1,0 +1,88 @@
+/* Calls each function that can be failed, in the current folder, and prints its errno or "ok". */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void show(const char *name, int error)
+{
+    char line[100]; /* no stdio, so that it allocates nothing */
+    int size = snprintf(line, sizeof line, "%s %s\n", name, error ? strerrorname_np(error) : "ok");
+    syscall(SYS_write, 1, line, size);
+}
+
+#define TRY(name, failed) show(name, (failed) ? errno : 0)
+static void *volatile block;
+static void *nothing(void *argument) { return argument; }
+
+int main(int argc, char **argv)
+{
+    if (argc > 1)
+        return 0;
+    TRY("malloc", !(block = malloc(10)));
+    TRY("calloc", !(block = calloc(10, 1)));
+    TRY("realloc", !(block = realloc(block, 100)));
+    TRY("reallocarray", !(block = reallocarray(block, 100, 2)));
+    TRY("aligned_alloc", !(block = aligned_alloc(64, 64)));
+    TRY("memalign", !(block = memalign(64, 64)));
+    TRY("valloc", !(block = valloc(64)));
+    show("posix_memalign", posix_memalign((void **)&block, 64, 64));
+
+    int fd = syscall(SYS_open, "a.txt", O_RDWR | O_CREAT, 0600);
+    TRY("open", open("a.txt", O_RDONLY) < 0);
+    TRY("openat", openat(AT_FDCWD, "./sub/../b.db", O_RDWR | O_CREAT, 0600) < 0);
+    TRY("write", write(fd, "data", 4) < 0);
+    TRY("pread", pread(fd, (char[4]){0}, 4, 0) < 0);
+    TRY("fsync", fsync(fd) < 0);
+    TRY("close", close(fd) < 0);
+    TRY("closed-anyway", fcntl(fd, F_GETFD) != -1);
+    TRY("rename", rename("a.txt", "c.txt") < 0);
+
+    int server = socket(AF_UNIX, SOCK_STREAM, 0), client = socket(AF_UNIX, SOCK_STREAM, 0);
+    char address[110] = {AF_UNIX};
+    socklen_t size = sizeof address;
+    bind(server, (void *)address, 2);
+    getsockname(server, (void *)address, &size);
+    listen(server, 2);
+    syscall(SYS_connect, socket(AF_UNIX, SOCK_STREAM, 0), address, size);
+    TRY("connect", connect(client, (void *)address, size) < 0);
+    TRY("accept", accept(server, NULL, NULL) < 0);
+
+    FILE *stream = fopen("d.txt", "w+");
+    TRY("fopen", !stream);
+    if (stream) {
+        TRY("fwrite", fwrite("data", 1, 4, stream) != 4 && ferror(stream));
+        clearerr(stream);
+        TRY("fflush", fflush(stream) == EOF && ferror(stream));
+        rewind(stream);
+        TRY("fread", fread((char[4]){0}, 1, 4, stream) == 0 && ferror(stream));
+        fseek(stream, 0, SEEK_END);
+        fputs("more", stream);
+        TRY("fclose", fclose(stream) == EOF);
+    }
+
+    pthread_t thread;
+    show("pthread_create", pthread_create(&thread, NULL, nothing, NULL));
+    char *again[] = {argv[0], "child", NULL};
+    show("posix_spawn", posix_spawn(NULL, argv[0], NULL, NULL, again, environ));
+    pid_t child = vfork();
+    if (child == 0)
+        _exit(0);
+    TRY("vfork", child < 0);
+    if ((child = fork()) == 0)
+        _exit(0);
+    TRY("fork", child < 0);
+    while (wait(NULL) > 0)
+        ;
+    TRY("exec", execl(argv[0], argv[0], "child", NULL));
+    return 0;
+}
