@@ -47,6 +47,13 @@ find_missing_packages() {
     esac
 }
 
+# Adds to $missing those of the Debian packages in the file $1 that aren't installed.
+find_missing_listed_packages() {
+    command -v dpkg-query >/dev/null || return 0
+    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p')
+    missing="$missing $(grep -v '^#' "$1" | grep -vxF "$installed")"
+}
+
 # Whether the virtual environment has the dependencies of kind $1: run or dev.
 venv_is_current() {
     # shellcheck disable=SC3013  # every sh on Linux has -nt
