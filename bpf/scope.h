@@ -273,13 +273,15 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     if (tid == c->tracer)
         c->armed = false; /* this lets go of every held thread */
     struct process *p = processes.lookup(&pid);
-    if (!p)
-        return 0;
 #ifdef ON_THREAD_EXIT
-    struct thread *t = known_thread() ?: enrol_thread(pid, p, c);
+    struct thread *t = known_thread(); /* a sibling may have ended its process just now */
+    if (!t && p)
+        t = enrol_thread(pid, p, c);
     if (t && c->armed)
         ON_THREAD_EXIT(t);
 #endif
+    if (!p)
+        return 0;
 
     struct process ended = *p;
     u32 image = ended.image;

@@ -10,7 +10,7 @@ from bpfsee.binaries import cache
 from bpfsee.errors import BpfseeError
 from bpfsee.kernel.bcc import load_bcc
 
-_KIND_STRUCT = 4
+_KIND_STRUCT, _KIND_FUNCTION = 4, 12
 _TYPE = struct.Struct("<III")  # name, kind and member count, size
 _MEMBER = struct.Struct("<III")  # name, type, offset in bits
 
@@ -20,7 +20,8 @@ def boot_id() -> str:
 
 
 def kernel_offsets(names: Iterable[str]) -> dict[str, int]:
-    """`task_struct__mm` is a member's offset, and `sizeof__upid` a structure's size."""
+    """`task_struct__mm` is a member's offset, `sizeof__upid` a structure's size, and
+    `function__bpf_iter_task` a function's type number."""
     wanted = sorted(set(names))
     data = cache.cached("btf", f"{boot_id()}{wanted}", lambda: json.dumps(_read(wanted)).encode())
     offsets: dict[str, int] = json.loads(data)
@@ -53,9 +54,12 @@ class _KernelTypes:
         self._lib.btf__free(self._btf)
 
     def offset(self, structure: str, member: str) -> int:
-        name = member if structure == "sizeof" else structure
-        type_id = self._lib.btf__find_by_name_kind(self._btf, name.encode(), _KIND_STRUCT)
+        name = member if structure in ("sizeof", "function") else structure
+        kind = _KIND_FUNCTION if structure == "function" else _KIND_STRUCT
+        type_id: int = self._lib.btf__find_by_name_kind(self._btf, name.encode(), kind)
         if type_id > 0:
+            if structure == "function":
+                return type_id
             if structure == "sizeof":
                 return self._describe(type_id)[2]
             for found, offset in self._members(type_id):

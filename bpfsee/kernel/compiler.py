@@ -20,7 +20,7 @@ from bpfsee.kernel.shared import MACROS
 from bpfsee.sources import source_dir
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z_]*\b")
+_KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z0-9_]*\b")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
 

@@ -10,10 +10,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from bpfsee.errors import BpfseeError
+from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.compiler import Compiled
 from bpfsee.kernel.syscall import Command, attributes, bpf
 
 KPROBE, PERF_EVENT, RAW_TRACEPOINT = 2, 7, 17  # program types; uprobes use the first
+TRACING, TASK_ITERATOR = 26, 28  # a program type, and its attach type
 SLEEPABLE = 1 << 4
 
 _RING_BUFFER, _TASK_STORAGE = 27, 29
@@ -71,15 +73,18 @@ def load(
 ) -> int:
     functions = b"".join(struct.pack("<II", start, _FUNCTION_TYPE) for start in starts)
     licence = b"GPL"  # the kernel keeps its tracing helpers for such programs
+    hook = 0
+    if attach_type == TASK_ITERATOR:
+        [hook] = kernel_offsets(["function__bpf_iter_task"]).values()
     btf = _load_types(1)
 
     def attempt(log: "ctypes.Array[ctypes.c_char] | None") -> int:
         logging = (1, len(log), log) if log else (0, 0, 0)
         head = (kind, len(code) // _INSTRUCTION.itemsize, code, licence, *logging, 0, flags)
-        tail = (*_label(f"bpfsee_{name}"), 0, attach_type, btf, 8, functions, len(starts))
+        tail = (*_label(f"bpfsee_{name}"), 0, attach_type, btf, 8, functions, len(starts), hook)
         while True:
             try:
-                return bpf(Command.PROG_LOAD, attributes("IIQQIIQIIQQIIIIQI4x", *head, *tail))
+                return bpf(Command.PROG_LOAD, attributes("IIQQIIQIIQQIIIIQI16xI", *head, *tail))
             except BlockingIOError:  # a signal interrupted the verifier
                 continue
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,6 +28,8 @@ class Program:
         self._functions: dict[tuple[str, int], int] = {}
         self._attachments: list[int] = []
         self._ring: int | None = None
+        self._receivers: dict[str, Callable[[bytes], None]] = {}
+        self._callbacks: list[Any] = []  # ctypes frees those that nothing refers to
         cpus = len(load_bcc().utils.get_possible_cpus())
         with contextlib.ExitStack() as cleanup:
             for name, kind, *layouts, capacity, flags, _ in self._compiled.maps:
@@ -61,6 +64,26 @@ class Program:
         fd = self.function(name, loading.RAW_TRACEPOINT)
         bpf(Command.PROG_TEST_RUN, attributes("I76x", fd))
 
+    def visit_tasks(self, name: str) -> bytes:
+        """Runs a function on every thread of our PID namespace, and gives what it wrote."""
+        fd = self.function(name, loading.TRACING, loading.TASK_ITERATOR)
+        link = bpf(Command.LINK_CREATE, attributes("IIII", fd, 0, loading.TASK_ITERATOR, 0))
+        try:
+            with open(bpf(Command.ITER_CREATE, attributes("II", link, 0)), "rb", 0) as output:
+                # None means that the kernel has paused, after a million threads.
+                parts = iter(lambda: output.read(1 << 16), b"")
+                return b"".join(filter(None, parts))
+        finally:
+            os.close(link)
+
+    def skipped_runs(self) -> int:
+        """The kernel skips a tracepoint's function while a preempted run of it holds that CPU."""
+        total = 0
+        for fd in self._functions.values():
+            with open(f"/proc/self/fdinfo/{fd}") as details:
+                total += sum(map(int, re.findall(r"recursion_misses:\s*(\d+)", details.read())))
+        return total
+
     def attach_tracepoint(self, tracepoint: str, name: str) -> None:
         encoded, fd = tracepoint.encode(), self.function(name, loading.RAW_TRACEPOINT)
         self._attachments.append(bpf(Command.RAW_TRACEPOINT_OPEN, attributes("QI4x", encoded, fd)))
@@ -75,16 +98,25 @@ class Program:
             self._attachments.append(event)
 
     def read_ring(self, name: str, receive: Callable[[bytes], None]) -> None:
-        """Has `consume()` pass on each record of the program's one ring buffer. That map's
-        descriptor is readable when any waits."""
-        self._receive = receive
-        if self._ring is None:
+        """Has `consume()` pass on each record. The map's descriptor is readable when any waits."""
+
+        def copy(_: Any, address: int, size: int) -> int:
+            self._receivers[name](ctypes.string_at(address, size))
+            return 0
+
+        if name not in self._receivers:
             bcc = load_bcc()
-            self._callback = bcc.libbcc._RINGBUF_CB_TYPE(self._copy_record)
-            self._ring = bcc.lib.bpf_new_ringbuf(self[name].fd, self._callback, None)
-            if not self._ring:
+            callback = bcc.libbcc._RINGBUF_CB_TYPE(copy)
+            self._callbacks.append(callback)
+            if self._ring:
+                has_failed = bcc.lib.bpf_add_ringbuf(self._ring, self[name].fd, callback, None)
+            else:
+                self._ring = bcc.lib.bpf_new_ringbuf(self[name].fd, callback, None)
+                has_failed = not self._ring
+                self._cleanup.callback(bcc.lib.bpf_free_ringbuf, self._ring)
+            if has_failed:
                 raise BpfseeError(f"can't read {name}: {os.strerror(ctypes.get_errno())}.")
-            self._cleanup.callback(bcc.lib.bpf_free_ringbuf, self._ring)
+        self._receivers[name] = receive
 
     def consume(self) -> None:
         load_bcc().lib.bpf_consume_ringbuf(self._ring)
@@ -105,7 +137,3 @@ class Program:
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def _copy_record(self, _: Any, address: int, size: int) -> int:
-        self._receive(ctypes.string_at(address, size))
-        return 0

@@ -23,6 +23,7 @@ class Command(enum.IntEnum):
     MAP_UPDATE_BATCH = 26
     MAP_DELETE_BATCH = 27
     LINK_CREATE = 28
+    ITER_CREATE = 33
 
 
 def attributes(layout: str, *fields: Any) -> "ctypes.Array[ctypes.c_char]":

@@ -1,6 +1,6 @@
 """Counters that the kernel keeps for each image, summed by process or over all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class Owners:
 
 
 Rows = dict[tuple[Any, ...], list[int]]
+Row = tuple[Owner, tuple[Any, ...], dict[str, int]]  # with the rest of the key, and the counters
 
 
 class Tally:
@@ -52,15 +53,32 @@ class Tally:
         self._retired: Rows = {}
 
     def retire(self, images: list[Image]) -> None:
+        self.take_out("image", [image.number for image in images])
+
+    def take_out(
+        self,
+        field: str,
+        numbers: Sequence[int],
+        rewrite: Callable[[np.ndarray], np.ndarray] = lambda keys: keys,
+    ) -> None:
+        """Moves rows that can't grow any more out of the kernel, under rewritten keys."""
         keys, values = self._map.items()
-        is_theirs = np.isin(keys["image"], [image.number for image in images])
-        self._add(self._retired, keys[is_theirs], values[is_theirs])
+        is_theirs = np.isin(keys[field], numbers)
+        self._add(self._retired, rewrite(keys[is_theirs]), values[is_theirs])
         self._map.delete_many(keys[is_theirs])
 
-    def rows(self) -> Iterator[tuple[Owner, tuple[Any, ...], dict[str, int]]]:
-        """An owner, the rest of the key, and the counters by name."""
+    def rows(self) -> Iterator[Row]:
         rows = dict(self._retired)
         self._add(rows, *self._map.items())
+        return self._spell_out(rows)
+
+    def rows_of(self, keys: np.ndarray, values: np.ndarray) -> Iterator[Row]:
+        """The same, for counters that haven't reached the map."""
+        rows: Rows = {}
+        self._add(rows, keys, values)
+        return self._spell_out(rows)
+
+    def _spell_out(self, rows: Rows) -> Iterator[Row]:
         for (owner, *key), counters in rows.items():
             yield owner, tuple(key), dict(zip(self._fields, counters, strict=True))
 
