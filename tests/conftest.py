@@ -15,12 +15,19 @@ import pytest
 WORKLOADS = Path(__file__).parent / "workloads"
 BPFSEE = [sys.executable, "-m", "bpfsee"]
 NO_SKIPS = "BPFSEE_TEST_NO_SKIPS"
+IS_GUEST = " bpfsee_guest=" in Path("/proc/cmdline").read_text()  # booted by scripts/vmtest
 
 
 def pytest_configure():
     # Under `sudo scripts/test`, programs would run as a user who can't enter pytest's folders.
     for name in ("SUDO_UID", "SUDO_GID", "SUDO_USER"):
         os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(config, items):
+    barred = [item for item in items if item.get_closest_marker("guest") and not IS_GUEST]
+    config.hook.pytest_deselected(items=barred)
+    items[:] = [item for item in items if item not in barred]
 
 
 def pytest_runtest_setup(item):
