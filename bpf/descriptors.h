@@ -1,0 +1,414 @@
+/* Finds out what a descriptor is at the moment of each call, and counts calls and bytes for it.
+ *
+ * A descriptor's key is a hash of what makes its name. The name itself is sent to bpfsee once. */
+
+#include "syscall_facts.h"
+
+#define MAX_PATH 4096
+#define MAX_COMPONENT 256
+#define MAX_STEPS 2200 /* a component takes two bytes or more, and a mount none */
+#define MAX_MESSAGES 1024
+
+#define SOCKFS_MAGIC 0x534f434b
+#define AF_UNIX 1
+#define AF_INET 2
+#define AF_INET6 10
+#define SOCK_STREAM 1
+#define TCP_LISTEN 10
+#define FIRST_EPHEMERAL_PORT 32768
+#define UNIX_PATH_SPACE 112
+
+struct endpoints {
+    u8 address[16], peer_address[16];
+    u16 port, peer_port;
+    u16 family, type, protocol;
+    u16 is_listening;
+    u32 unused;
+};
+
+struct name_head {
+    u64 key;
+    u64 inode; /* 0 where many are taken together */
+    u32 form;
+    u32 length;      /* of the text */
+    u32 peer_length; /* of a Unix peer's address, which is at UNIX_PATH_SPACE */
+    u32 is_cut;
+    struct endpoints endpoints;
+};
+
+struct name {
+    struct name_head head;
+    char text[MAX_PATH + MAX_COMPONENT]; /* a path's components, innermost first, each with a NUL */
+};
+
+struct traffic_key {
+    u32 image;
+    u32 unused;
+    u64 descriptor;
+};
+
+struct traffic {
+    u64 calls, reads, writes, read_bytes, written_bytes, ns;
+};
+
+struct naming {
+    u64 passing; /* sockets and pipes that got a name of their own */
+    u64 merged;  /* calls on those that came too late for one */
+};
+
+BPF_F_TABLE("hash", struct traffic_key, struct traffic, traffic, MAX_ROWS, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", struct traffic_key, struct traffic, other_traffic, MAX_PROCESSES,
+            BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u64, u8, named, MAX_ROWS, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("array", int, struct naming, naming, 1, BPF_F_MMAPABLE);
+BPF_PERCPU_ARRAY(name_space, struct name, PROGRAMS);
+BPF_RINGBUF_OUTPUT(names, 2048);
+BPF_ARRAY(name_layout, struct name_head, 1); /* only tells Python the layout */
+
+struct climb {
+    void *dentry;
+    void *mount;
+    void *root; /* the mount's */
+    u64 key;
+    struct name *name; /* to fill in */
+};
+
+static __always_inline u64 stir(u64 key, u64 value)
+{
+    key = (key ^ value) * 0x9e3779b97f4a7c15;
+    return key ^ key >> 29;
+}
+
+static __always_inline void *root_of(void *mount)
+{
+    return kernel_field(void *, mount, mount__mnt + vfsmount__mnt_root);
+}
+
+/* Moves to the parent folder, or out of a mount. Gives the component that was left, if any. */
+static __always_inline void *step_up(struct climb *at, bool *is_done)
+{
+    void *dentry = at->dentry;
+    if (dentry != at->root) {
+        at->dentry = kernel_field(void *, dentry, dentry__d_parent);
+        *is_done = at->dentry == dentry;
+        return *is_done ? NULL : dentry;
+    }
+    void *parent = kernel_field(void *, at->mount, mount__mnt_parent);
+    *is_done = parent == at->mount;
+    if (!*is_done) {
+        at->dentry = kernel_field(void *, at->mount, mount__mnt_mountpoint);
+        at->mount = parent;
+        at->root = root_of(parent);
+    }
+    return NULL;
+}
+
+/* The kernel keeps a hash of each component, so no text is read. */
+int hash_component(void *index)
+{
+    struct climb *at = callback_context();
+    bool is_done;
+    void *dentry = step_up(at, &is_done);
+    if (dentry)
+        at->key = stir(at->key, kernel_field(u64, dentry, dentry__d_name + qstr__hash_len));
+    return is_done;
+}
+
+static __always_inline bool append(struct name *name, void *text)
+{
+    u64 length = name->head.length;
+    if (length >= MAX_PATH) {
+        name->head.is_cut = true;
+        return false;
+    }
+    long copied = bpf_probe_read_kernel_str(name->text + length, MAX_COMPONENT, text);
+    name->head.length = length + (copied > 0 ? copied : 0);
+    return true;
+}
+
+static __always_inline void *text_of(void *dentry)
+{
+    return kernel_field(void *, dentry, dentry__d_name + qstr__name);
+}
+
+int copy_component(void *index)
+{
+    struct climb *at = callback_context();
+    bool is_done;
+    void *dentry = step_up(at, &is_done);
+    return dentry ? !append(at->name, text_of(dentry)) : is_done;
+}
+
+static __always_inline u64 key_of_socket(struct name_head *head)
+{
+    u64 key = stir(FORM_SOCKET, head->inode), *words = (u64 *)&head->endpoints;
+#pragma unroll
+    for (int at = 0; at < sizeof head->endpoints / sizeof *words; at++)
+        key = stir(key, words[at]);
+    return key;
+}
+
+static __always_inline void read_endpoints(struct endpoints *e, char *sock)
+{
+    e->family = kernel_field(u16, sock, sock_common__skc_family);
+    e->type = kernel_field(u16, sock, sock__sk_type);
+    e->protocol = kernel_field(u16, sock, sock__sk_protocol);
+    e->is_listening = kernel_field(u8, sock, sock_common__skc_state) == TCP_LISTEN;
+    if (e->family == AF_INET) {
+        bpf_probe_read_kernel(e->address, 4, sock + inet_sock__inet_saddr);
+        bpf_probe_read_kernel(e->peer_address, 4, sock + sock_common__skc_daddr);
+    } else if (e->family == AF_INET6) {
+        bpf_probe_read_kernel(e->address, 16, sock + sock_common__skc_v6_rcv_saddr);
+        bpf_probe_read_kernel(e->peer_address, 16, sock + sock_common__skc_v6_daddr);
+    } else {
+        return;
+    }
+    e->port = __builtin_bswap16(kernel_field(u16, sock, inet_sock__inet_sport));
+    e->peer_port = __builtin_bswap16(kernel_field(u16, sock, sock_common__skc_dport));
+}
+
+static __always_inline u32 copy_unix_address(char *to, char *address)
+{
+    u64 length = kernel_field(u32, address, unix_address__len) - sizeof(u16);
+    opaque(length);
+    if (length > UNIX_PATH_SPACE)
+        return 0;
+    bpf_probe_read_kernel(to, length, address + unix_address__name + sizeof(u16));
+    return length;
+}
+
+/* Servers go through sockets and pipes without end. Past a limit, new ones lose their inode and
+ * their client's port, and so share rows. */
+static __always_inline bool must_merge(u64 key)
+{
+    int first = 0;
+    struct naming *counts = naming.lookup(&first);
+    if (!counts || counts->passing < MAX_PASSING || named.lookup(&key))
+        return false;
+    add(counts->merged, 1);
+    return true;
+}
+
+static __always_inline u64 describe_socket(struct name *name, void *file)
+{
+    struct name_head *head = &name->head;
+    struct endpoints *e = &head->endpoints;
+    void *sock = kernel_field(void *, kernel_field(void *, file, file__private_data), socket__sk);
+    read_endpoints(e, sock);
+    u64 paths = 0;
+    if (e->family == AF_UNIX) {
+        void *peer = kernel_field(void *, sock, unix_sock__peer);
+        char *own = kernel_field(char *, sock, unix_sock__addr);
+        char *theirs = peer ? kernel_field(char *, peer, unix_sock__addr) : NULL;
+        if (own || theirs) {
+            u64 *words = (u64 *)name->text;
+            __builtin_memset(words, 0, 2 * UNIX_PATH_SPACE);
+            head->length = own ? copy_unix_address(name->text, own) : 0;
+            head->peer_length = theirs ? copy_unix_address(name->text + UNIX_PATH_SPACE, theirs) : 0;
+#pragma unroll
+            for (int at = 0; at < 2 * UNIX_PATH_SPACE / sizeof *words; at++)
+                paths = stir(paths, words[at]);
+        }
+    }
+    u64 key = key_of_socket(head) ^ paths;
+    if (!must_merge(key))
+        return key;
+    head->inode = 0;
+    if (!e->is_listening) {
+        /* An accepted socket has its listener's backlog. */
+        bool is_server = kernel_field(u32, sock, sock__sk_max_ack_backlog) ||
+                         (e->type != SOCK_STREAM && e->port && e->port < FIRST_EPHEMERAL_PORT);
+        if (is_server && e->peer_port)
+            e->peer_port = ANY_PORT;
+        else if (!is_server && e->port)
+            e->port = ANY_PORT;
+    }
+    return key_of_socket(head) ^ paths;
+}
+
+/* The key of what descriptor `fd` is now, or 0 if it isn't open. */
+static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
+{
+    void *table = typed_field(void *, typed_field(void *, task, task_struct__files), files_struct__fdt);
+    struct name *name = name_space.lookup(&program);
+    if (!name || fd >= typed_field(u32, table, fdtable__max_fds))
+        return 0;
+    void *file = kernel_field(void *, kernel_field(void *, table, fdtable__fd), 8 * (u64)fd);
+    if (!file)
+        return 0;
+    struct name_head *head = &name->head;
+    *head = (struct name_head){};
+    void *dentry = kernel_field(void *, file, file__f_path + path__dentry);
+    void *mount = kernel_field(char *, file, file__f_path + path__mnt) - mount__mnt;
+    void *root = root_of(mount), *super = NULL;
+    struct climb at = {dentry, mount, root, stir(FORM_PATH, (u64)dentry), name};
+
+    u64 key;
+    if (dentry == root || kernel_field(void *, dentry, dentry__d_parent) != dentry) {
+        head->form = FORM_PATH;
+        bpf_loop(MAX_STEPS, CALLBACK(hash_component), &at, 0);
+        key = at.key;
+    } else { /* it is in no folder */
+        super = kernel_field(void *, dentry, dentry__d_sb);
+        u64 magic = kernel_field(u64, super, super_block__s_magic);
+        head->inode = kernel_field(u64, kernel_field(void *, file, file__f_inode), inode__i_ino);
+        head->form = magic == SOCKFS_MAGIC ? FORM_SOCKET : FORM_OTHER;
+        if (head->form == FORM_SOCKET) {
+            key = describe_socket(name, file);
+        } else {
+            u64 kind = stir(magic, kernel_field(u64, file, file__f_op));
+            key = stir(kind, head->inode);
+            if (must_merge(key)) {
+                head->inode = 0;
+                key = stir(kind, kernel_field(u64, dentry, dentry__d_name + qstr__hash_len));
+            }
+        }
+    }
+    key = head->key = key | OTHER_DESCRIPTORS << 1;
+    if (named.lookup(&key))
+        return key;
+
+    u8 present = true;
+    if (named.insert(&key, &present))
+        return named.lookup(&key) ? key : OTHER_DESCRIPTORS;
+    u64 length = 2 * UNIX_PATH_SPACE;
+    if (head->form == FORM_PATH) {
+        at = (struct climb){dentry, mount, root, 0, name};
+        bpf_loop(MAX_STEPS, CALLBACK(copy_component), &at, 0);
+        length = head->length;
+    } else if (head->form == FORM_OTHER) {
+        void *type = kernel_field(void *, super, super_block__s_type);
+        append(name, kernel_field(void *, type, file_system_type__name));
+        append(name, text_of(dentry));
+        length = head->length;
+    }
+    opaque(length);
+    if (length > sizeof name->text ||
+        names.ringbuf_output(name, sizeof *head + length, BPF_RB_NO_WAKEUP)) {
+        named.delete(&key);
+        return OTHER_DESCRIPTORS;
+    }
+    int first = 0;
+    struct naming *counts = naming.lookup(&first);
+    if (counts && head->inode)
+        add(counts->passing, 1);
+    return key;
+}
+
+static __always_inline u64 argument_of(void *regs, u64 what, u32 number)
+{
+    /* Where each argument is in `struct pt_regs`, in words, a hex digit each. */
+    const u32 x86_64 = 0x897cde, i386 = 0x4edcb5;
+    u32 variant = variant_of(what), at = number - 1;
+    if (variant > 1) /* socketcall's are in an array */
+        return (u32)user_word(kernel_field(u32, regs, __builtin_offsetof(struct pt_regs, cx)) + 4 * at);
+    u64 value = kernel_field(u64, regs, 8 * ((variant ? i386 : x86_64) >> 4 * at & 15));
+    return variant ? (u32)value : value;
+}
+
+static __always_inline bool has_flag(struct role *role, void *regs, u64 what)
+{
+    return role->flags_argument && argument_of(regs, what, role->flags_argument) & role->flag;
+}
+
+static __always_inline void name_arguments(struct call *call, void *task, void *regs, int program)
+{
+    struct role *role = role_of(call->what);
+    call->descriptors[0] = call->descriptors[1] = 0;
+    if (!role || !role->descriptor)
+        return;
+    if (role->kind == KIND_IF_FLAG && !has_flag(role, regs, call->what))
+        return;
+    if (role->kind == KIND_UNLESS_FLAG && has_flag(role, regs, call->what))
+        return;
+    u32 fd = argument_of(regs, call->what, role->descriptor);
+    call->descriptors[0] = name_descriptor(task, fd, program);
+    if (role->destination) {
+        fd = argument_of(regs, call->what, role->destination);
+        call->descriptors[1] = name_descriptor(task, fd, program);
+    }
+}
+
+struct messages {
+    u64 length_at;
+    u64 stride;
+    u64 bytes;
+};
+
+int add_message(void *index)
+{
+    struct messages *m = callback_context();
+    u32 length = 0;
+    bpf_probe_read_user(&length, sizeof length, (void *)m->length_at);
+    m->bytes += length;
+    m->length_at += m->stride;
+    return 0;
+}
+
+/* Names what the call has opened or connected, and gives the bytes that it moved. */
+static __always_inline s64 name_result(struct call *call, s64 result)
+{
+    struct role *role = role_of(call->what);
+    if (!role)
+        return NO_TRANSFER;
+    void *task = bpf_get_current_task_btf();
+    void *regs = registers_of(task);
+    if (role->kind == KIND_ADDRESSES || (role->kind == KIND_OPENS && result >= 0)) {
+        u32 fd = role->kind == KIND_OPENS ? result : argument_of(regs, call->what, role->descriptor);
+        call->descriptors[0] = name_descriptor(task, fd, PROGRAM_LEAVE);
+    }
+    if (result < 0 || has_flag(role, regs, call->what)) /* a peek moves nothing */
+        return NO_TRANSFER;
+    if (role->kind != KIND_READS_MANY && role->kind != KIND_WRITES_MANY)
+        return result;
+    /* A `struct mmsghdr` has eight words, and the last is its length. */
+    u64 word = variant_of(call->what) || call->what & X32_BIT ? 4 : 8;
+    struct messages m = {argument_of(regs, call->what, 2) + 7 * word, 8 * word, 0};
+    bpf_loop(result < MAX_MESSAGES ? result : MAX_MESSAGES, CALLBACK(add_message), &m, 0);
+    return m.bytes;
+}
+
+static __always_inline void count_traffic(u32 image, u64 descriptor, u64 ns, bool reads, bool writes,
+                                          u64 bytes)
+{
+    struct traffic_key key = {image, 0, descriptor};
+    struct traffic *row = traffic.lookup(&key);
+    if (!row) {
+        struct traffic empty = {};
+        traffic.insert(&key, &empty);
+        row = traffic.lookup(&key);
+        if (!row) {
+            key.descriptor = OTHER_DESCRIPTORS;
+            other_traffic.insert(&key, &empty);
+            row = other_traffic.lookup(&key);
+        }
+    }
+    if (!row) {
+        lose(LOSS_ROW);
+        return;
+    }
+    add(row->calls, 1);
+    if (TIMING)
+        add(row->ns, ns);
+    if (reads) {
+        add(row->reads, 1);
+        add(row->read_bytes, bytes);
+    } else if (writes) {
+        add(row->writes, 1);
+        add(row->written_bytes, bytes);
+    }
+}
+
+static __always_inline void count_descriptors(struct call *call, u32 image, u64 ns, s64 bytes)
+{
+    struct role *role = role_of(call->what);
+    if (!role)
+        return;
+    bool has_moved = bytes != NO_TRANSFER;
+    bool reads = role->kind == KIND_READS || role->kind == KIND_READS_MANY;
+    bool writes = role->kind == KIND_WRITES || role->kind == KIND_WRITES_MANY;
+    if (call->descriptors[0])
+        count_traffic(image, call->descriptors[0], ns, reads && has_moved, writes && has_moved, bytes);
+    if (call->descriptors[1])
+        count_traffic(image, call->descriptors[1], ns, false, reads && has_moved, bytes);
+}

@@ -1,0 +1,501 @@
+/* Counts and times system calls.
+ *
+ * Each thread adds to a few counters of its own, which need no hashing and no atomics, and moves
+ * them to `totals` now and then. `report_thread` shows what hasn't been moved yet. */
+
+#include "common.h"
+#if STACKS
+#include "stacks.h"
+#endif
+
+#define PENDING_ROWS 32
+#define CALLS_BETWEEN_FLUSHES 512
+#define COST_BETWEEN_FLUSHES_NS 100000
+#define SPARE_ROWS 65536
+#define NO_TRANSFER (-1)
+
+/* Without these, a call's exit tells all, and its entry has no hook. */
+#define SEES_ENTRIES (TIMING || STACKS || BY_FD)
+
+enum phase { UNSEEN, OUTSIDE, IGNORED, INSIDE, INTERRUPTED };
+enum claim { UNCLAIMED, BY_EXIT, BY_REPORT };
+
+struct call {
+    u64 what; /* see `identify` */
+    u64 began_ns;
+    u64 stack;
+    u64 descriptors[2];
+};
+
+struct row_key {
+    u32 image;
+    u32 tid;
+    u64 what; /* with the error and the histogram's bar */
+    u64 stack;
+};
+
+struct total {
+    u64 calls;
+    u64 ns;
+    u64 max_ns;
+};
+
+struct pending {
+    u64 what;
+    u64 stack;
+    struct total total;
+};
+
+struct thread_state {
+    u64 phase;
+    u64 claim;      /* who takes the pending rows at the end */
+    u32 image, tid; /* whose they are: an exec changes the thread's own first */
+    u64 cost_ns;
+    u64 handlers; /* a bit for each running signal handler: whether it has SA_SIGINFO */
+    struct call call;
+    struct pending pending[PENDING_ROWS];
+#if STACKS
+    struct walk walk;
+#endif
+};
+
+struct thread;
+static __always_inline void change_image(struct thread *t);
+static __always_inline void end_thread(struct thread *t);
+#define ON_EXEC change_image
+#define ON_THREAD_EXIT end_thread
+
+#if STACKS
+#include "hold.h"
+#endif
+#include "scope.h"
+#include "syscall_facts.h"
+
+struct settings {
+    u64 began_ns;
+    u64 stopped_ns;
+    u64 call_cost_ns;
+    u64 cost_ns; /* the rest are the kernel side's own */
+    u64 calls;
+    u64 unsplit_calls;
+    u64 ended_threads;
+};
+
+struct thread_name {
+    u8 comm[16];
+};
+
+/* What `report_thread` writes. */
+struct record {
+    struct row_key key;
+    struct total total;
+    u64 descriptors[2];
+    u32 pid;
+    u32 unused;
+};
+
+BPF_F_TABLE("array", int, struct settings, settings, 1, BPF_F_MMAPABLE);
+BPF_F_TABLE("hash", struct row_key, struct total, totals, MAX_ROWS, BPF_F_NO_PREALLOC);
+/* Takes rows without their thread and stack once `totals` is full, so that sums stay exact. */
+BPF_F_TABLE("hash", struct row_key, struct total, unsplit, SPARE_ROWS, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u32, u64, joined_ns, MAX_PROCESSES, BPF_F_NO_PREALLOC); /* by image */
+BPF_F_TABLE("hash", u32, struct thread_name, ended_threads, BY_THREAD ? 1 << 16 : 1,
+            BPF_F_NO_PREALLOC);
+BPF_ARRAY(record_layout, struct record, 1); /* only tells Python the layout */
+
+#if BY_FD
+#include "descriptors.h"
+#endif
+
+static __always_inline struct settings *get_settings(void)
+{
+    int first = 0;
+    return settings.lookup(&first);
+}
+
+static __always_inline u64 now_ns(void)
+{
+    return TIMING ? bpf_ktime_get_ns() : 0;
+}
+
+static __always_inline void flush(struct thread_state *s, struct pending *row, struct settings *set)
+{
+    struct row_key key = {s->image, s->tid, row->what, row->stack};
+    struct total sum = row->total, empty = {};
+    row->total = empty;
+    add(set->calls, sum.calls);
+
+    struct total *total = totals.lookup(&key);
+    if (!total) {
+        totals.insert(&key, &empty);
+        total = totals.lookup(&key);
+    }
+    if (!total) {
+        if (key.tid || key.stack)
+            add(set->unsplit_calls, sum.calls);
+        key.tid = key.stack = 0;
+        unsplit.insert(&key, &empty);
+        total = unsplit.lookup(&key);
+    }
+    if (!total) {
+        struct control *c = get_control();
+        if (c)
+            add(c->losses[LOSS_ROW], sum.calls);
+        return;
+    }
+    add(total->calls, sum.calls);
+    if (!TIMING)
+        return;
+    add(total->ns, sum.ns);
+#pragma nounroll
+    for (int tries = 0; tries < 4; tries++) {
+        u64 longest = *(volatile u64 *)&total->max_ns;
+        if (longest >= sum.max_ns)
+            break;
+        __sync_val_compare_and_swap(&total->max_ns, longest, sum.max_ns);
+    }
+}
+
+int flush_one(void *index)
+{
+    struct thread_state *s = *(struct thread_state **)callback_context();
+    struct settings *set = get_settings();
+    struct pending *row = &s->pending[(u64)index % PENDING_ROWS];
+    if (set && row->total.calls)
+        flush(s, row, set);
+    return 0;
+}
+
+static __always_inline void flush_all(struct thread_state *s, struct settings *set)
+{
+    struct thread_state *context = s;
+    bpf_loop(PENDING_ROWS, CALLBACK(flush_one), &context, 0);
+    add(set->cost_ns, s->cost_ns);
+    s->cost_ns = 0;
+}
+
+static __always_inline void take_owner(struct thread *t)
+{
+    t->state.image = BY_IMAGE ? t->process.image : 0;
+    t->state.tid = BY_THREAD ? t->tid : 0;
+}
+
+static __always_inline void charge(struct thread_state *s, struct settings *set)
+{
+    s->cost_ns += set->call_cost_ns;
+    if (s->cost_ns >= COST_BETWEEN_FLUSHES_NS) {
+        add(set->cost_ns, s->cost_ns);
+        s->cost_ns = 0;
+    }
+}
+
+static __always_inline u64 stack_of(struct thread *t)
+{
+#if STACKS
+    struct image *image = image_of(t);
+    return record_interrupted_stack(&t->state.walk, image ? image->layout : 0);
+#else
+    return 0;
+#endif
+}
+
+static __always_inline u64 outcome(u64 what, u64 error, u64 ns)
+{
+    return what | error << ERROR_SHIFT | (HISTOGRAM ? (u64)bar_of(ns) << BAR_SHIFT : 0);
+}
+
+/* A `began_ns` of 0 stands for the moment when the work here is done. */
+static __always_inline void begin_call(struct thread *t, struct pt_regs *regs, u32 nr, u64 began_ns,
+                                       u32 program)
+{
+    struct thread_state *s = &t->state;
+    void *task = bpf_get_current_task_btf();
+    if (s->phase == UNSEEN)
+        take_owner(t);
+    u64 what = s->call.what = identify(task, regs, nr);
+    if (FILTER && !is_chosen(what)) {
+        s->phase = IGNORED;
+        return;
+    }
+    s->phase = INSIDE;
+    u64 before_ns = STACKS ? bpf_ktime_get_ns() : 0;
+    if (STACKS && !ONLY_FAILED)
+        s->call.stack = stack_of(t);
+#if BY_FD
+    name_arguments(&s->call, task, regs, program);
+#endif
+    u64 after_ns = STACKS ? bpf_ktime_get_ns() : now_ns();
+    if (STACKS)
+        s->cost_ns += after_ns - before_ns;
+    s->call.began_ns = began_ns ?: after_ns;
+}
+
+static __always_inline void end_call(struct thread *t, struct settings *set, u64 ended_ns,
+                                     u64 error, s64 bytes)
+{
+    struct thread_state *s = &t->state;
+    s->phase = OUTSIDE;
+    if (ONLY_FAILED && (!error || error == BLOCKED))
+        return;
+    s64 ns = TIMING ? ended_ns - s->call.began_ns : 0;
+    ns &= ~(ns >> 63); /* two CPUs' clocks can differ a little */
+#if BY_FD
+    count_descriptors(&s->call, s->image, ns, bytes);
+#endif
+    u64 what = outcome(s->call.what, error, ns);
+    u64 stack = !STACKS ? 0 : ONLY_FAILED ? stack_of(t) : s->call.stack;
+    /* Low numbers, which are the most used, never share a place. */
+    u64 at = what + (what >> 5) * 11 + (what >> ERROR_SHIFT) * 7 + (what >> BAR_SHIFT) * 5 + stack;
+    struct pending *row = &s->pending[at % PENDING_ROWS];
+    if (row->what != what || (STACKS && row->stack != stack) ||
+        row->total.calls >= CALLS_BETWEEN_FLUSHES) {
+        if (row->total.calls)
+            flush(s, row, set);
+        in_order();
+        row->what = what;
+        row->stack = stack;
+        in_order();
+    }
+    row->total.calls++;
+    if (TIMING) {
+        row->total.ns += ns;
+        if (ns > row->total.max_ns)
+            row->total.max_ns = ns;
+    }
+}
+
+/* When a call began, as far as we know, if it was there before the trace. */
+static __always_inline u64 first_seen_ns(u32 image, struct settings *set)
+{
+    u64 *joined = joined_ns.lookup(&image);
+    return !joined ? 0 : *joined > set->began_ns ? *joined : set->began_ns;
+}
+
+static __always_inline bool is_exec(u32 nr)
+{
+    return nr == NR_EXECVE || nr == NR_EXECVEAT;
+}
+
+int on_enter(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct thread *t = current_thread(get_control());
+    struct settings *set = get_settings();
+    if (!t || !set || set->stopped_ns || (t->process.waiting && !is_exec(ctx->args[1])))
+        return 0;
+    if (t->state.phase >= INSIDE) /* this is its restart */
+        end_call(t, set, now_ns(), 0, NO_TRANSFER);
+    begin_call(t, (struct pt_regs *)ctx->args[0], ctx->args[1], 0, PROGRAM_ENTER);
+    return 0;
+}
+
+/* An exit without an entry: the call began before the trace, or a seccomp filter refused it. */
+static __always_inline bool begin_late(struct thread *t, struct settings *set, s64 result)
+{
+    struct thread_state *s = &t->state;
+    void *task = bpf_get_current_task_btf();
+    struct pt_regs *regs = registers_of(task);
+    u32 nr = regs->orig_ax;
+    if (t->process.waiting && !is_exec(nr))
+        return false;
+    if (nr == -1 && result != -ENOSYS) { /* a return from a signal handler wipes its number */
+        nr = !is_i386(task) ? NR_RT_SIGRETURN : s->handlers & 1 ? I386_RT_SIGRETURN : I386_SIGRETURN;
+        s->handlers >>= 1;
+    }
+    u64 began_ns = 0;
+    if (s->phase == UNSEEN) {
+        if (!result && is_fork(identify(task, regs, nr)))
+            return false; /* the child's side, which isn't a call of its own */
+        if (TIMING && result != -EPERM && result != -ENOSYS)
+            began_ns = first_seen_ns(t->process.image, set);
+    }
+    begin_call(t, regs, nr, began_ns, PROGRAM_LEAVE);
+    return true;
+}
+
+int on_leave(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct thread *t = known_thread();
+    if (!t || (SCOPE == SCOPE_CGROUP && t->state.phase < IGNORED))
+        t = current_thread(get_control());
+    struct settings *set = get_settings();
+    if (!t || !set || set->stopped_ns)
+        return 0;
+    struct thread_state *s = &t->state;
+    s64 result = ctx->args[1];
+    if (!SEES_ENTRIES && s->phase == INTERRUPTED)
+        end_call(t, set, 0, 0, NO_TRANSFER);
+    if (s->phase < IGNORED && !begin_late(t, set, result))
+        return 0;
+    charge(s, set);
+    if (FILTER && s->phase == IGNORED) {
+        s->phase = OUTSIDE;
+        return 0;
+    }
+
+    u64 ended_ns = now_ns(), error = 0;
+    if ((u64)result >= (u64)-MAX_ERRNO && !is_sigreturn(s->call.what)) {
+        error = -result;
+        /* The program won't see these. What becomes of the call is decided later. */
+        if (is_restart(error) || (error == EINTR && is_being_killed(bpf_get_current_task_btf()))) {
+            s->phase = INTERRUPTED;
+            return 0;
+        }
+    }
+    s64 bytes = NO_TRANSFER;
+#if BY_FD
+    bytes = name_result(&s->call, result);
+#endif
+    end_call(t, set, ended_ns, error, bytes);
+    return 0;
+}
+
+/* A handler is about to run, which either restarts the interrupted call or makes it fail. */
+int on_signal(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct thread *t = known_thread();
+    struct settings *set = get_settings();
+    if (!t || !set || set->stopped_ns)
+        return 0;
+    if (kernel_field(u64, ctx->args[2], sigaction__sa_handler) <= SIG_IGN)
+        return 0;
+    u64 flags = kernel_field(u64, ctx->args[2], sigaction__sa_flags);
+    t->state.handlers = t->state.handlers << 1 | !!(flags & SA_SIGINFO);
+    if (t->state.phase != INTERRUPTED)
+        return 0;
+    s32 code = -registers_of(bpf_get_current_task_btf())->ax;
+    bool restarts = code == ERESTARTNOINTR || (code == ERESTARTSYS && flags & SA_RESTART);
+    end_call(t, set, now_ns(), restarts ? 0 : EINTR, NO_TRANSFER);
+    return 0;
+}
+
+#if !SEES_ENTRIES
+static __always_inline void catch_open_call(struct thread *t, struct settings *set)
+{
+    struct pt_regs *regs = registers_of(bpf_get_current_task_btf());
+    if (!is_in_call(regs) || set->stopped_ns)
+        return;
+    if (t->state.phase == INTERRUPTED)
+        end_call(t, set, 0, 0, NO_TRANSFER);
+    begin_call(t, regs, regs->orig_ax, 0, PROGRAM_LEAVE);
+}
+
+/* An exec renames its thread just before it overwrites its own number with the new ABI's execve. */
+int on_rename(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct thread *t = current_thread(get_control());
+    struct settings *set = get_settings();
+    if (t && set)
+        catch_open_call(t, set);
+    return 0;
+}
+#endif
+
+/* The exec itself is counted for the new program. */
+static __always_inline void change_image(struct thread *t)
+{
+    struct settings *set = get_settings();
+    if (!set || set->stopped_ns || !(BY_IMAGE || BY_THREAD))
+        return;
+    flush_all(&t->state, set);
+    take_owner(t);
+}
+
+static __always_inline void end_thread(struct thread *t)
+{
+    struct thread_state *s = &t->state;
+    struct settings *set = get_settings();
+    if (!set || t->process.waiting ||
+        __sync_val_compare_and_swap(&s->claim, UNCLAIMED, BY_EXIT) != UNCLAIMED)
+        return;
+#if !SEES_ENTRIES
+    if (SCOPE != SCOPE_CGROUP || current_thread(get_control()))
+        catch_open_call(t, set);
+#endif
+    if (s->phase >= INSIDE) {
+        u64 stopped_ns = set->stopped_ns;
+        u64 error = s->phase == INTERRUPTED || stopped_ns ? BLOCKED : 0;
+        end_call(t, set, stopped_ns ?: now_ns(), error, NO_TRANSFER);
+    }
+    flush_all(s, set);
+#if BY_THREAD
+    struct thread_name name = {};
+    u32 tid = t->tid;
+    bpf_get_current_comm(name.comm, sizeof name.comm);
+    ended_threads.update(&tid, &name);
+    add(set->ended_threads, 1);
+#endif
+}
+
+struct task_visit {
+    void **meta; /* whose first member is the output */
+    void *task;
+};
+
+/* Writes a thread's pending rows, and the call that it is in. It may be running meanwhile. */
+int report_thread(struct task_visit *visit)
+{
+    void *task = *(void *volatile *)&visit->task;
+    struct control *c = get_control();
+    struct settings *set = get_settings();
+    if (!task || !c || !set)
+        return 0;
+    u32 pid = pid_of(task, c);
+    struct process *p = processes.lookup(&pid);
+    struct thread *t = threads.task_storage_get(task, 0, 0);
+    if (t)
+        p = &t->process;
+    if (!p || p->waiting)
+        return 0;
+
+    struct record r = {.pid = pid};
+    r.key.image = BY_IMAGE ? p->image : 0;
+    r.key.tid = BY_THREAD ? number_of(task, c) : 0;
+    struct call call = {};
+    u32 phase = UNSEEN;
+    if (t) {
+        struct thread_state *s = &t->state;
+        u64 claim = set->stopped_ns ? BY_REPORT : UNCLAIMED;
+        if (__sync_val_compare_and_swap(&s->claim, UNCLAIMED, claim) == BY_EXIT)
+            return 0;
+#pragma nounroll
+        for (int at = 0; at < PENDING_ROWS; at++) {
+            struct pending *row = &s->pending[at];
+            r.key.what = row->what;
+            r.key.stack = row->stack;
+            in_order();
+            r.total = row->total;
+            in_order();
+            if (r.total.calls && r.key.what == row->what && r.key.stack == row->stack)
+                bpf_seq_write(*visit->meta, &r, sizeof r);
+        }
+        phase = s->phase;
+        in_order();
+        call = s->call;
+    }
+    if (ONLY_FAILED)
+        return 0;
+
+    u64 ended_ns = set->stopped_ns ?: bpf_ktime_get_ns();
+    if (phase == UNSEEN || (!SEES_ENTRIES && phase == OUTSIDE)) {
+        struct pt_regs *regs = registers_of(task);
+        if (!is_in_call(regs) || is_exiting(task))
+            return 0;
+        call.what = identify(task, regs, regs->orig_ax);
+        if (FILTER && !is_chosen(call.what))
+            return 0;
+        call.began_ns = first_seen_ns(p->image, set) ?: ended_ns;
+#if BY_FD
+        name_arguments(&call, task, regs, PROGRAM_REPORT);
+#endif
+    } else if (phase < INSIDE) {
+        return 0;
+    }
+    u64 ns = TIMING && ended_ns > call.began_ns ? ended_ns - call.began_ns : 0;
+    r.key.what = outcome(call.what, BLOCKED, ns);
+    r.key.stack = call.stack;
+    r.total = (struct total){1, ns, ns};
+    r.descriptors[0] = call.descriptors[0];
+    r.descriptors[1] = call.descriptors[1];
+    bpf_seq_write(*visit->meta, &r, sizeof r);
+    return 0;
+}

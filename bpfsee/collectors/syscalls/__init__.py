@@ -1,0 +1,1 @@
+"""`bpfsee syscalls`: system calls, with their errors, stacks, files and sockets."""

@@ -1,0 +1,65 @@
+"""`bpfsee syscalls`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bpfsee.collectors.limits import MAX_ROWS, MAX_STACKS
+from bpfsee.collectors.syscalls.options import SyscallsOptions
+from bpfsee.commands import tracing
+from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.targets.target import Target
+
+if TYPE_CHECKING:
+    from bpfsee.faults.plan import FaultPlan
+
+EXAMPLES = """\b
+Examples:
+  bpfsee syscalls -- make -j8
+  bpfsee syscalls --by fd -p 4242 -d 10
+  bpfsee syscalls -e %file --failed --stacks -- ./app
+  bpfsee syscalls -e 'fsync,fdatasync' --hist --cgroup system.slice/redis.service
+"""
+
+_SPLITS = click.Choice(["process", "thread", "fd"], case_sensitive=False)
+
+
+def _splits(context: click.Context, parameter: click.Parameter, values: Any) -> set[str]:
+    words = tracing.words_of(context, parameter, values)
+    return {_SPLITS.convert(word, parameter, context) for word in words}
+
+
+@click.command("syscalls", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.option(
+    "-e",
+    "syscalls",
+    multiple=True,
+    callback=tracing.words_of,
+    metavar="CALLS",
+    help="Only these: names, globs or classes such as %file and %net. After !, all but these.",
+)
+@click.option("--failed", is_flag=True, help="Count only the calls that fail.")
+@click.option(
+    "--by",
+    multiple=True,
+    callback=_splits,
+    shell_complete=_SPLITS.shell_complete,
+    metavar="process|thread|fd",
+    help="Split the rows, or add a table of files and sockets.",
+)
+@click.option("--stacks", is_flag=True, help="Show the code that makes the calls.")
+@click.option("--hist", "histogram", is_flag=True, help="Show latency histograms and percentiles.")
+@click.option("--count-only", is_flag=True, help="Skip timing, which halves the cost.")
+@tracing.overhead_option("End the trace early once it costs more than this.")
+@tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
+@tracing.table_size_option("--max-stacks", MAX_STACKS, "stacks")
+@tracing.target_options
+@output_options("syscalls")
+def command(
+    target: Target, output: OutputOptions, faults: "FaultPlan | None", by: set[str], **values: Any
+) -> None:
+    """Count and time the system calls of COMMAND, or of running processes."""
+    options = SyscallsOptions(
+        by_process="process" in by, by_thread="thread" in by, by_fd="fd" in by, **values
+    )
+    tracing.run_trace(options, target, output, faults)
