@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout
@@ -13,7 +14,6 @@ from bpfsee.faults.hunting.options import HuntOptions
 from bpfsee.faults.hunting.runner import (
     CHECK,
     NO_FAULTS,
-    LeakChecker,
     Limits,
     Run,
     Runner,
@@ -30,6 +30,9 @@ from bpfsee.reporters.text import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
 from bpfsee.targets.launch import Launch
+
+if TYPE_CHECKING:
+    from bpfsee.api import LeakChecker
 
 __all__ = ["HuntOptions", "Progress", "hunt"]
 
@@ -111,10 +114,10 @@ def hunt(
     return result
 
 
-def _leak_checker(cleanup: ExitStack) -> LeakChecker:
-    from bpfsee import api
+def _leak_checker(cleanup: ExitStack) -> "LeakChecker":
+    from bpfsee.api import LeakChecker
 
-    return cleanup.enter_context(api.LeakChecker())
+    return cleanup.enter_context(LeakChecker())
 
 
 def _run_clean(runner: Runner, argv: Sequence[str], options: HuntOptions, survey: _Survey) -> None:

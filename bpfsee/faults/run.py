@@ -72,7 +72,7 @@ class FaultedRun:
         result.replay = summary.replay("fault", self._plan, self._processes, self._argv)
         if self._plan.watched:
             result.gaps += escape_gaps(self._state, self._argv[0])
-        if survivors:
+        if survivors and exit_:
             cause = f"processes outlived the command: PID {', '.join(map(str, survivors[:10]))}"
             advice = "Their faults have stopped. --wait-all waits for them."
             result.gaps.append(Gap(cause, len(survivors), advice))
@@ -93,6 +93,17 @@ class FaultedRun:
             result.notes.append(f"The fault shim made system calls of its own: {own}.")
         result.gaps += faults.gaps
         result.complete &= faults.complete
+
+    def add_summary_to(self, traced: Result) -> None:
+        """`finish`, for a command that ran under a tracer."""
+        faults = self.finish(traced.exit)
+        traced.gaps += faults.gaps
+        traced.notes += summary.as_notes(faults, self._plan)
+        if traced.kind == "syscalls" and (own := self.own_syscalls()):
+            listed = ", ".join(f"{count:,} {name}" for name, count in own.items())
+            traced.notes.append(f"The counts include the fault shim's own start-up, and {listed}.")
+        elif traced.kind in ("calls", "syscalls"):
+            traced.notes.append("The counts include the fault shim's own start-up in each process.")
 
     def _is_starting(self) -> bool:
         starting = any(not passed_on for _, passed_on in self._state.starts())

@@ -6,7 +6,7 @@ from contextlib import closing
 from bpfsee.faults import catalog
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.state import MAX_LOG, SharedState
-from bpfsee.reporters.text import counted
+from bpfsee.reporters.text import counted, shell_line
 from bpfsee.results.common import Exit, Gap
 from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
 from bpfsee.targets.selection import ProcessFilter
@@ -41,6 +41,16 @@ def summarize(
     if not result.injected and not plan.stdout_full:
         result.notes += _why_nothing(plan, processes, state, rows)
     return result
+
+
+def as_notes(faults: FaultResult, plan: FaultPlan) -> list[str]:
+    """The summary, in the report of a tracing command."""
+    hit = [
+        f"{row.name} {row.injected:,} of {row.calls:,}" for row in faults.functions if row.injected
+    ]
+    hit += ["a full stdout"] if faults.stdout_full else []
+    what = f"Faults: {', '.join(hit)}." if hit else "Nothing was injected: this run met no fault."
+    return [f"{what} To repeat: {shell_line(plan.arguments())}", *faults.notes]
 
 
 def _row(name: str, outcomes: dict[str, int]) -> FunctionFaults:

@@ -61,6 +61,8 @@ class Findings:
         listed: dict[Hashable, Finding | Notice] = {}
         for entry in self._entries.values():
             stack = self._namer.stack(entry.where) if entry.where else ()
+            if entry.verdict.kind == "wrong-output" and _loads_a_locale(entry, stack):
+                entry.verdict = Verdict("optional-file", entry.verdict.detail)
             lines = tuple((f.module, f.file, f.line or f.offset) for f in stack)
             key = (entry.verdict.kind, _function(entry), lines)
             if key in listed:
@@ -120,6 +122,14 @@ def _outside_libc(where: RawStack) -> tuple[tuple[str, int], ...]:
         return frame[0].rpartition("/")[2].startswith(("libc.so", "ld-linux"))
 
     return tuple(itertools.dropwhile(is_libc, where.frames)) or where.frames
+
+
+def _loads_a_locale(entry: _Entry, stack: Stack) -> bool:
+    """libc does without a locale or a translation that it can't load, as it would if none were
+    installed."""
+    loaders = ("setlocale", "newlocale", "gettext")
+    in_loader = any((frame.function or "").endswith(loaders) for frame in stack)
+    return in_loader and _function(entry) in catalog.ALLOCATORS
 
 
 def _function(entry: _Entry) -> str:

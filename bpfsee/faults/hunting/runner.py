@@ -3,11 +3,12 @@
 import os
 import select
 import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Protocol
+from typing import IO, TYPE_CHECKING
 
 from bpfsee.faults.hunting.content import Content, Watched, Watcher
 from bpfsee.faults.hunting.options import HuntOptions
@@ -21,6 +22,9 @@ from bpfsee.results.common import Exit
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.launch import Child, Launch
 
+if TYPE_CHECKING:
+    from bpfsee.api import LeakChecker
+
 NO_FAULTS = FaultPlan(seed=0, short=False)
 CHECK = "--check"
 STDOUT = "stdout"
@@ -32,10 +36,6 @@ _LEAST_HELPER_SECONDS = 60.0
 
 class StoppedError(Exception):
     """The hunt was interrupted, or its budget ran out."""
-
-
-class LeakChecker(Protocol):
-    def run(self, launch: Launch, timeout: float | None) -> LeaksResult: ...
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Runner:
         options: HuntOptions,
         stdin: RecordedInput,
         should_stop: Callable[[], bool],
-        leak_checker: LeakChecker | None,
+        leak_checker: "LeakChecker | None",
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
@@ -133,16 +133,34 @@ class Runner:
         try:
             if self._leak_checker is None:
                 return self._wait_for(launch, limits)
-            started = time.monotonic()
-            leaks = self._leak_checker.run(launch, limits.seconds)
-            run = Run(exit=leaks.exit or _KILLED, seconds=time.monotonic() - started, leaks=leaks)
-            if self._should_stop():
-                raise StoppedError
-            if run.exit == _KILLED and limits.seconds and run.seconds >= limits.seconds:
-                run.overran = _too_long(limits.seconds)
-            return run
+            return self._trace(self._leak_checker, launch, limits)
         finally:
             self._stage.kill_survivors()
+
+    def _trace(self, checker: "LeakChecker", launch: Launch, limits: Limits) -> Run:
+        """The checker blocks and keeps the time, so a thread looks after the other limits."""
+        ended = threading.Event()
+        floods: list[str] = []
+
+        def guard() -> None:
+            while not ended.wait(_POLL_MS / 1000):
+                floods.extend(filter(None, [_flood(launch, limits)]))
+                if floods or self._should_stop():
+                    self._stage.kill_survivors()
+
+        guardian = threading.Thread(target=guard)
+        guardian.start()
+        try:
+            leaks = checker.run(launch, limits.seconds)
+        finally:
+            ended.set()
+            guardian.join()
+        if self._should_stop():
+            raise StoppedError
+        run = Run(exit=leaks.exit or _KILLED, seconds=leaks.wall_ns / 1e9, leaks=leaks)
+        if floods or leaks.exit is None:
+            run.overran = floods[0] if floods else _too_long(limits.seconds or run.seconds)
+        return run
 
     def _check(self, command: str, exit_: Exit, stdout: IO[bytes]) -> str:
         stdout.seek(0)
@@ -186,10 +204,13 @@ class Runner:
             raise StoppedError
         if limits.seconds is not None and seconds > limits.seconds:
             return _too_long(limits.seconds)
-        written = sum(os.fstat(fd).st_size for fd in (launch.stdout, launch.stderr) if fd)
-        if written > limits.output_bytes:
-            return f"still writing after {limits.output_bytes >> 20:,} MiB of output"
-        return None
+        return _flood(launch, limits)
+
+
+def _flood(launch: Launch, limits: Limits) -> str | None:
+    written = sum(os.fstat(fd).st_size for fd in (launch.stdout, launch.stderr) if fd)
+    too_much = written > limits.output_bytes
+    return f"still writing after {limits.output_bytes >> 20:,} MiB of output" if too_much else None
 
 
 def last_line(output: bytes) -> str:

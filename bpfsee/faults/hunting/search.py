@@ -138,7 +138,7 @@ class Search:
         limits = self._limits
         if verdict.kind == "hang" and self._options.timeout is None and limits.seconds:
             limits = replace(limits, seconds=2 * limits.seconds)
-        steady = self._is_steady()
+        steady = verdict.kind == "abort" or self._is_steady()
         again = self._run(trial.plan(), limits)
         second = self._baseline.judge(trial, again)
         if second and second.kind == verdict.kind and (again.fired or not trial.rules):

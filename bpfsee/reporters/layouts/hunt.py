@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.text import counted, frame_text, shell_line
+from bpfsee.reporters.text import counted, frame_text, module_name, shell_line
+from bpfsee.results.common import Frame
 from bpfsee.results.hunt import Finding, HuntResult, Observation
 
 _ASIDES = {
@@ -27,8 +28,9 @@ def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
         f"and {counted(result.mixes, 'mix', 'mixes')} of short I/O",
         "dim",
     )
-    shown = view.first_stacks(findings)
-    for number, finding in enumerate(shown, 1):
+    groups = _by_call(findings) if view.stacks else [[finding] for finding in findings]
+    shown = view.first_stacks(groups)
+    for number, (finding, *others) in enumerate(shown, 1):
         yield doc.Heading(f"{number}. {finding.outcome}, when {finding.fault}")
         if finding.function != "stdout":
             yield doc.Trace(finding.detail + _alike(finding), finding.stack, tone="bad")
@@ -39,11 +41,21 @@ def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
         if finding.leaked_at:
             yield doc.Trace("allocated at", finding.leaked_at)
         yield doc.Verbatim(shell_line(["bpfsee", *finding.replay]))
-    yield doc.Hidden(len(findings) - len(shown), "finding")
+        yield doc.Hidden(len(others), "finding", " at this call, from other stacks")
+    yield doc.Hidden(sum(map(len, groups[len(shown) :])), "finding")
     for kind, heading in _ASIDES.items():
         asides: list[Observation] = [each for each in result.notices if each.reason == kind]
         asides += [each for each in result.findings if each.outcome == kind]
         yield from _asides(heading, asides, view)
+
+
+def _by_call(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """One unchecked call in a helper is a finding for each of the helper's callers."""
+    groups: dict[tuple[str, str, Frame | None], list[Finding]] = {}
+    for finding in findings:
+        own = (frame for frame in finding.stack if not module_name(frame).startswith("libc.so"))
+        groups.setdefault((finding.outcome, finding.function, next(own, None)), []).append(finding)
+    return list(groups.values())
 
 
 def _verdict(result: HuntResult, findings: Sequence[Finding]) -> doc.Verdict:
