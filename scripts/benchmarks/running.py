@@ -40,23 +40,22 @@ class Sample(NamedTuple):
 
 
 def run(command: Command, before_wait: Callable[[int], object] = lambda pid: None) -> Sample:
+    """`before_wait` gets the PID of the command's parent."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         began = time.perf_counter()
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=errors,
-                start_new_session=True,
-            )
-        except FileNotFoundError as error:
-            raise FailedError(error) from None
+        # A child of ours would inherit our own peak memory, so a small parent measures it.
+        process = subprocess.Popen(
+            ["/usr/bin/time", "-f", "\n%M", *command],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+        )
         timer = threading.Timer(LIMIT_SECONDS, os.killpg, (process.pid, signal.SIGKILL))
         timer.start()
         try:
             before_wait(process.pid)
-            _, process.returncode, usage = os.wait4(process.pid, 0)
+            process.wait()
             seconds = time.perf_counter() - began
         finally:
             timer.cancel()
@@ -67,10 +66,9 @@ def run(command: Command, before_wait: Callable[[int], object] = lambda pid: Non
         output.seek(0)
         errors.seek(0)
         if process.returncode:
-            raise FailedError(f"wait status {process.returncode}: {errors.read()[-300:]!r}")
-        return Sample(
-            seconds, usage.ru_maxrss / 1024, output.read(1 << 20).decode(errors="replace")
-        )
+            raise FailedError(f"status {process.returncode}: {errors.read()[-300:]!r}")
+        peak_mb = int(errors.read().split()[-1]) / 1024
+        return Sample(seconds, peak_mb, output.read(1 << 20).decode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -95,7 +95,10 @@ def _syscount(command: Command) -> Sample:
     """It can only attach, so the command stops itself first."""
     with contextlib.ExitStack() as tracer:
 
-        def attach(pid: int) -> None:
+        def attach(parent: int) -> None:
+            while not (child := Path(f"/proc/{parent}/task/{parent}/children").read_text()):
+                time.sleep(0.001)
+            pid = int(child)
             while Path(f"/proc/{pid}/stat").read_text().split()[2] != "T":
                 time.sleep(0.001)
             tracer.enter_context(background([*_SYSCOUNT, str(pid)], b"Tracing"))
