@@ -8,6 +8,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from bpfsee.errors import BpfseeError
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
+from bpfsee.reporters.layouts.leaks import ALLOCATORS
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import frame_name, safe
@@ -29,6 +30,7 @@ _MESSAGES = {
         "location": (4, "Location[]"),
         "function": (5, "Function[]"),
         "string_table": (6, "string[]"),
+        "drop_frames": (7, "int64"),
         "duration_nanos": (10, "int64"),
         "period_type": (11, "ValueType"),
         "period": (12, "int64"),
@@ -101,6 +103,8 @@ def _message(result: Result, profile: Profile) -> Any:
     out.default_sample_type = out.sample_type[profile.default].type
     out.period_type.CopyFrom(out.sample_type[profile.default])
     out.period = 1
+    if result.kind == "leaks":  # else `top` would charge everything to malloc
+        out.drop_frames = strings["|".join((*ALLOCATORS, "operator new.*"))]
     out.duration_nanos = result.wall_ns
     out.comment.extend([strings[text] for text in (result.target, *caveats(result)) if text])
     for stack, values, state in profile.samples:

@@ -25,7 +25,7 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
     "suppressed": ("Suppressed", "dim"),
 }
 _BUSIEST_SHOWN = 5
-_ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
+ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
 _WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::", "__gnu_cxx::")
 
 
@@ -201,7 +201,7 @@ def _growth(bytes_per_second: float) -> str:
 
 def _says_more(frame: Frame) -> bool:
     name = frame.function or ""
-    if name in _ALLOCATORS or name.startswith(_WRAPPERS) or parts.is_from_toolchain(frame):
+    if name in ALLOCATORS or name.startswith(_WRAPPERS) or parts.is_from_toolchain(frame):
         return False
     return not module_name(frame).startswith(("libc.so", "libstdc++"))
 

@@ -31,6 +31,11 @@ def tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
+def allocated_by_new(name):
+    frames = made_up.stack("malloc", "operator new(unsigned long)", "load", name)
+    return made_up.leaks_of([made_up.leak("lost", 1, 8, frames)])
+
+
 def samples(text):
     families = text_string_to_metric_families(text.decode())
     return [sample for family in families for sample in family.samples]
@@ -92,6 +97,7 @@ def test_folded_stacks_add_up_to_the_result():
         (made_up.leaks, ["-unit=B", "-lines"], r"1000B .* load src/app.c:10"),
         (made_up.leaks, ["-inuse_space", "-tagfocus=state=reachable", "-unit=B"], r"for 4096B"),
         (made_up.leaks, ["-alloc_objects"], r"of 1200 total"),
+        (allocated_by_new, ["-unit=B"], r"8B +100% +100% +8B +100% +load"),
     ],
 )
 def test_go_pprof_reads_the_profile(make, options, expected, tmp_path):
