@@ -6,9 +6,8 @@
 #define MAX_JUNK (64 << 20) /* filling a huge, sparsely used block would exhaust memory */
 
 /* These two aren't wrapped, but must be the next allocator's. */
-static struct symbol symbol_free __attribute__((section("symbols"), used)) = {"free", NULL};
-static struct symbol symbol_usable
-    __attribute__((section("symbols"), used)) = {"malloc_usable_size", NULL};
+static struct symbol symbol_free = {"free", NULL};
+static struct symbol symbol_usable = {"malloc_usable_size", NULL};
 
 static size_t usable_size(void *block)
 {

@@ -76,7 +76,7 @@ WRAP(pid_t, fork, void)
 
 /* vfork's child borrows the caller's stack, so no frame of ours may be under it: this chooses
  * where to go, and the stub below jumps there. */
-static struct symbol symbol_vfork __attribute__((section("symbols"), used)) = {"vfork", NULL};
+static struct symbol symbol_vfork = {"vfork", NULL};
 static pid_t refused(void) { return -1; }
 
 __attribute__((used)) static void *choose_vfork(void *caller)
@@ -156,14 +156,31 @@ static const char *preload_in(char *const *environment)
     return preload;
 }
 
+/* A 32-bit loader would complain of the shim, and musl's would refuse to start the program. */
+static bool is_foreign(const char *path)
+{
+    char start[1024] = "";
+    long fd = KERNEL(open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return false;
+    KERNEL(pread64, fd, start, sizeof start - 1, 0);
+    KERNEL(close, fd);
+    for (size_t at = 0; after(start, "\177ELF") && at < sizeof start; at++)
+        if (after(start + at, "/ld-musl-"))
+            return true;
+    return after(start, "\177ELF\1");
+}
+
 /* Runs with the shim put back in the environment. Where the child couldn't load it (bpfsee has
- * ended, or the root has changed), it is taken out, or the loader would complain. */
+ * ended, the root has changed, or it is foreign), it is taken out. */
 static long start_program(const struct starter *starter, char *const *environment)
 {
     const char *theirs = preload_in(environment), *ours = start() ? find_shim(theirs) : NULL;
     if (!start() || (!process.managed && !ours))
         return starter->run(starter, (char **)environment);
-    bool loadable = !process.managed || KERNEL(access, process.shim, R_OK) == 0;
+    const char *path = starter->path ?: "";
+    bool loadable = !process.managed || (KERNEL(access, process.shim, R_OK) == 0 &&
+                                         !(base_name(path) != path && is_foreign(path)));
 
     char preload[sizeof PRELOAD_VARIABLE + length(process.shim) + 1 + length(theirs)];
     char *end = preload + sizeof preload, *list = append(preload, end, PRELOAD_VARIABLE);
@@ -193,7 +210,7 @@ static long start_program(const struct starter *starter, char *const *environmen
         *at++ = name;
     *at = NULL;
 
-    struct start *slot = process.managed ? announce(lineage, starter->path ?: "") : NULL;
+    struct start *slot = process.managed ? announce(lineage, path) : NULL;
     long result = starter->run(starter, changed);
     if (slot && (starter->failure ? result == starter->failure : result != 0))
         SWAP(slot->lineage, lineage, 0);

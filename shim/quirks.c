@@ -132,10 +132,9 @@ RANDOM(long, mrand48, (void), (), INT32_MIN, INT32_MAX)
 RANDOM(double, drand48, (void), (), 0, 1 - 0x1p-48)
 
 /* The direction follows from the seed and the value, so f(x) still equals f(x). Zero, one,
- * infinity and NaN stay: C fixes those cases, and the ranges of sin and cos. libm may be loaded
- * late or never, so these are found at their first call. */
+ * infinity and NaN stay: C fixes those cases, and the ranges of sin and cos. */
 #define MATH(type, word, name, parameters, arguments)                                  \
-    WRAP_IN("late_symbols", type, name, LIST parameters)                               \
+    WRAP(type, name, LIST parameters)                                                  \
     {                                                                                  \
         if (idle[F_LIBM] || !dice_for(F_LIBM))                                         \
             return NEXT(name) arguments;                                               \

@@ -28,21 +28,21 @@ struct symbol {
     const char *name;
     void *address;
 };
-#define WRAP_IN(table, type, name, ...)                                                        \
-    EXPORT type wrap_##name(__VA_ARGS__) __asm__(#name);                                       \
-    static struct symbol symbol_##name __attribute__((section(table), used)) = {#name, NULL}; \
+#define WRAP(type, name, ...)                            \
+    EXPORT type wrap_##name(__VA_ARGS__) __asm__(#name); \
+    static struct symbol symbol_##name __attribute__((unused)) = {#name, NULL}; \
     type wrap_##name(__VA_ARGS__)
-#define WRAP(...) WRAP_IN("symbols", __VA_ARGS__)
 #define ADDRESS(symbol) (likely((symbol).address) ? (symbol).address : resolve(&(symbol)))
 #define NEXT(name) ((__typeof__(&wrap_##name))ADDRESS(symbol_##name))
 void *resolve(struct symbol *symbol);
+const struct link_map *own_module(void);
 
 /* Dice are a function of the seed, the thread's place in the tree of threads and processes, and
  * the number of the call, so scheduling doesn't move them. */
 struct thread {
     uint64_t lineage, children;
     uint64_t calls[FUNCTIONS], transfers[FUNCTIONS];
-    bool busy, resolving, vforked;
+    bool busy, vforked;
 };
 extern __thread struct thread thread __attribute__((tls_model("initial-exec")));
 

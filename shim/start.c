@@ -1,8 +1,8 @@
-/* Finds the real functions and the plan, once in each process. */
+/* Finds the plan, once in each process. */
 #include "shim.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -18,33 +18,11 @@ struct process process;
 struct state *state;
 bool idle[FUNCTIONS];
 
-extern struct symbol __start_symbols[], __stop_symbols[];
 static enum { NEW, STARTING, ACTIVE, INERT } phase;
 
 #ifdef SOURCE_DIGEST /* how bpfsee knows that a build is current */
 __attribute__((used)) static const char source_digest[] = SOURCE_DIGEST;
 #endif
-
-static long absent(void) { return fail_with(ENOSYS); }
-static void *no_memory(void) { return NULL; }
-
-void *resolve(struct symbol *symbol)
-{
-    /* Before glibc 2.34 dlsym allocates, and does without if it must. */
-    if (thread.resolving)
-        return no_memory;
-    int saved = errno;
-    thread.resolving = true;
-    void *address = dlsym(RTLD_NEXT, symbol->name);
-    thread.resolving = false;
-    if (!address) { /* a plug-in's libm is outside the global scope */
-        void *libm = dlopen("libm.so.6", RTLD_LAZY | RTLD_NOLOAD);
-        address = libm ? dlsym(libm, symbol->name) : NULL;
-        dlerror();
-    }
-    errno = saved;
-    return symbol->address = address ?: (void *)absent;
-}
 
 /* Not getenv: bash has its own, which doesn't work yet. */
 static uint64_t number_in(const char *variable, int base, uint64_t otherwise)
@@ -116,13 +94,10 @@ static void prepare_trial(bool is_command)
 
 static bool join(void)
 {
-    /* Now, because dlsym is unsafe in a signal handler and wipes a pending dlerror. */
-    for (struct symbol *symbol = __start_symbols; symbol < __stop_symbols; symbol++)
-        (void)ADDRESS(*symbol);
-    Dl_info self;
-    if (!dladdr(join, &self))
+    const struct link_map *self = own_module();
+    if (!self)
         return false;
-    process.shim = self.dli_fname;
+    process.shim = self->l_name;
     process.managed = same(base_name(process.shim), MANAGED_NAME);
     if (!(state = process.managed ? shared_state() : state_from_environment()))
         return false;
@@ -163,7 +138,7 @@ static void start_once(void)
  * has an environment. */
 bool start(void)
 {
-    if (phase == NEW && environ && !thread.resolving)
+    if (phase == NEW && environ)
         start_once();
     return phase == ACTIVE;
 }

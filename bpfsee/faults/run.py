@@ -81,23 +81,11 @@ class FaultedRun:
             write_log(self._state, self._log)
         return result
 
-    def add_summary_to(self, result: Result) -> None:
-        """For a trace of the faulted command."""
-        faults = self.finish(result.exit)
-        injected = ", ".join(
-            f"{row.name} {row.injected:,}" for row in faults.functions if row.injected
-        )
-        result.notes.append(f"Faults injected with --seed {faults.seed}: {injected or 'NONE'}.")
-        result.notes += faults.notes
-        if own := ", ".join(f"{name} {count:,}" for name, count in self.own_syscalls().items()):
-            result.notes.append(f"The fault shim made system calls of its own: {own}.")
-        result.gaps += faults.gaps
-        result.complete &= faults.complete
-
     def add_summary_to(self, traced: Result) -> None:
         """`finish`, for a command that ran under a tracer."""
         faults = self.finish(traced.exit)
         traced.gaps += faults.gaps
+        traced.complete &= faults.complete
         traced.notes += summary.as_notes(faults, self._plan)
         if traced.kind == "syscalls" and (own := self.own_syscalls()):
             listed = ", ".join(f"{count:,} {name}" for name, count in own.items())

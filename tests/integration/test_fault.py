@@ -246,6 +246,16 @@ def test_a_static_program_is_refused_or_named(bpfsee, build):
     assert "is statically linked" in result.gaps[0].cause and not result.complete
 
 
+@pytest.mark.parametrize(
+    ("flags", "compiler", "reason"), [(("-m32",), None, "32-bit"), ((), "musl-gcc", "musl")]
+)
+def test_a_foreign_child_runs_as_ever_and_is_named(bpfsee, build, flags, compiler, reason):
+    child = build("faults/planted.c", *flags, compiler=compiler)
+    process = bpfsee("fault", "--", "sh", "-c", f"{child} full-disk abc")
+    assert (process.returncode, process.stdout) == (0, "3\n")
+    assert reason in process.stderr and "LD_PRELOAD" not in process.stderr
+
+
 def test_a_setuid_program_is_refused(bpfsee, transfers, public_dir):
     if os.geteuid() != 0 or os.statvfs(public_dir).f_flag & os.ST_NOSUID:
         pytest.skip("making a setuid program needs root")
