@@ -7,6 +7,9 @@
 #define MAX_PATH 4096
 #define MAX_COMPONENT 256
 #define MAX_STEPS 2200 /* a component takes two bytes or more, and a mount none */
+#define STEPS_A_CALL 4
+#define RECENT_NAMES 4096
+#define KEY_MARK 2 /* keeps a key from being 0 or OTHER_DESCRIPTORS */
 #define MAX_MESSAGES 1024
 
 #define SOCKFS_MAGIC 0x534f434b
@@ -60,16 +63,35 @@ BPF_F_TABLE("hash", struct traffic_key, struct traffic, traffic, MAX_ROWS, BPF_F
 BPF_F_TABLE("hash", struct traffic_key, struct traffic, other_traffic, MAX_PROCESSES,
             BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", u64, u8, named, MAX_ROWS, BPF_F_NO_PREALLOC);
+BPF_ARRAY(recently_named, u64, RECENT_NAMES);
 BPF_F_TABLE("array", int, struct naming, naming, 1, BPF_F_MMAPABLE);
 BPF_PERCPU_ARRAY(name_space, struct name, PROGRAMS);
 BPF_RINGBUF_OUTPUT(names, 2048);
 BPF_ARRAY(name_layout, struct name_head, 1); /* only tells Python the layout */
 
+/* A read costs the same for a word as for a few, so neighbouring members are read together. */
+#define read_span(words, base, one, other)                                              \
+    enum { words##_start = (one) < (other) ? (one) : (other) };                         \
+    u64 words[((one) + (other) - 2 * words##_start) / 8 + 1];                           \
+    bpf_probe_read_kernel(words, sizeof words, (char *)(base) + words##_start)
+#define in_span(type, words, offset)                                                    \
+    ({                                                                                  \
+        _Static_assert((offset) >= words##_start &&                                     \
+                           (offset) - words##_start + sizeof(type) <= sizeof words,     \
+                       "this kernel has moved a member out of its span");               \
+        *(type *)((char *)words + ((offset) - words##_start));                          \
+    })
+
+#define REGISTER(name) __builtin_offsetof(struct pt_regs, name)
+#define MOUNT_ROOT (mount__mnt + vfsmount__mnt_root)
+#define NAME_HASH (dentry__d_name + qstr__hash_len)
+
+/* A way up from a file to the root of its mount namespace. */
 struct climb {
-    void *dentry;
-    void *mount;
-    void *root; /* the mount's */
+    u64 dentry, mount;
+    u64 root, mount_point, outer_mount; /* the mount's */
     u64 key;
+    u64 is_done;
     struct name *name; /* to fill in */
 };
 
@@ -79,39 +101,44 @@ static __always_inline u64 stir(u64 key, u64 value)
     return key ^ key >> 29;
 }
 
-static __always_inline void *root_of(void *mount)
+static __always_inline void enter_mount(struct climb *at, u64 mount)
 {
-    return kernel_field(void *, mount, mount__mnt + vfsmount__mnt_root);
+    read_span(words, mount, mount__mnt_parent, MOUNT_ROOT);
+    at->mount = mount;
+    at->root = in_span(u64, words, MOUNT_ROOT);
+    at->mount_point = in_span(u64, words, mount__mnt_mountpoint);
+    at->outer_mount = in_span(u64, words, mount__mnt_parent);
 }
 
-/* Moves to the parent folder, or out of a mount. Gives the component that was left, if any. */
-static __always_inline void *step_up(struct climb *at, bool *is_done)
+/* Moves to the parent folder, or out of a mount. Gives the component that was left, if any.
+ * The kernel keeps a hash of each, so the key takes no text. */
+static __always_inline u64 step_up(struct climb *at)
 {
-    void *dentry = at->dentry;
-    if (dentry != at->root) {
-        at->dentry = kernel_field(void *, dentry, dentry__d_parent);
-        *is_done = at->dentry == dentry;
-        return *is_done ? NULL : dentry;
+    u64 dentry = at->dentry;
+    if (dentry == at->root) {
+        at->is_done = at->outer_mount == at->mount;
+        at->dentry = at->mount_point;
+        if (!at->is_done)
+            enter_mount(at, at->outer_mount);
+        return 0;
     }
-    void *parent = kernel_field(void *, at->mount, mount__mnt_parent);
-    *is_done = parent == at->mount;
-    if (!*is_done) {
-        at->dentry = kernel_field(void *, at->mount, mount__mnt_mountpoint);
-        at->mount = parent;
-        at->root = root_of(parent);
-    }
-    return NULL;
+    read_span(words, dentry, dentry__d_parent, NAME_HASH);
+    at->dentry = in_span(u64, words, dentry__d_parent);
+    at->key = stir(at->key, in_span(u64, words, NAME_HASH));
+    at->is_done = at->dentry == dentry;
+    return at->is_done ? 0 : dentry;
 }
 
-/* The kernel keeps a hash of each component, so no text is read. */
-int hash_component(void *index)
+int hash_components(void *index)
 {
     struct climb *at = callback_context();
-    bool is_done;
-    void *dentry = step_up(at, &is_done);
-    if (dentry)
-        at->key = stir(at->key, kernel_field(u64, dentry, dentry__d_name + qstr__hash_len));
-    return is_done;
+#pragma unroll
+    for (int step = 0; step < STEPS_A_CALL; step++) {
+        step_up(at);
+        if (at->is_done)
+            return 1;
+    }
+    return 0;
 }
 
 static __always_inline bool append(struct name *name, void *text)
@@ -126,7 +153,7 @@ static __always_inline bool append(struct name *name, void *text)
     return true;
 }
 
-static __always_inline void *text_of(void *dentry)
+static __always_inline void *text_of(u64 dentry)
 {
     return kernel_field(void *, dentry, dentry__d_name + qstr__name);
 }
@@ -134,14 +161,18 @@ static __always_inline void *text_of(void *dentry)
 int copy_component(void *index)
 {
     struct climb *at = callback_context();
-    bool is_done;
-    void *dentry = step_up(at, &is_done);
-    return dentry ? !append(at->name, text_of(dentry)) : is_done;
+    u64 dentry = step_up(at);
+    if (dentry && !append(at->name, text_of(dentry)))
+        return 1;
+    if (at->is_done)
+        return 1;
+    return 0;
 }
 
 static __always_inline u64 key_of_socket(struct name_head *head)
 {
     u64 key = stir(FORM_SOCKET, head->inode), *words = (u64 *)&head->endpoints;
+    in_order();
 #pragma unroll
     for (int at = 0; at < sizeof head->endpoints / sizeof *words; at++)
         key = stir(key, words[at]);
@@ -150,13 +181,15 @@ static __always_inline u64 key_of_socket(struct name_head *head)
 
 static __always_inline void read_endpoints(struct endpoints *e, char *sock)
 {
-    e->family = kernel_field(u16, sock, sock_common__skc_family);
-    e->type = kernel_field(u16, sock, sock__sk_type);
-    e->protocol = kernel_field(u16, sock, sock__sk_protocol);
-    e->is_listening = kernel_field(u8, sock, sock_common__skc_state) == TCP_LISTEN;
+    read_span(common, sock, sock_common__skc_daddr, sock_common__skc_state);
+    read_span(kind, sock, sock__sk_type, sock__sk_protocol);
+    e->family = in_span(u16, common, sock_common__skc_family);
+    e->type = in_span(u16, kind, sock__sk_type);
+    e->protocol = in_span(u16, kind, sock__sk_protocol);
+    e->is_listening = in_span(u8, common, sock_common__skc_state) == TCP_LISTEN;
     if (e->family == AF_INET) {
-        bpf_probe_read_kernel(e->address, 4, sock + inet_sock__inet_saddr);
-        bpf_probe_read_kernel(e->peer_address, 4, sock + sock_common__skc_daddr);
+        *(u32 *)e->address = in_span(u32, common, sock_common__skc_rcv_saddr);
+        *(u32 *)e->peer_address = in_span(u32, common, sock_common__skc_daddr);
     } else if (e->family == AF_INET6) {
         bpf_probe_read_kernel(e->address, 16, sock + sock_common__skc_v6_rcv_saddr);
         bpf_probe_read_kernel(e->peer_address, 16, sock + sock_common__skc_v6_daddr);
@@ -164,7 +197,7 @@ static __always_inline void read_endpoints(struct endpoints *e, char *sock)
         return;
     }
     e->port = __builtin_bswap16(kernel_field(u16, sock, inet_sock__inet_sport));
-    e->peer_port = __builtin_bswap16(kernel_field(u16, sock, sock_common__skc_dport));
+    e->peer_port = __builtin_bswap16(in_span(u16, common, sock_common__skc_dport));
 }
 
 static __always_inline u32 copy_unix_address(char *to, char *address)
@@ -177,13 +210,25 @@ static __always_inline u32 copy_unix_address(char *to, char *address)
     return length;
 }
 
+static __always_inline bool is_named(u64 key)
+{
+    int slot = (key >> 32) % RECENT_NAMES;
+    u64 *recent = recently_named.lookup(&slot);
+    if (recent && *recent == key)
+        return true;
+    if (!recent || !named.lookup(&key))
+        return false;
+    *recent = key;
+    return true;
+}
+
 /* Servers go through sockets and pipes without end. Past a limit, new ones lose their inode and
  * their client's port, and so share rows. */
 static __always_inline bool must_merge(u64 key)
 {
     int first = 0;
     struct naming *counts = naming.lookup(&first);
-    if (!counts || counts->passing < MAX_PASSING || named.lookup(&key))
+    if (!counts || counts->passing < MAX_PASSING || is_named(key | KEY_MARK))
         return false;
     add(counts->merged, 1);
     return true;
@@ -233,20 +278,24 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
     struct name *name = name_space.lookup(&program);
     if (!name || fd >= typed_field(u32, table, fdtable__max_fds))
         return 0;
-    void *file = kernel_field(void *, kernel_field(void *, table, fdtable__fd), 8 * (u64)fd);
+    void *file = kernel_field(void *, typed_field(void *, table, fdtable__fd), 8 * (u64)fd);
     if (!file)
         return 0;
     struct name_head *head = &name->head;
     *head = (struct name_head){};
-    void *dentry = kernel_field(void *, file, file__f_path + path__dentry);
-    void *mount = kernel_field(char *, file, file__f_path + path__mnt) - mount__mnt;
-    void *root = root_of(mount), *super = NULL;
-    struct climb at = {dentry, mount, root, stir(FORM_PATH, (u64)dentry), name};
+    read_span(path, file, file__f_path + path__mnt, file__f_path + path__dentry);
+    u64 dentry = in_span(u64, path, file__f_path + path__dentry);
+    u64 mount = in_span(u64, path, file__f_path + path__mnt) - mount__mnt;
+    struct climb at = {.dentry = dentry, .key = stir(FORM_PATH, dentry), .name = name};
+    enter_mount(&at, mount);
+    bool is_root = dentry == at.root;
 
     u64 key;
-    if (dentry == root || kernel_field(void *, dentry, dentry__d_parent) != dentry) {
+    void *super = NULL;
+    if (step_up(&at) || is_root) {
         head->form = FORM_PATH;
-        bpf_loop(MAX_STEPS, CALLBACK(hash_component), &at, 0);
+        if (!at.is_done)
+            bpf_loop(MAX_STEPS / STEPS_A_CALL, CALLBACK(hash_components), &at, 0);
         key = at.key;
     } else { /* it is in no folder */
         super = kernel_field(void *, dentry, dentry__d_sb);
@@ -260,12 +309,12 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
             key = stir(kind, head->inode);
             if (must_merge(key)) {
                 head->inode = 0;
-                key = stir(kind, kernel_field(u64, dentry, dentry__d_name + qstr__hash_len));
+                key = stir(kind, kernel_field(u64, dentry, NAME_HASH));
             }
         }
     }
-    key = head->key = key | OTHER_DESCRIPTORS << 1;
-    if (named.lookup(&key))
+    key = head->key = key | KEY_MARK;
+    if (is_named(key))
         return key;
 
     u8 present = true;
@@ -273,7 +322,8 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
         return named.lookup(&key) ? key : OTHER_DESCRIPTORS;
     u64 length = 2 * UNIX_PATH_SPACE;
     if (head->form == FORM_PATH) {
-        at = (struct climb){dentry, mount, root, 0, name};
+        at.dentry = dentry;
+        enter_mount(&at, mount);
         bpf_loop(MAX_STEPS, CALLBACK(copy_component), &at, 0);
         length = head->length;
     } else if (head->form == FORM_OTHER) {
@@ -295,24 +345,27 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
     return key;
 }
 
-static __always_inline u64 argument_of(void *regs, u64 what, u32 number)
+static __always_inline u64 argument_of(struct pt_regs *regs, u64 what, u32 number)
 {
     /* Where each argument is in `struct pt_regs`, in words, a hex digit each. */
     const u32 x86_64 = 0x897cde, i386 = 0x4edcb5;
     u32 variant = variant_of(what), at = number - 1;
     if (variant > 1) /* socketcall's are in an array */
-        return (u32)user_word(kernel_field(u32, regs, __builtin_offsetof(struct pt_regs, cx)) + 4 * at);
+        return (u32)user_word((u32)typed_field(u64, regs, REGISTER(cx)) + 4 * at);
+    if (!variant && !at)
+        return typed_field(u64, regs, REGISTER(di));
     u64 value = kernel_field(u64, regs, 8 * ((variant ? i386 : x86_64) >> 4 * at & 15));
     return variant ? (u32)value : value;
 }
 
-static __always_inline bool has_flag(struct role *role, void *regs, u64 what)
+static __always_inline bool has_flag(struct role *role, struct pt_regs *regs, u64 what)
 {
     return role->flags_argument && argument_of(regs, what, role->flags_argument) & role->flag;
 }
 
-static __always_inline void name_arguments(struct call *call, void *task, void *regs, int program)
+static __always_inline void name_arguments(struct call *call, void *task, int program)
 {
+    struct pt_regs *regs = registers_of(task);
     struct role *role = role_of(call->what);
     call->descriptors[0] = call->descriptors[1] = 0;
     if (!role || !role->descriptor)
@@ -352,7 +405,7 @@ static __always_inline s64 name_result(struct call *call, s64 result)
     if (!role)
         return NO_TRANSFER;
     void *task = bpf_get_current_task_btf();
-    void *regs = registers_of(task);
+    struct pt_regs *regs = registers_of(task);
     if (role->kind == KIND_ADDRESSES || (role->kind == KIND_OPENS && result >= 0)) {
         u32 fd = role->kind == KIND_OPENS ? result : argument_of(regs, call->what, role->descriptor);
         call->descriptors[0] = name_descriptor(task, fd, PROGRAM_LEAVE);

@@ -83,13 +83,13 @@ static __always_inline bool is_restart(u64 error)
 
 /* The number, under a variant: 0 for x86_64 and x32, and for i386, 1 plus the operation that
  * socketcall or ipc was asked for. */
-static __always_inline u64 identify(void *task, void *regs, u32 nr)
+static __always_inline u64 identify(void *task, u32 nr)
 {
     if (!is_i386(task))
         return nr;
     u64 operation = 0;
     if (nr == I386_SOCKETCALL || nr == I386_IPC)
-        operation = kernel_field(u16, regs, __builtin_offsetof(struct pt_regs, bx));
+        operation = (u16)registers_of(task)->bx;
     return nr | (1 + (operation < OPERATIONS ? operation : 0)) << VARIANT_SHIFT;
 }
 

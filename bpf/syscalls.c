@@ -12,6 +12,7 @@
 #define CALLS_BETWEEN_FLUSHES 512
 #define COST_BETWEEN_FLUSHES_NS 100000
 #define SPARE_ROWS 65536
+#define KNOWN_BYSTANDERS 8192
 #define NO_TRANSFER (-1)
 
 /* Without these, a call's exit tells all, and its entry has no hook. */
@@ -75,7 +76,9 @@ struct settings {
     u64 began_ns;
     u64 stopped_ns;
     u64 call_cost_ns;
-    u64 cost_ns; /* the rest are the kernel side's own */
+    u64 has_all_members; /* from now on, only a new process can become one */
+    u64 apart[4];        /* every call reads those above, so they get a cache line to themselves */
+    u64 cost_ns;
     u64 calls;
     u64 unsplit_calls;
     u64 ended_threads;
@@ -101,6 +104,7 @@ BPF_F_TABLE("hash", struct row_key, struct total, unsplit, SPARE_ROWS, BPF_F_NO_
 BPF_F_TABLE("hash", u32, u64, joined_ns, MAX_PROCESSES, BPF_F_NO_PREALLOC); /* by image */
 BPF_F_TABLE("hash", u32, struct thread_name, ended_threads, BY_THREAD ? 1 << 16 : 1,
             BPF_F_NO_PREALLOC);
+BPF_ARRAY(bystanders, u64, KNOWN_BYSTANDERS); /* their threads' start times */
 BPF_ARRAY(record_layout, struct record, 1); /* only tells Python the layout */
 
 #if BY_FD
@@ -205,14 +209,13 @@ static __always_inline u64 outcome(u64 what, u64 error, u64 ns)
 }
 
 /* A `began_ns` of 0 stands for the moment when the work here is done. */
-static __always_inline void begin_call(struct thread *t, struct pt_regs *regs, u32 nr, u64 began_ns,
-                                       u32 program)
+static __always_inline void begin_call(struct thread *t, u32 nr, u64 began_ns, u32 program)
 {
     struct thread_state *s = &t->state;
     void *task = bpf_get_current_task_btf();
     if (s->phase == UNSEEN)
         take_owner(t);
-    u64 what = s->call.what = identify(task, regs, nr);
+    u64 what = s->call.what = identify(task, nr);
     if (FILTER && !is_chosen(what)) {
         s->phase = IGNORED;
         return;
@@ -222,7 +225,7 @@ static __always_inline void begin_call(struct thread *t, struct pt_regs *regs, u
     if (STACKS && !ONLY_FAILED)
         s->call.stack = stack_of(t);
 #if BY_FD
-    name_arguments(&s->call, task, regs, program);
+    name_arguments(&s->call, task, program);
 #endif
     u64 after_ns = STACKS ? bpf_ktime_get_ns() : now_ns();
     if (STACKS)
@@ -276,15 +279,41 @@ static __always_inline bool is_exec(u32 nr)
     return nr == NR_EXECVE || nr == NR_EXECVEAT;
 }
 
+/* Every process on the machine comes through here, so those that were turned away are remembered. */
+static __always_inline struct thread *traced_thread(struct settings *set)
+{
+    if (SCOPE != SCOPE_TREE)
+        return current_thread(get_control());
+    void *task = bpf_get_current_task_btf();
+    int slot = typed_field(u32, task, task_struct__pid) % KNOWN_BYSTANDERS;
+    u64 born_ns = typed_field(u64, task, task_struct__start_time);
+    u64 *bystander = bystanders.lookup(&slot);
+    if (!bystander || *bystander == born_ns)
+        return NULL;
+    struct thread *t = known_thread();
+    struct control *c = get_control();
+    if (t || !c)
+        return t;
+    bool is_final = set->has_all_members;
+    u32 pid = current_pid(c);
+    if (processes.lookup(&pid))
+        return current_thread(c);
+    if (is_final)
+        *bystander = born_ns;
+    return NULL;
+}
+
 int on_enter(struct bpf_raw_tracepoint_args *ctx)
 {
-    struct thread *t = current_thread(get_control());
     struct settings *set = get_settings();
-    if (!t || !set || set->stopped_ns || (t->process.waiting && !is_exec(ctx->args[1])))
+    if (!set || set->stopped_ns)
+        return 0;
+    struct thread *t = traced_thread(set);
+    if (!t || (t->process.waiting && !is_exec(ctx->args[1])))
         return 0;
     if (t->state.phase >= INSIDE) /* this is its restart */
         end_call(t, set, now_ns(), 0, NO_TRANSFER);
-    begin_call(t, (struct pt_regs *)ctx->args[0], ctx->args[1], 0, PROGRAM_ENTER);
+    begin_call(t, ctx->args[1], 0, PROGRAM_ENTER);
     return 0;
 }
 
@@ -303,22 +332,25 @@ static __always_inline bool begin_late(struct thread *t, struct settings *set, s
     }
     u64 began_ns = 0;
     if (s->phase == UNSEEN) {
-        if (!result && is_fork(identify(task, regs, nr)))
+        if (!result && is_fork(identify(task, nr)))
             return false; /* the child's side, which isn't a call of its own */
         if (TIMING && result != -EPERM && result != -ENOSYS)
             began_ns = first_seen_ns(t->process.image, set);
     }
-    begin_call(t, regs, nr, began_ns, PROGRAM_LEAVE);
+    begin_call(t, nr, began_ns, PROGRAM_LEAVE);
     return true;
 }
 
 int on_leave(struct bpf_raw_tracepoint_args *ctx)
 {
-    struct thread *t = known_thread();
-    if (!t || (SCOPE == SCOPE_CGROUP && t->state.phase < IGNORED))
-        t = current_thread(get_control());
     struct settings *set = get_settings();
-    if (!t || !set || set->stopped_ns)
+    if (!set || set->stopped_ns)
+        return 0;
+    /* This may be the very call that has taken the thread out of the cgroup. */
+    struct thread *t = SCOPE == SCOPE_CGROUP ? known_thread() : NULL;
+    if (!t || t->state.phase < IGNORED)
+        t = traced_thread(set);
+    if (!t)
         return 0;
     struct thread_state *s = &t->state;
     s64 result = ctx->args[1];
@@ -376,7 +408,7 @@ static __always_inline void catch_open_call(struct thread *t, struct settings *s
         return;
     if (t->state.phase == INTERRUPTED)
         end_call(t, set, 0, 0, NO_TRANSFER);
-    begin_call(t, regs, regs->orig_ax, 0, PROGRAM_LEAVE);
+    begin_call(t, regs->orig_ax, 0, PROGRAM_LEAVE);
 }
 
 /* An exec renames its thread just before it overwrites its own number with the new ABI's execve. */
@@ -480,12 +512,12 @@ int report_thread(struct task_visit *visit)
         struct pt_regs *regs = registers_of(task);
         if (!is_in_call(regs) || is_exiting(task))
             return 0;
-        call.what = identify(task, regs, regs->orig_ax);
+        call.what = identify(task, regs->orig_ax);
         if (FILTER && !is_chosen(call.what))
             return 0;
         call.began_ns = first_seen_ns(p->image, set) ?: ended_ns;
 #if BY_FD
-        name_arguments(&call, task, regs, PROGRAM_REPORT);
+        name_arguments(&call, task, PROGRAM_REPORT);
 #endif
     } else if (phase < INSIDE) {
         return 0;

@@ -71,7 +71,7 @@ class Choice:
     """As in strace, a leading ! turns the whole list into what to leave out."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self._names = set(known_syscalls().values())
+        self.names = set(known_syscalls().values())
         wanted: set[str] = set()
         unwanted: set[str] = set()
         is_negated = False
@@ -91,19 +91,19 @@ class Choice:
     def _expand(self, word: str) -> set[str]:
         word = word.lower().removesuffix("()")
         if word in ("all", "*"):
-            return {"*", *self._names}
+            return {"*", *self.names}
         if (number := word.removeprefix("syscall_")).isdecimal() and len(number) < 12:
             numbered = (each for each in numbered_syscalls() if each.nr == int(number))
             if found := {each.name for each in numbered if each.abi != "i386"}:
                 return found
             raise UsageError(f"-e can't single out the system call number {number}.")
-        if found := matching(word, self._names):
+        if found := matching(word, self.names):
             return found
         if globs := CLASSES.get(word.removeprefix("%")):
-            return matching(globs, self._names)
+            return matching(globs, self.names)
         if word.startswith("%"):
             classes = ", ".join(f"%{name}" for name in CLASSES)
             raise UsageError(f"no class of system calls {word!r}. There are: {classes}.")
-        similar = difflib.get_close_matches(word, self._names, 1)
+        similar = difflib.get_close_matches(word, self.names, 1)
         hint = f" Did you mean {similar[0]}?" if similar else ""
         raise UsageError(f"no system call matches {word!r}.{hint}")

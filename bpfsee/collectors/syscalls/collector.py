@@ -103,6 +103,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
             self._descriptors.retire(images)
 
     def tick(self) -> None:
+        self._settings["has_all_members"] = True
         ended = int(self._settings["ended_threads"][0])
         if ended - self._swept_threads >= _THREADS_BETWEEN_SWEEPS:
             self._swept_threads = ended
