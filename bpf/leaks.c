@@ -17,7 +17,8 @@ struct request {
 struct block {
     u64 size;
     u64 stack;
-    u64 function;
+    u32 function;
+    u32 was_in_use; /* the program freed it after the scan, so it can't have been lost */
 };
 
 struct thread_state {
@@ -68,6 +69,7 @@ struct account {
     u64 live_blocks;
     u64 live_bytes;
     u64 peak_bytes;
+    u64 reallocating; /* threads whose block is, for the moment, not in the table */
     u64 is_closed; /* its blocks stay as they were when it was scanned */
 };
 
@@ -111,6 +113,19 @@ static __always_inline bool take_block(u32 image, u64 address, struct block *tak
         return false;
     *taken = *block;
     return !blocks.delete(&key);
+}
+
+/* Gives the account, if the block was in it and has been taken. */
+static __always_inline struct account *give_up_block(u32 image, u64 address, struct block *taken)
+{
+    struct account *account = address ? accounts.lookup(&image) : NULL;
+    if (account && !account->is_closed)
+        return take_block(image, address, taken) ? account : NULL;
+    struct block_key key = {image, address};
+    struct block *block = account ? blocks.lookup(&key) : NULL;
+    if (block)
+        block->was_in_use = true;
+    return NULL;
 }
 
 static __always_inline bool put_block(struct account *account, u32 image, u64 address,
@@ -190,8 +205,11 @@ static __always_inline void begin_request(struct pt_regs *ctx, struct thread *t,
         bool is_zero = !count || !request->size;
         request->size = is_zero ? 0 : (request->size * count ?: -1); /* an overflow is no free */
     }
-    if (request->old && account_of(t->process.image))
-        request->old_is_known = take_block(t->process.image, request->old, &t->state.old_block);
+    struct account *account = give_up_block(t->process.image, request->old, &t->state.old_block);
+    if (account) {
+        request->old_is_known = true;
+        add(account->reallocating, 1);
+    }
 
     struct image *image = image_of(t);
     struct walk *walk = &t->state.walk;
@@ -214,6 +232,7 @@ static __always_inline void end_request(struct thread *t, u64 result)
     if (request->result_at)
         address = (u32)result ? 0 : user_word(request->result_at);
     if (request->old_is_known) {
+        add(account->reallocating, -1);
         /* NULL means failure, and the old block lives on, unless the size was 0. */
         bool is_kept = !address && request->size;
         if (!is_kept || !put_block(account, image, request->old, &t->state.old_block))
@@ -238,9 +257,11 @@ int on_site(struct pt_regs *ctx)
         if (return_slot == t->state.request.return_slot && is_on_path(site, ctx))
             end_request(t, ctx->ax);
     } else if (site->role.kind == SITE_FREE) {
-        struct account *account = ctx->di ? account_of(image) : NULL;
+        if (return_slot > t->state.request.return_slot)
+            forget_request(t); /* an exception left it, and is now being freed itself */
         struct block block;
-        if (account && take_block(image, ctx->di, &block))
+        struct account *account = give_up_block(image, ctx->di, &block);
+        if (account)
             count_free(account, image, &block);
     } else {
         note_exiting_thread(image, t->tid, ctx);

@@ -38,12 +38,14 @@ BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 
 BPF_F_TABLE("hash", struct region_key, struct region, regions, 1 << 16, BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", u32, u8, allocator_modules, 1024, BPF_F_NO_PREALLOC);
 
-static __always_inline void keep_registers(u32 image, u32 tid, struct last_registers *last)
+static __always_inline void keep_registers(u32 image, u32 tid, struct last_registers *last,
+                                           bool replaces)
 {
     struct thread_key key = {image, tid};
     void *task = (void *)bpf_get_current_task_btf();
     last->thread_pointer = kernel_field(u64, task, task_struct__thread + thread_struct__fsbase);
-    /* The first are best: exit() runs over main's old frame, and uncovers stale pointers. */
+    if (replaces)
+        last_registers.delete(&key);
     if (last_registers.insert(&key, last) && !last_registers.lookup(&key))
         lose(LOSS_THREAD);
 }
@@ -55,23 +57,28 @@ static __always_inline void note_exiting_thread(u32 image, u32 tid, struct pt_re
         .sp = regs->sp,
         .values = {regs->bx, regs->bp, regs->r12, regs->r13, regs->r14, regs->r15},
     };
-    keep_registers(image, tid, &last);
+    /* The first are best: exit() runs over main's old frame, and uncovers stale pointers. */
+    keep_registers(image, tid, &last, false);
 }
 
 static __always_inline void note_killed_thread(struct thread *t)
 {
     struct task_struct *task = bpf_get_current_task_btf();
     void *signal = kernel_field(void *, task, task_struct__signal);
-    if (!(kernel_field(u32, signal, signal_struct__flags) & SIGNAL_GROUP_EXIT))
+    bool is_killed = kernel_field(u32, signal, signal_struct__flags) & SIGNAL_GROUP_EXIT;
+    if (!is_killed && t->tid != t->pid) /* only the main thread's stack can't be told as dead */
         return;
     void *regs = (void *)bpf_task_pt_regs(task);
     struct last_registers last = {
         .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, sp)),
-        .was_killed = true,
+        .was_killed = is_killed,
         .memory_was_reaped = kernel_field(u64, signal, signal_struct__oom_mm) != 0,
     };
-    bpf_probe_read_kernel(last.values, sizeof last.values, regs);
-    keep_registers(t->process.image, t->tid, &last);
+    if (is_killed)
+        bpf_probe_read_kernel(last.values, sizeof last.values, regs);
+    /* A signal can come while exit() runs its handlers, whose frames are then alive. */
+    bool is_by_signal = kernel_field(u32, task, task_struct__exit_code) & 0x7f;
+    keep_registers(t->process.image, t->tid, &last, is_by_signal);
 }
 
 static __always_inline bool is_allocator_code(u32 layout, u64 pc)

@@ -15,12 +15,13 @@ class DebugFiles(NamedTuple):
     main: Elf  # the binary itself, if it has no separate debug file
     shared: Elf | None  # what dwz moved out of several files
     has_dwarf: bool
+    lacks_shared: bool = False
 
 
 def find_debug_files(elf: Elf) -> DebugFiles:
     main = elf if _has_dwarf(elf) else _by_build_id(elf.build_id, elf.root) or _by_link(elf) or elf
     link = main.section_data(".gnu_debugaltlink")
-    if not link:
+    if not link or not _has_dwarf(main):  # a stripped file may have kept its link
         return DebugFiles(main, None, _has_dwarf(main))
     name, _, raw_id = link.partition(b"\0")
     path = os.path.join(os.path.dirname(main.path), os.fsdecode(name))
@@ -28,7 +29,7 @@ def find_debug_files(elf: Elf) -> DebugFiles:
         [path], elf.root, lambda found: found.build_id == raw_id.hex()
     )
     # Given no shared file, libdw would itself open whatever the link names.
-    return DebugFiles(main, shared, shared is not None)
+    return DebugFiles(main, shared, shared is not None, lacks_shared=shared is None)
 
 
 def _has_dwarf(elf: Elf) -> bool:

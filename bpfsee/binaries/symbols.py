@@ -110,6 +110,8 @@ class _Module:
                 self._key = " ".join(f.digest for f in (elf, files.main, files.shared) if f)
                 self.answers = dict(json.loads(cache.load("frames", self._key) or "[]"))
                 self._files = files
+                if files.lacks_shared:
+                    self.trouble = "has debug information whose shared part, from dwz, is missing"
 
     def look_up(self, addresses: list[int]) -> None:
         answers = self._ask(addresses)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.heap.snapshot import Numbers, Snapshot, is_plain
+from bpfsee.heap.snapshot import Numbers, Snapshot
 
 _STRING_HEADER = 24  # length, capacity and reference count, in the old std::string
 _VTABLE_SLOTS_CHECKED = 20
@@ -44,10 +44,7 @@ class InteriorPointers:
     def _is_vtable(self, address: int) -> bool:
         """Whether the first two slots that are set point to a file's code."""
         slots = self._image.array(address, _VTABLE_SLOTS_CHECKED)
-        mapping = self._image.mapping_at(address)
-        if not any(slots) and mapping and mapping.perms in ("r--p", "r-xp") and is_plain(mapping):
-            # Unrelocated constants aren't in the snapshot, and can't have changed since.
-            data = self._image.memory.read(address, 8 * _VTABLE_SLOTS_CHECKED)
-            slots = np.frombuffer(data, np.int64).tolist()
+        if not any(slots):
+            slots = self._image.constants(address, _VTABLE_SLOTS_CHECKED)
         places = [self._image.mapping_at(slot) for slot in [*filter(None, slots), 0, 0][:2]]
         return all(place and place.inode and place.perms[2] == "x" for place in places)

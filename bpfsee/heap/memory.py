@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bpfsee.binaries.files import open_regular
 from bpfsee.errors import BpfseeError
 from bpfsee.targets.mappings import Mapping, parse_maps
 
@@ -27,6 +28,10 @@ _PAGES_PER_READ = 1 << 18
 
 class ScanError(BpfseeError):
     """The process's memory could not be examined, so its blocks have no verdict."""
+
+
+class ScanTimeoutError(ScanError):
+    pass
 
 
 class ProcessMemory:
@@ -97,6 +102,24 @@ class ProcessMemory:
             yield from self._scan_pages(mapping)
         except OSError:
             yield from self._read_pagemap(mapping)
+
+    def stored(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
+        """The ranges of a shared mapping that aren't holes, whether or not they are resident."""
+        link = f"/proc/{self.pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+        try:
+            fd = open_regular(link)
+        except OSError:  # the process has ended, so nothing minds if its holes are filled
+            yield mapping.start, mapping.end
+            return
+        position, bias = mapping.offset, mapping.start - mapping.offset
+        try:
+            while (first := os.lseek(fd, position, os.SEEK_DATA)) + bias < mapping.end:
+                position = os.lseek(fd, first, os.SEEK_HOLE) + PAGE - 1 & -PAGE
+                yield bias + (first & -PAGE), min(bias + position, mapping.end)
+        except OSError:  # there is no more data
+            return
+        finally:
+            os.close(fd)
 
     def _open(self, folder: str) -> bool:
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.heap import chunks
+from bpfsee.heap import chunks, musl
 from bpfsee.heap.graph import (
     INDIRECT,
     LOST,
@@ -22,7 +22,7 @@ from bpfsee.heap.graph import (
     judge,
 )
 from bpfsee.heap.interior import InteriorPointers
-from bpfsee.heap.memory import ProcessMemory, ScanError
+from bpfsee.heap.memory import ProcessMemory, ScanError, ScanTimeoutError
 from bpfsee.heap.snapshot import Numbers, Range, Snapshot, snapshot
 from bpfsee.heap.stacks import ThreadRoots, dead_stack_ranges
 
@@ -34,6 +34,7 @@ __all__ = [
     "STATES",
     "ProcessMemory",
     "ScanError",
+    "ScanTimeoutError",
     "Snapshot",
     "ThreadRoots",
     "classify",
@@ -63,12 +64,13 @@ def classify(
     whole_history: bool,
     allocator_ranges: Sequence[Range] | None = None,
     loader_blocks: NDArray[np.bool_] | None = None,
+    other_roots: Sequence[int] = (),
 ) -> States:
     """For each block, in the order given, an index into STATES.
 
     `whole_history` says that no block is older than the trace. `allocator_ranges` is the memory
     that an allocator other than glibc's has mapped. `loader_blocks` marks what ld.so allocated,
-    which it holds by interior pointers.
+    which it holds by interior pointers. `other_roots` are pointers from outside memory.
     """
     states = np.empty(len(addresses), np.uint8)
     if not len(states):
@@ -81,11 +83,13 @@ def classify(
     no_roots = [
         np.array(unused, np.int64).reshape(-1, 2),
         *chunks.allocator_ranges(image, starts, lengths, whole_history),
+        musl.unused_ranges(image, starts),
     ]
     is_loaders = np.zeros(len(order), bool) if loader_blocks is None else loader_blocks[order]
     finder = _PointerFinder(image, starts, lengths, is_loaders)
-    registers = [value % 2**64 for thread in threads for value in thread.registers]
-    pointers = finder.find(np.array(registers, np.uint64).view(np.int64), np.concatenate(no_roots))
+    registers = [value for thread in threads for value in thread.registers]
+    roots = np.array([value % 2**64 for value in (*registers, *other_roots)], np.uint64)
+    pointers = finder.find(roots.view(np.int64), np.concatenate(no_roots))
     states[order] = judge(len(order), pointers)
     return states
 

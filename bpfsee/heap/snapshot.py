@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.heap.memory import ProcessMemory, ScanError
+from bpfsee.heap.memory import ProcessMemory, ScanError, ScanTimeoutError
 from bpfsee.targets.mappings import Mapping
 
 # Addresses and words are signed throughout, since numpy mixes uint64 with int into floats.
@@ -17,19 +17,21 @@ Numbers = NDArray[np.int64]
 Range = tuple[int, int]
 
 _BYTES_PER_READ = 16 << 20
+_MOST_SHARED_BYTES = 64 << 20  # that are read though they may not be resident
+_FIXED_ADDRESSES_END = 1 << 31
 _DEVICES = ("/dev/", "/sys/", "/proc/", "anon_inode:", "socket:", "/dmabuf:", "[v", "[uprobes")
+_SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "[anon_shmem:")
 _PLAIN_MEMORY = ("/dev/zero", "/dev/shm/", "/dev/hugepages/", "anon_inode:[io_uring]")
 
 
 class Snapshot:
     """`words` holds the touched ranges end to end. Memory outside them reads as zero."""
 
-    def __init__(
-        self, memory: ProcessMemory, mappings: list[Mapping], ranges: list[Range], words: Numbers
-    ) -> None:
-        self.memory = memory
+    def __init__(self, mappings: list[Mapping], ranges: list[Range], words: Numbers) -> None:
         self.mappings = mappings
         self.words = words
+        self.skipped_bytes = 0  # shared memory that was too large to fetch
+        self.unrelocated: dict[Mapping, bytes] = {}  # constants, which are no roots
         self._mapping_starts = [mapping.start for mapping in mappings]
         self._starts, self._ends = np.array([(0, 0), *ranges], np.int64).T.copy()
         self._firsts = np.append(0, np.cumsum((self._ends - self._starts) >> 3))[:-1]
@@ -62,6 +64,15 @@ class Snapshot:
     def array(self, address: int, count: int) -> list[int]:
         return list(self.gather(address + 8 * np.arange(count)).tolist())
 
+    def constants(self, address: int, count: int) -> list[int]:
+        """Words that the loader never wrote, as the vtables of a fixed-address program are."""
+        mapping = self.mapping_at(address)
+        if mapping is None:
+            return []
+        first = address - mapping.start
+        data = self.unrelocated.get(mapping, b"")[first : first + 8 * count]
+        return list(np.frombuffer(data, np.int64).tolist())
+
     def mapping_at(self, address: int) -> Mapping | None:
         index = bisect.bisect_right(self._mapping_starts, address) - 1
         return self.mappings[index] if index >= 0 and address < self.mappings[index].end else None
@@ -73,18 +84,28 @@ def snapshot(memory: ProcessMemory, max_seconds: float = math.inf) -> Snapshot:
 
     def check_deadline() -> None:
         if time.monotonic() > deadline:
-            raise ScanError(f"copying process {memory.pid} took over {max_seconds:g} s.")
+            raise ScanTimeoutError("copying their memory took over the time allowed.")
 
     mappings = memory.mappings()
     ranges: list[Range] = []
+    shared_room, skipped_bytes = _MOST_SHARED_BYTES, 0
     for mapping in filter(_may_hold_pointers, mappings):
-        for start, end in memory.touched(mapping):
+        parts = memory.touched(mapping)
+        if mapping.perms[3] == "s":  # what it wrote there needn't be in its page tables now
+            stored = list(memory.stored(mapping))
+            if _size_of(stored) <= shared_room:
+                shared_room, parts = shared_room - _size_of(stored), iter(stored)
+            else:
+                touched = list(parts)
+                skipped_bytes += max(_size_of(stored) - _size_of(touched), 0)
+                parts = iter(touched)
+        for start, end in parts:
             check_deadline()
             if ranges and ranges[-1][1] == start:
                 start = ranges.pop()[0]
             if start < end:
                 ranges.append((start, end))
-    size = sum(end - start for start, end in ranges)
+    size = _size_of(ranges)
     if not size:
         raise ScanError(f"the memory of process {memory.pid} is gone.")
     if size > _BYTES_PER_READ and size > _available_memory() * 0.75:
@@ -95,15 +116,35 @@ def snapshot(memory: ProcessMemory, max_seconds: float = math.inf) -> Snapshot:
         check_deadline()
         memory.read_into(start, rest[:length])
         rest = rest[length:]
-    return Snapshot(memory, mappings, ranges, words)
+    image = Snapshot(mappings, ranges, words)
+    image.skipped_bytes = skipped_bytes
+    for mapping in filter(_may_hold_vtables, mappings):
+        check_deadline()
+        image.unrelocated[mapping] = memory.read(mapping.start, mapping.end - mapping.start)
+    return image
+
+
+def _size_of(ranges: list[Range]) -> int:
+    return sum(end - start for start, end in ranges)
 
 
 def _may_hold_pointers(mapping: Mapping) -> bool:
-    """Private read-only memory counts if it was written first, as a static program's RELRO is."""
-    return (mapping.perms[1] == "w" or mapping.perms == "r--p") and is_plain(mapping)
+    """Memory may have been written before it was protected, as a static program's RELRO is."""
+    if mapping.perms[1] == "w":
+        return _is_plain(mapping)
+    if mapping.perms[3] == "s":
+        return mapping.path.startswith(_SHARED_MEMORY)
+    return _is_plain(mapping) and not (mapping.inode and mapping.perms[2] == "x")
 
 
-def is_plain(mapping: Mapping) -> bool:
+def _may_hold_vtables(mapping: Mapping) -> bool:
+    """Some linkers put constants with the code, in the file's first segment."""
+    is_constant = mapping.perms == "r--p" or (mapping.perms == "r-xp" and not mapping.offset)
+    is_fixed = bool(mapping.inode) and mapping.end <= _FIXED_ADDRESSES_END
+    return is_constant and is_fixed and _is_plain(mapping)
+
+
+def _is_plain(mapping: Mapping) -> bool:
     """Not a device's memory, where reading can have effects."""
     return mapping.path.startswith(_PLAIN_MEMORY) or not mapping.path.startswith(_DEVICES)
 

@@ -60,6 +60,21 @@ def live_thread(pid: int) -> int | None:
     return pid if has_memory(pid) else next(filter(has_memory, threads(pid)), None)
 
 
+def epoll_descriptors(tid: int) -> list[str]:
+    found = []
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{tid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{tid}/fd/{fd}") == "anon_inode:[eventpoll]":
+                    found.append(fd)
+    return found
+
+
+def epoll_data(tid: int, fd: str) -> list[int]:
+    """The word that the program gave with each descriptor that is watched."""
+    return [int(word, 16) for word in re.findall(rb"data: +([0-9a-f]+)", read(tid, f"fdinfo/{fd}"))]
+
+
 def processes() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 

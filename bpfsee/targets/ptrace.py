@@ -7,6 +7,8 @@ does if bpfsee is killed. No stop is ever waited for, since that would take its 
 import contextlib
 import ctypes
 import errno
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,7 @@ from bpfsee.errors import BpfseeError
 from bpfsee.linux import syscall
 from bpfsee.targets import procfs
 
-_SYS_PTRACE = 101
+_SYS_CLOSE, _SYS_PTRACE = 3, 101
 _POKEUSER, _CONT, _GETREGS = 6, 7, 12
 _GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SEIZE, _INTERRUPT = 0x4201, 0x4202, 0x4204, 0x4206, 0x4207
 _TRACE_FORKS = 0x2 | 0x4
@@ -32,23 +34,41 @@ class PauseError(BpfseeError):
 
 
 class StoppedThread(NamedTuple):
+    tid: int
     sp: int
     thread_pointer: int
     registers: list[int]
 
 
 @contextlib.contextmanager
-def paused(pid: int, limit_seconds: float, but: int = 0) -> Iterator[list[StoppedThread]]:
-    """Stops every thread of a process, or all `but` one."""
-    with ThreadPoolExecutor(1) as tracer:
-        yield tracer.submit(_stop_threads, pid, but, time.monotonic() + limit_seconds).result()
+def paused(
+    pid: int, limit_seconds: float, release: Callable[[int], object], but: int = 0
+) -> Iterator[list[StoppedThread]]:
+    """Stops every thread of a process, or all `but` one. `release` ends a thread's hold, in which
+    it could not stop."""
+    deadline = time.monotonic() + limit_seconds
+    with _tracer() as tracer:
+        yield tracer.submit(_stop_threads, pid, but, release, deadline).result()
 
 
 @contextlib.contextmanager
 def forked_child(tid: int, release: Callable[[], None], limit_seconds: float) -> Iterator[int]:
     """Releases a thread that is about to fork, and stops its child at birth. Gives 0 on failure."""
-    with ThreadPoolExecutor(1) as tracer:
+    with _tracer() as tracer:
         yield tracer.submit(_await_fork, tid, release, time.monotonic() + limit_seconds).result()
+
+
+@contextlib.contextmanager
+def _tracer() -> Iterator[ThreadPoolExecutor]:
+    tracer = ThreadPoolExecutor(1)
+    tid = tracer.submit(threading.get_native_id).result()
+    try:
+        yield tracer
+    finally:
+        tracer.shutdown()
+        # Python calls it ended a little before the kernel lets its tracees go.
+        while os.path.exists(f"/proc/self/task/{tid}"):
+            time.sleep(_NAP_SECONDS)
 
 
 def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> None:
@@ -77,22 +97,37 @@ def _await_fork(tid: int, release: Callable[[], None], deadline: float) -> int:
     return child.value
 
 
-def _stop_threads(pid: int, but: int, deadline: float) -> list[StoppedThread]:
-    seen, stopped = {but}, []
+def _stop_threads(
+    pid: int, but: int, release: Callable[[int], object], deadline: float
+) -> list[StoppedThread]:
+    seen = {but}
+    stopped: list[StoppedThread] = []
+    trouble: PauseError | None = None
+
+    def is_on_its_way(tid: int) -> bool:
+        try:
+            stopped.append(_examine(tid))
+        except ProcessLookupError:
+            release(tid)
+            return procfs.has_memory(tid)
+        return False
+
     # A thread can start another until it is stopped itself.
-    while fresh := [tid for tid in procfs.threads(pid) if tid not in seen]:
+    while not trouble and (fresh := [tid for tid in procfs.threads(pid) if tid not in seen]):
         seen.update(fresh)
-        waiting = list(filter(_interrupt, fresh))
-        while waiting:
+        waiting: list[int] = []
+        try:
+            for tid in filter(_interrupt, fresh):
+                waiting.append(tid)
+        except PauseError as error:
+            trouble = error
+        # Even on the way to failure, each is examined: that is what spares it an EINTR.
+        while waiting := list(filter(is_on_its_way, waiting)):
             if time.monotonic() > deadline:
-                raise PauseError(f"thread {waiting[-1]} did not stop in time")
-            try:
-                stopped.append(_examine(waiting[-1]))
-            except ProcessLookupError:
-                if procfs.has_memory(waiting[-1]):
-                    time.sleep(_NAP_SECONDS)
-                    continue
-            waiting.pop()
+                raise PauseError(f"thread {waiting[0]} did not stop in time")
+            time.sleep(_NAP_SECONDS)
+    if trouble:
+        raise trouble
     return stopped
 
 
@@ -114,10 +149,10 @@ def _interrupt(tid: int) -> bool:
 def _examine(tid: int) -> StoppedThread:
     general, vector = (ctypes.c_int64 * _REGISTERS)(), (ctypes.c_int64 * _VECTOR_WORDS)()
     _ptrace(_GETREGS, tid, 0, general)
-    if general[_ORIG_RAX] >= 0 and general[_RAX] == -errno.EINTR:
+    if general[_ORIG_RAX] not in (-1, _SYS_CLOSE) and general[_RAX] == -errno.EINTR:
         # epoll_wait and a few others fail after any stop. Have them go on, as the rest do.
         _ptrace(_POKEUSER, tid, 8 * _RAX, _RESTART_UNLESS_HANDLED)
     with contextlib.suppress(OSError):  # a pointer can be on its way through a vector register
         room = (ctypes.c_size_t * 2)(ctypes.addressof(vector), ctypes.sizeof(vector))
         _ptrace(_GETREGSET, tid, _NT_X86_XSTATE, room)
-    return StoppedThread(general[_RSP], general[_FS_BASE], [*general, *vector])
+    return StoppedThread(tid, general[_RSP], general[_FS_BASE], [*general, *vector])

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from bpfsee.binaries.stack_rules import stack_rules
 from bpfsee.binaries.symbols import Symbolizer
-from bpfsee.binaries.unwind import ROW, unwind_rows
+from bpfsee.binaries.unwind import ROW
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.range_trees import RangeTrees
 from bpfsee.results.common import Result, Stack
@@ -106,7 +107,7 @@ class Stacks:
     def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""
         if module not in self._roots:
-            rows = unwind_rows(module.elf) if self._unwinds else np.zeros(0, ROW)
+            rows = stack_rules(module.elf) if self._unwinds else np.zeros(0, ROW)
             root = self._roots[module] = self._store(rows["start"], rows["rule"])
             self._modules[root] = module
         return self._roots[module]

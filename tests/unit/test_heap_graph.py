@@ -41,7 +41,7 @@ def reference(blocks, memory, roots):
 def verdict(blocks, memory, slots, registers=(), **options):
     end = BASE + slots * SLOT
     words = np.array([memory.get(at, 0) for at in range(BASE, end, 8)], np.int64)
-    image = Snapshot(None, [Mapping(BASE, end, "rw-p", 0, 0, 0, "")], [(BASE, end)], words)
+    image = Snapshot([Mapping(BASE, end, "rw-p", 0, 0, 0, "")], [(BASE, end)], words)
     addresses, sizes = np.array(list(blocks.items()), np.uint64).T
     options = {"whole_history": True, **options}
     return classify(image, addresses, sizes, [ThreadRoots(0, registers, 0)], **options).tolist()

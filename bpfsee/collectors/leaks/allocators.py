@@ -1,7 +1,9 @@
 """Finds the allocators in a process's files, and the probes that follow them."""
 
 import enum
+import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from bpfsee.binaries.names import demangle
@@ -45,7 +47,12 @@ _FUNCTIONS = [
         (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned)*|s?dallocx)|_Zd[la]Pv.*|tc_delete.*", None),
     )
 ]
-_MALLOCS = ("malloc", "je_malloc", "_rjem_malloc", "tc_malloc", "mi_malloc", "mi_malloc_aligned")
+_PREFIXED_MALLOCS = (
+    *("je_malloc", "je_mallocx", "_rjem_malloc", "_rjem_mallocx"),
+    *("tc_malloc", "mi_malloc", "mi_malloc_aligned"),
+)
+# Their messages give them away in a stripped file.
+_MESSAGES = {"jemalloc": b"<jemalloc>: Malformed conf", "mimalloc": b"mimalloc: warning: "}
 _PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
 _CAN_THROW = re.compile(r"_Zn[wa]m|(?:tc|mi)_new")
 # These make or free blocks in ways that no probe here follows.
@@ -55,7 +62,29 @@ _HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150,
 
 
 def has_allocator(module: Module) -> bool:
-    return any(map(module.addresses_of, _MALLOCS))
+    return any(map(module.addresses_of, ("malloc", *_PREFIXED_MALLOCS)))
+
+
+def has_foreign_allocator(module: Module) -> bool:
+    """One that is neither glibc's nor musl's, whose layouts the scan knows."""
+    if any(map(module.addresses_of, _PREFIXED_MALLOCS)):
+        return True
+    return has_allocator(module) and not (is_glibc(module) or _is_musl(module))
+
+
+@functools.lru_cache(maxsize=4096)
+def hidden_allocator(module: Module) -> str:
+    """The name of one that is linked in, and has no symbols to probe."""
+
+    def search() -> bytes:
+        constants = module.elf.section_data(".rodata")
+        return next((name for name, text in _MESSAGES.items() if text in constants), "").encode()
+
+    return "" if has_allocator(module) else module.elf.cached("allocator", search).decode()
+
+
+def is_go_program(module: Module) -> bool:
+    return bool(module.elf.section(".go.buildinfo"))
 
 
 def is_sanitizer(module: Module) -> bool:
@@ -66,18 +95,32 @@ def is_glibc(module: Module) -> bool:
     return module.has_c_library and bool(module.addresses_of("malloc_trim"))
 
 
-def unfollowed_functions(module: Module, imported: set[str]) -> list[str]:
-    names = () if module.has_c_library else module.function_names & imported
-    return sorted(filter(_UNFOLLOWED.match, names))
+def _is_musl(module: Module) -> bool:
+    is_own = module.is_loader or bool(module.addresses_of("default_malloc"))
+    return module.has_c_library and is_own
+
+
+def unfollowed_functions(allocator: Module, users: Iterable[Module]) -> list[str]:
+    if allocator.has_c_library:
+        return []
+    used = {name for user in users for name in allocator.function_names & user.elf.imports}
+    return sorted(filter(_UNFOLLOWED.match, used))
 
 
 class Allocators:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._numbers: dict[Frame, int] = {}
+        self._probes: dict[tuple[Module, bool], list[Probe]] = {}
         self.frames: list[Frame] = []  # each allocating function, by its number
 
     def probes(self, module: Module) -> list[Probe]:
+        key = (module, self._trace.avoids_return_probes)
+        if key not in self._probes:
+            self._probes[key] = self._plan(module)
+        return self._probes[key]
+
+    def _plan(self, module: Module) -> list[Probe]:
         probes = [p for at in module.addresses_of("exit") for p in self._entry(module, at, 0)]
         if is_sanitizer(module) or not has_allocator(module):
             return probes

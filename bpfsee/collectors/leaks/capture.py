@@ -3,12 +3,13 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.collectors.leaks.accounts import Accounts
 from bpfsee.heap.scan import ProcessMemory, ScanError, Snapshot, ThreadRoots, snapshot
 from bpfsee.kernel.program import Program
 from bpfsee.targets import procfs, ptrace
@@ -24,13 +25,16 @@ _LONGEST_EXIT_PAUSE_SECONDS = 1
 class Capture:
     memory: Snapshot
     threads: list[ThreadRoots]
+    is_reallocating: bool
+    held_by_kernel: list[int] = field(default_factory=list)
 
 
 class Capturer:
     """Its methods raise ScanError or PauseError with the reason why there is no capture."""
 
-    def __init__(self, program: Program) -> None:
-        self._accounts, self._registers = program["accounts"], program["last_registers"]
+    def __init__(self, program: Program, accounts: Accounts) -> None:
+        self._registers, self._holds = program["last_registers"], program["holds"]
+        self._accounts = accounts
         self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
         self.longest_pause_ns: int | None = None
         self.paused_ns = 0
@@ -43,10 +47,14 @@ class Capturer:
                 tid = procfs.live_thread(image.pid) or image.pid
                 self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start)
 
+    def keeps(self, image: Image) -> bool:
+        return image in self._kept
+
     def let_go(self, image: Image) -> None:
         """Promptly: kept memory also keeps its executable busy, and locks on its mapped files."""
         if kept := self._kept.pop(image, None):
             kept[1].release()
+            kept[0].close()
 
     def close(self) -> None:
         for image in list(self._kept):
@@ -54,26 +62,42 @@ class Capturer:
 
     def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
         """Its thread `tid` is held at _exit."""
-        memory = ProcessMemory(image.pid)
-        last = self._registers.get((image.number, tid))
-        own = [] if last is None else [_roots_of(last)]
-        if procfs.threads(image.pid) == [tid]:
-            return self._capture(image, memory, own)
-        with ptrace.paused(image.pid, _LONGEST_EXIT_PAUSE_SECONDS, but=tid) as others:
-            capture = self._capture(image, memory, own + list(map(_roots_of_stopped, others)))
-            # They stay stopped until its exit kills them, so none can allocate or notice.
-            self.let_go(image)
-            release()
-            _wait_until(lambda: not procfs.has_memory(tid))
+        with ProcessMemory(image.pid) as memory:
+            if procfs.threads(image.pid) == [tid]:
+                return self._capture(image, memory, self._noted(image, tid))
+            limit = _LONGEST_EXIT_PAUSE_SECONDS
+            with ptrace.paused(image.pid, limit, self._holds.delete, but=tid) as others:
+                roots = self._noted(image, tid) + self._stopped(image, others, but=tid)
+                capture = self._capture(image, memory, roots)
+                # They stay stopped until its exit kills them, so none can allocate or notice.
+                self.let_go(image)
+                release()
+                _wait_until(lambda: not procfs.has_memory(tid))
         return capture
 
     def running(self, image: Image, limit_seconds: float) -> Capture:
-        memory = ProcessMemory(image.pid)
+        try:
+            with ProcessMemory(image.pid) as memory:
+                return self._while_paused(image, memory, limit_seconds)
+        except ScanError:
+            if procfs.live_thread(image.pid):
+                raise
+            return self.after_death(image)
+
+    def _while_paused(self, image: Image, memory: ProcessMemory, limit_seconds: float) -> Capture:
+        tid = procfs.live_thread(image.pid) or image.pid
+        polls = procfs.epoll_descriptors(tid)
         began = time.monotonic()
         try:
-            with ptrace.paused(image.pid, limit_seconds) as threads:
-                roots = list(map(_roots_of_stopped, threads))
-                return self._capture(image, memory, roots, began + limit_seconds - time.monotonic())
+            with ptrace.paused(image.pid, limit_seconds, self._holds.delete) as threads:
+                if not threads:
+                    raise ScanError(f"process {image.pid} has exited.")
+                # An event loop may keep its only pointer to a connection with the kernel.
+                held = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
+                seconds = max(began + limit_seconds - time.monotonic(), 0)
+                capture = self._capture(image, memory, self._stopped(image, threads), seconds)
+                capture.held_by_kernel = held
+                return capture
         finally:
             pause_ns = int((time.monotonic() - began) * 1e9)
             self.longest_pause_ns = max(self.longest_pause_ns or 0, pause_ns)
@@ -96,6 +120,19 @@ class Capturer:
         is_theirs = np.isin(keys["image"], [image.number for image in images])
         return keys[is_theirs], values[is_theirs]
 
+    def _noted(self, image: Image, tid: int) -> list[ThreadRoots]:
+        last = self._registers.get((image.number, tid))
+        return [] if last is None else [_roots_of(last)]
+
+    def _stopped(
+        self, image: Image, threads: list[ptrace.StoppedThread], but: int = 0
+    ) -> list[ThreadRoots]:
+        roots = [
+            ThreadRoots(t.sp, t.registers, t.thread_pointer, interrupted=True) for t in threads
+        ]
+        has_main = image.pid in (but, *(thread.tid for thread in threads))
+        return roots if has_main else roots + self._noted(image, image.pid)
+
     def _capture(
         self,
         image: Image,
@@ -103,12 +140,9 @@ class Capturer:
         threads: list[ThreadRoots],
         seconds: float = np.inf,
     ) -> Capture:
-        copy = snapshot(memory, max(seconds, 0))
-        account = self._accounts.get(image.number)  # no thread is running to change it
-        if account is not None:
-            account["is_closed"] = True
-            self._accounts.put(image.number, account)
-        return Capture(copy, threads)
+        copy = snapshot(memory, seconds)
+        self._accounts.close(image)  # no thread is running to change it
+        return Capture(copy, threads, self._accounts.is_reallocating(image))
 
 
 def _roots_of(last: Any) -> ThreadRoots:
@@ -116,10 +150,6 @@ def _roots_of(last: Any) -> ThreadRoots:
     return ThreadRoots(
         int(last["sp"]), registers, int(last["thread_pointer"]), bool(last["was_killed"])
     )
-
-
-def _roots_of_stopped(thread: ptrace.StoppedThread) -> ThreadRoots:
-    return ThreadRoots(thread.sp, thread.registers, thread.thread_pointer, interrupted=True)
 
 
 def _wait_until(is_over: Callable[[], bool]) -> None:

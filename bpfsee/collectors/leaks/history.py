@@ -2,12 +2,41 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
+
+from bpfsee.collectors.leaks.accounts import Accounts, Holder
+from bpfsee.results.leaks import HeapSample
 
 T = TypeVar("T")
 
 _FEWEST_INTERVALS = 3
 _LEAST_STEADINESS = 0.6
+
+
+class Growth(NamedTuple):
+    holder: Holder
+    bytes: int
+    bytes_per_second: int
+    steadiness: float
+
+
+class History:
+    def __init__(self, accounts: Accounts, by_holder: bool) -> None:
+        self._accounts, self._by_holder = accounts, by_holder
+        self._heap: Series[int] = Series(45_000_000, 400)
+        self._holdings: Series[dict[Holder, int]] = Series(240_000_000, 12)
+
+    def sample(self, at_ns: int) -> None:
+        accounts = self._accounts
+        self._heap.offer(at_ns, accounts.live_bytes)
+        if self._by_holder:
+            self._holdings.offer(at_ns, lambda: {who: size for who, _, size in accounts.holdings()})
+
+    def heap(self) -> list[HeapSample]:
+        return [HeapSample(*sample) for sample in self._heap.samples]
+
+    def growing(self) -> Iterator[Growth]:
+        return itertools.starmap(Growth, steady_growth(self._holdings.samples))
 
 
 class Series(Generic[T]):

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.collectors.leaks.allocators import has_allocator, is_glibc
+from bpfsee.collectors.leaks.accounts import Origin
+from bpfsee.collectors.leaks.allocators import has_foreign_allocator
 from bpfsee.collectors.leaks.capture import Capture
+from bpfsee.collectors.leaks.regions import Regions, allocator_ranges
 from bpfsee.heap.scan import STATES, classify
 from bpfsee.results.leaks import State
 from bpfsee.tracing.collector import Trace
@@ -16,9 +18,8 @@ from bpfsee.tracing.images import Image
 
 _STATES: tuple[State, ...] = (*STATES, "unknown")
 _MOST_WAITING_BYTES = 256 << 20
-_MOST_WAITING_BLOCKS = 100_000
+_MOST_WAITING_BLOCKS = 50_000
 _MOST_WAITING_IMAGES = 200
-_PAGE = 4096
 
 
 class Unfreed(NamedTuple):
@@ -28,8 +29,7 @@ class Unfreed(NamedTuple):
     exe: str
     real_exe: str
     state: State
-    function: int
-    stack: int
+    origin: Origin
     blocks: int
     bytes: int
     sizes: list[tuple[int, int]]
@@ -51,27 +51,30 @@ class Verdicts:
         self._trace = trace
         self._waiting: list[Case] = []
         self._due = 0.0
+        self.regions = Regions(trace)
         self.unfreed: list[Unfreed] = []
 
     def add(self, case: Case) -> None:
         self._waiting.append(case)
 
-    def settle_if_due(self) -> None:
+    def is_crowded(self) -> bool:
         waiting = self._waiting
         copied = sum(case.capture.memory.words.nbytes for case in waiting if case.capture)
-        if (
-            time.monotonic() > self._due
-            or copied > _MOST_WAITING_BYTES
+        return (
+            copied > _MOST_WAITING_BYTES
             or sum(case.blocks for case in waiting) > _MOST_WAITING_BLOCKS
             or len(waiting) > _MOST_WAITING_IMAGES
-        ):
+        )
+
+    def settle_if_due(self) -> None:
+        if time.monotonic() > self._due or self.is_crowded():
             self.settle(make_room=True)
 
     def settle(self, make_room: bool) -> None:
         if not self._waiting:
             return
         began = time.monotonic()
-        blocks, regions = self._trace.program["blocks"], self._trace.program["regions"]
+        blocks, regions = self._trace.program["blocks"], self.regions.table
         (keys, values), (region_keys, region_values) = blocks.items(), regions.items()
         while self._waiting:
             case = self._waiting.pop()
@@ -92,19 +95,37 @@ class Verdicts:
         blocks: NDArray[Any],
         mapped: tuple[NDArray[Any], NDArray[Any]],
     ) -> NDArray[Any]:
-        if case.capture is None:
+        image, capture = case.image, case.capture
+        if capture is None:
             return np.full(len(addresses), _STATES.index("unknown"), np.uint8)
+        is_whole = case.has_whole_history and not capture.is_reallocating
         stacks = np.unique(blocks["stack"])
         by_loader = stacks[[self._is_loaders(stack) for stack in stacks.tolist()]]
-        return classify(
-            case.capture.memory,
+        states = classify(
+            capture.memory,
             addresses,
             blocks["size"],
-            case.capture.threads,
-            whole_history=case.has_whole_history,
-            allocator_ranges=_allocator_ranges(case.image, case.capture, *mapped),
+            capture.threads,
+            whole_history=is_whole,
+            allocator_ranges=allocator_ranges(image, capture.memory.mappings, *mapped),
             loader_blocks=np.isin(blocks["stack"], by_loader),
+            other_roots=[*capture.held_by_kernel, *addresses[blocks["was_in_use"] > 0].tolist()],
         )
+        if not is_whole and any(map(has_foreign_allocator, image.modules)):
+            self._trace.gaps.add(
+                "lost blocks may count as reachable, as an allocator's own pointers are roots",
+                "Its memory is known only when it is watched from the program's start.",
+                name=image.comm,
+                incomplete=False,
+            )
+        if capture.memory.skipped_bytes and (states != _STATES.index("reachable")).any():
+            self._trace.gaps.add(
+                "blocks may be held from shared memory that was too large to scan",
+                "Of large shared mappings, only the pages that a process has in use are scanned.",
+                name=image.comm,
+                incomplete=False,
+            )
+        return states
 
     def _is_loaders(self, stack: int) -> bool:
         stacks = self._trace.stacks
@@ -123,33 +144,10 @@ class Verdicts:
         firsts = np.flatnonzero(np.append(True, is_new))
         counts = np.diff(np.append(firsts, len(order))).tolist()
         sizes: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-        for count, size, *origin in zip(
-            counts, *(c[firsts].tolist() for c in columns), strict=True
-        ):
-            sizes.setdefault(tuple(origin), []).append((size, count))
+        for count, size, *key in zip(counts, *(c[firsts].tolist() for c in columns), strict=True):
+            sizes.setdefault(tuple(key), []).append((size, count))
         who = (image.pid, image.exe, image.real_exe)
         for (stack, function, state), pairs in sizes.items():
             amount = sum(count for _, count in pairs), sum(size * count for size, count in pairs)
-            self.unfreed.append(Unfreed(*who, _STATES[state], function, stack, *amount, pairs))
-
-
-def _allocator_ranges(
-    image: Image, capture: Capture, starts: NDArray[Any], regions: NDArray[Any]
-) -> list[tuple[int, int]]:
-    """The scan finds glibc's memory by itself. Other allocators were watched as they mapped."""
-    ranges: list[tuple[int, int]] = []
-    for index in np.argsort(regions["at_ns"]).tolist():
-        start, (end, _, is_allocators) = int(starts[index]), regions[index].item()
-        if not start:
-            heaps = (m.start for m in capture.memory.mappings if m.path == "[heap]")
-            # A static program's first thread has its variables at the start of it.
-            start = end if any(m.is_static_program for m in image.modules) else next(heaps, end)
-        end += -end % _PAGE
-        parts = (part for a, b in ranges for part in ((a, min(b, start)), (max(a, end), b)))
-        ranges = [(a, b) for a, b in parts if a < b] + [(start, end)] * is_allocators
-    for module, start, _, vaddr in image.code:
-        is_library = module.elf.soname and not module.has_c_library
-        if is_library and has_allocator(module) and not is_glibc(module):
-            variables = (segment for segment in module.elf.segments if segment.writable)
-            ranges += [(at := start - vaddr + s.vaddr, at + s.memsz) for s in variables]
-    return ranges
+            origin = Origin(function, stack)
+            self.unfreed.append(Unfreed(*who, _STATES[state], origin, *amount, pairs))
