@@ -14,7 +14,7 @@ _AT = (  # a folder's descriptor, and a path
     f"{_STAT_AT} execveat faccessat* fanotify_mark fchmodat* fchownat file_[gs]etattr fsconfig"
     " fspick futimesat inotify_add_watch linkat mkdirat mknodat mount_setattr move_mount"
     " name_to_handle_at open openat* open_tree* creat readlinkat renameat* symlinkat unlinkat"
-    " utimensat* *xattrat fsopen fsmount"
+    " utimensat* *xattrat"
 )
 _NETWORK = (
     "accept* bind connect getpeername getsock* listen recv* send* setsockopt shutdown socket"
@@ -29,7 +29,7 @@ CLASSES = {
     " truncate* umount* unlink utime utimes",
     "desc": f"{_AT} {_FSTAT} _llseek _newselect bpf cachestat close copy_file_range dup*"
     " epoll_create* epoll_ctl epoll_pwait* epoll_wait eventfd* fadvise64* fallocate fanotify_init"
-    " fchdir fchmod"
+    " fchdir fchmod fsmount fsopen socketcall"
     " fchown* fcntl* fdatasync f*xattr finit_module flock fstatfs* fsync ftruncate* getdents*"
     " inotify_* io_uring_* ioctl kexec_file_load landlock_* lseek memfd_* mmap* mq_[gnot]*"
     " open_by_handle_at perf_event_open pidfd_* pipe* poll ppoll* pread* process_madvise"

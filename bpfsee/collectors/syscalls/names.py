@@ -25,7 +25,7 @@ MACROS = {
     "ROLE_SLOTS": ROLE_SLOTS,
 }
 
-_SOCKETCALL, _IPC = syscalls_i386["socketcall"], syscalls_i386["ipc"]
+_SOCKETCALL, _IPC = 102, 117
 # i386 reaches many calls through these two, by an operation's number.
 _OPERATIONS = {
     _SOCKETCALL: "- socket bind connect listen accept getsockname getpeername socketpair send recv"
