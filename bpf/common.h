@@ -5,8 +5,12 @@ struct control {
     u64 losses[LOSS_KINDS];
     u64 last_image;
     u64 pid_namespace; /* bpfsee's, in which processes are named; 0 for the initial one */
+    u64 cgroup_id;
     u64 hold_limit_ns;
+    u64 exit_hold_limit_ns;
     u64 held_ns;
+    u32 is_away;    /* a hold has run out, and bpfsee hasn't answered since */
+    u32 changes;    /* to `processes` that threads must take up */
     u32 pid_level;
     u32 tracer;     /* bpfsee's PID */
     u32 armed;      /* cleared when the trace ends, or bpfsee dies */

@@ -4,8 +4,17 @@
  * the program, its parent and its debugger, and it ends by itself if bpfsee dies. */
 
 #include "scope.h"
+#if SCOPE != SCOPE_TREE
+#include "inodes.h"
+#endif
 
-BPF_F_TABLE("hash", u32, u32, holds, 4096, BPF_F_NO_PREALLOC); /* by thread, until released */
+struct hold {
+    u64 began_ns;
+    u64 hook;
+};
+
+/* By thread, until released. */
+BPF_F_TABLE("hash", u32, struct hold, holds, 4096, BPF_F_NO_PREALLOC);
 
 /* A name that dlsym was asked for, once bpfsee has its probes in. */
 struct symbol {
@@ -54,7 +63,9 @@ int on_hook(struct pt_regs *ctx)
         return 0;
     u32 image = p->image;
     struct image *known = images.lookup(&image);
-    if (hook == HOOK_FORK && !(known && known->has_own_links))
+    if (hook == HOOK_FORK && !(known && known->linked_thread))
+        return 0;
+    if (hook == HOOK_CATCH_UP && (cookie >> 8 ? (s32)ctx->ax <= 0 : (s32)ctx->ax != 0))
         return 0;
     if (hook == HOOK_LOADER && cookie >> 8) {
         u32 state = RT_CONSISTENT;
@@ -62,21 +73,27 @@ int on_hook(struct pt_regs *ctx)
         if (state != RT_CONSISTENT)
             return 0;
     }
+    if (hook == HOOK_SIGNAL_STACK) {
+        u64 base = 0;
+        bpf_copy_from_user(&base, sizeof base, (void *)ctx->di);
+        if (base < ctx->sp)
+            return 0;
+    }
     u64 space[(SHORT_EVENT + sizeof(struct symbol)) / sizeof(u64)] = {};
     struct event *e = (struct event *)space;
     e->detail = hook;
     if (hook == HOOK_SYMBOL) {
         struct symbol *symbol = (struct symbol *)e->path;
-        symbol->owner = known && known->has_own_links ? p->owner : 0;
+        symbol->owner = known && known->linked_thread ? p->owner : 0;
         bpf_copy_from_user(symbol->name, 1, (void *)ctx->si); /* faults its page in */
         bpf_probe_read_user_str(symbol->name, sizeof symbol->name, (void *)ctx->si);
         if (symbols.lookup(symbol))
             return 0;
     }
 
-    u64 began_ns = bpf_ktime_get_ns();
+    u64 began_ns = e->at_ns = bpf_ktime_get_ns();
     struct wait w = {
-        .deadline_ns = began_ns + c->hold_limit_ns,
+        .deadline_ns = began_ns + (hook == HOOK_EXIT ? c->exit_hold_limit_ns : c->hold_limit_ns),
         .stack_pointer = ctx->sp,
         .tid = number_of((void *)bpf_get_current_task_btf(), c),
     };
@@ -85,14 +102,24 @@ int on_hook(struct pt_regs *ctx)
     if (hook == HOOK_EXIT)
         ON_EXIT_HOOK(image, tid, ctx);
 #endif
-    if (holds.update(&tid, &image)) {
+    struct hold hold = {began_ns, hook};
+    if (holds.update(&tid, &hold)) {
         lose(LOSS_HOLD);
         return 0;
     }
-    if (announce(e, sizeof space, EVENT_HOLD, pid, p))
+    /* If bpfsee is busy or stopped, only the first to find that out pays for it. */
+    if (announce(e, sizeof space, EVENT_HOLD, pid, p) && !c->is_away)
         bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
-    if (!holds.delete(&tid) && c->armed)
+    if (!holds.delete(&tid) && c->armed) {
+        c->is_away = true;
         announce(e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
-    add(c->held_ns, bpf_ktime_get_ns() - began_ns);
+    }
+    u64 held_ns = bpf_ktime_get_ns() - began_ns;
+    add(c->held_ns, held_ns);
+#ifdef ON_RELEASE
+    struct thread *t = known_thread();
+    if (t)
+        ON_RELEASE(t, held_ns);
+#endif
     return 0;
 }

@@ -18,12 +18,14 @@ struct image {
     u32 loader_size;
     u32 loader; /* its module's number */
     u32 layout; /* the range tree of its mapped code */
-    u32 has_own_links;
+    u32 linked_thread; /* the one that its own links are bound to, if it has any */
 };
 
 struct thread {
     u32 pid; /* as bpfsee's PID namespace has it */
     u32 tid;
+    u32 generation; /* see sites.h */
+    u32 changes; /* the control block's, when `process` was copied */
     struct process process;
     struct thread_state state;
 };
@@ -78,7 +80,7 @@ static __always_inline u32 current_pid(struct control *c)
 static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pid,
                                      struct process *p)
 {
-    e->at_ns = bpf_ktime_get_ns();
+    e->at_ns = e->at_ns ?: bpf_ktime_get_ns();
     e->kind = kind;
     e->pid = pid;
     e->image = p->image;
@@ -127,11 +129,8 @@ static __always_inline bool is_admitted(u32 pid, struct control *c)
 #endif
 }
 
-static __always_inline struct process *current_process(u32 pid, struct control *c)
+static __always_inline struct process *join(u32 pid, struct control *c)
 {
-    struct process *p = processes.lookup(&pid);
-    if (p || !is_admitted(pid, c))
-        return p;
     struct process joined = {};
     struct image unknown = {};
     u32 image = joined.image = joined.owner = new_image(c);
@@ -140,10 +139,16 @@ static __always_inline struct process *current_process(u32 pid, struct control *
         images.insert(&image, &unknown);
         tell(EVENT_JOIN, pid, pid, &joined, 0);
     }
-    p = processes.lookup(&pid);
+    struct process *p = processes.lookup(&pid);
     if (!p)
         lose(LOSS_PROCESS);
     return p;
+}
+
+static __always_inline struct process *current_process(u32 pid, struct control *c)
+{
+    struct process *p = processes.lookup(&pid);
+    return p || !c->armed || !is_admitted(pid, c) ? p : join(pid, c);
 }
 
 /* The current thread, if a probe or an exec has met it before. */
@@ -162,6 +167,8 @@ static __always_inline struct thread *enrol_thread(u32 pid, struct process *p, s
     }
     t->pid = pid;
     t->tid = number_of((void *)bpf_get_current_task_btf(), c);
+    t->generation = c->generation;
+    t->changes = c->changes;
     t->process = *p;
     return t;
 }
@@ -176,7 +183,7 @@ static __always_inline struct thread *current_thread(struct control *c)
         return NULL;
 #endif
     struct thread *t = known_thread();
-    if (t)
+    if (t && t->changes == c->changes)
         return t;
     u32 pid = current_pid(c);
     struct process *p = current_process(pid, c);
@@ -201,17 +208,74 @@ int learn_namespace(void *ctx)
     return 0;
 }
 
+#if SCOPE == SCOPE_CGROUP
+#define DEEPEST_CGROUP 64
+
+/* The helper answers this only for the current task. */
+static __always_inline bool is_in_cgroup(void *task, struct control *c)
+{
+    void *set = kernel_field(void *, task, task_struct__cgroups);
+    void *group = kernel_field(void *, set, css_set__dfl_cgrp);
+    for (int depth = 0; group && depth < DEEPEST_CGROUP; depth++) {
+        void *node = kernel_field(void *, group, cgroup__kn);
+        if (kernel_field(u64, node, kernfs_node__id) == c->cgroup_id)
+            return true;
+        group = kernel_field(void *, group, cgroup__self + cgroup_subsys_state__parent);
+    }
+    return false;
+}
+
+static __always_inline void welcome(void *task, u32 pid, struct control *c)
+{
+    void *parent = kernel_field(void *, task, task_struct__real_parent);
+    if (!pid)
+        lose(LOSS_OUTSIDE_NAMESPACE);
+    else if (pid != c->tracer && pid_of(parent, c) != c->tracer)
+        join(pid, c);
+}
+
+int on_move(struct bpf_raw_tracepoint_args *ctx)
+{
+    struct control *c = get_control();
+    if (!c)
+        return 0;
+    void *task = (void *)ctx->args[2];
+    u32 pid = pid_of(task, c);
+    struct process *p = processes.lookup(&pid);
+    if (is_in_cgroup(task, c)) {
+        if (!p && c->armed && kernel_field(u64, task, task_struct__mm))
+            welcome(task, pid, c);
+    } else if (p) {
+        struct process left = *p;
+        u32 image = left.image;
+        if (processes.delete(&pid))
+            return 0;
+        images.delete(&image);
+        add(c->changes, 1);
+        tell(EVENT_LEAVE, pid, pid, &left, 0);
+    }
+    return 0;
+}
+#endif
+
 int on_fork(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
     if (!c || !c->armed)
         return 0;
+    void *task = (void *)ctx->args[1];
     u32 parent_pid = current_pid(c);
+    u32 pid = pid_of(task, c);
     struct process *parent = current_process(parent_pid, c);
-    if (!parent)
-        return 0;
-    u32 pid = pid_of((void *)ctx->args[1], c);
     if (pid == parent_pid)
+        return 0;
+#if SCOPE == SCOPE_CGROUP
+    if (!is_in_cgroup(task, c)) /* clone3 can start a child in any cgroup */
+        return 0;
+    if (!parent)
+        welcome(task, pid, c);
+#endif
+    if (!parent)
         return 0;
 
     u32 parent_image = parent->image;
@@ -231,10 +295,10 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
 int on_exec(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
-    if (!c || !c->armed)
+    if (!c)
         return 0;
     u32 pid = current_pid(c);
-    struct process *p = current_process(pid, c);
+    struct process *p = current_process(pid, c); /* also while its probes are being linked */
     if (!p)
         return 0;
 
@@ -248,7 +312,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     images.delete(&before);
     if (images.update(&image, &unknown))
         lose(LOSS_PROCESS);
-    struct thread *t = enrol_thread(pid, p, c);
+    struct thread *t = c->armed || known_thread() ? enrol_thread(pid, p, c) : NULL;
 #ifdef ON_EXEC
     if (t)
         ON_EXEC(t);
@@ -288,8 +352,12 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     void *signal = kernel_field(void *, task, task_struct__signal);
     if (kernel_field(int, signal, signal_struct__live)) {
         struct image *known = images.lookup(&image);
-        if (known && known->has_own_links)
-            tell(EVENT_THREAD_EXIT, pid, tid, &ended, 0);
+        if (tid != pid && !(known && known->linked_thread == tid))
+            return 0;
+        /* Links that were bound to it may half work, beside those that will replace them. */
+        ended.owner = p->owner = new_image(c);
+        add(c->changes, 1);
+        tell(EVENT_THREAD_EXIT, pid, tid, &ended, 0);
     } else if (!processes.delete(&pid)) { /* two last threads can get here, but one deletes */
         images.delete(&image);
         tell(EVENT_EXIT, pid, tid, &ended, kernel_field(u32, task, task_struct__exit_code));

@@ -23,7 +23,12 @@ static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *
     /* A vfork child hits its parent's probes, and a process can hit those of its past. */
     if (owner && owner != t->process.owner)
         return NULL;
-    if ((u16)(cookie >> 16) != c->generation)
+    /* Newer links run first. So a thread that changes over in one can't count a hit twice or not
+     * at all, even if the generation changes between two links. */
+    u32 generation = (u16)(cookie >> 16);
+    if (generation == c->generation)
+        t->generation = generation;
+    else if (generation != t->generation)
         return NULL;
     int index = (u16)cookie;
     struct site *site = sites.lookup(&index);

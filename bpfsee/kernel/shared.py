@@ -18,6 +18,7 @@ class Event(enum.IntEnum):
     HOLD = 5
     HOLD_EXPIRED = 6
     UNKNOWN_CODE = 7  # a sample's stack went through it
+    LEAVE = 8  # it was moved out of the cgroup
 
 
 class Hook(enum.IntEnum):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,15 +25,20 @@ _ENOTSUPP = 524
 _RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 _MOST_CLOSERS = 64
 _MOST_PROBES_TO_WAIT_FOR = 4
+_CLOSE_AT_END_OF_INPUT = "import os, sys; os.read(0, 1); [os.close(int(n)) for n in sys.argv[1:]]"
 
 Probe = tuple[int, int]  # an offset in the file, and a cookie
 
 
 @dataclass
 class Link:
-    descriptors: list[int] = field(default_factory=list)
+    descriptors: dict[int, int] = field(default_factory=dict)  # each with its first cookie
     refused: list[Probe] = field(default_factory=list)  # instructions that the kernel won't probe
     is_per_probe: bool = False
+
+    def parts(self) -> list["Link"]:
+        """Links that can be taken out one by one."""
+        return [Link(dict([each]), [], self.is_per_probe) for each in self.descriptors.items()]
 
 
 @functools.cache
@@ -43,7 +49,7 @@ def has_multi_links() -> bool:
     fd = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, _ATTACH_UPROBE_MULTI)
     try:
         # The fix for that came with a check of the PID ahead of the path's.
-        errors = [_failure(lambda p=pid: _multi(fd, b"/", [(0, 0)], p, False)) for pid in (0, -1)]  # type: ignore[misc]
+        errors = [_error_of_folder_link(fd, pid) for pid in (0, -1)]
     finally:
         os.close(fd)
     return errors == [errno.EBADF, errno.EINVAL]
@@ -52,7 +58,13 @@ def has_multi_links() -> bool:
 class Uprobes:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._closers: list[threading.Thread] = []
+        self._closers: dict[threading.Thread, int] = {}  # with how many descriptors each has
+
+    @property
+    def backlog(self) -> int:
+        """How many descriptors are still being closed, at most."""
+        self._closers = {each: count for each, count in self._closers.items() if each.is_alive()}
+        return sum(self._closers.values())
 
     def link(
         self,
@@ -77,11 +89,12 @@ class Uprobes:
             while batches:
                 batch = batches.pop()
                 try:
-                    link.descriptors.append(
+                    descriptor = (
                         _single(fd, path, batch[0], tid, on_return)
                         if link.is_per_probe
                         else _multi(fd, path, batch, pid, on_return)
                     )
+                    link.descriptors[descriptor] = batch[0][1]
                 except OSError as error:
                     if error.errno not in (_ENOTSUPP, errno.ENOEXEC, errno.EINVAL):
                         raise
@@ -95,26 +108,33 @@ class Uprobes:
         return link
 
     def unlink(self, links: Sequence[Link]) -> None:
-        """Returns at once. Each close waits for the kernel's readers, so they wait side by side."""
+        """Each close waits for the kernel's readers, so they wait side by side, in the background.
+        Perf events can only go one at a time, which they do in the order given."""
         slow = [fd for link in links if link.is_per_probe for fd in link.descriptors]
         quick = [fd for link in links if not link.is_per_probe for fd in link.descriptors]
         if len(slow) > _MOST_PROBES_TO_WAIT_FOR:
-            _close_in_orphan(slow)
+            self._start_closer(_close_in_orphan(slow), len(slow), is_left_behind=True)
         else:
             quick += slow
         self.close_later(quick)
 
     def close_later(self, descriptors: Sequence[int]) -> None:
-        self._closers = [closer for closer in self._closers if closer.is_alive()]
-        shares = min(len(descriptors), max(_MOST_CLOSERS - len(self._closers), 1))
-        for share in range(shares):
-            closer = threading.Thread(target=_close_all, args=(descriptors[share::shares],))
-            closer.start()
-            self._closers.append(closer)
+        shares = min(len(descriptors), max(_MOST_CLOSERS - self.backlog, 1))
+        for share in (descriptors[first::shares] for first in range(shares)):
+            self._start_closer(functools.partial(_close_all, share), len(share))
 
     def finish(self) -> None:
         while self._closers:
-            self._closers.pop().join()
+            closer, _ = self._closers.popitem()
+            if not closer.daemon:
+                closer.join()
+
+    def _start_closer(
+        self, close: Callable[[], object], count: int, is_left_behind: bool = False
+    ) -> None:
+        closer = threading.Thread(target=close, daemon=is_left_behind)
+        closer.start()
+        self._closers[closer] = count
 
 
 def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, on_return: bool) -> int:
@@ -156,9 +176,9 @@ def _uprobe_event_type() -> int:
     return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
 
 
-def _failure(attempt: Callable[[], int]) -> int | None:
+def _error_of_folder_link(program: int, pid: int) -> int | None:
     try:
-        os.close(attempt())
+        os.close(_multi(program, b"/", [(0, 0)], pid, False))
     except OSError as error:
         return error.errno
     return None
@@ -169,13 +189,13 @@ def _close_all(descriptors: Sequence[int]) -> None:
         os.close(descriptor)
 
 
-def _close_in_orphan(descriptors: Sequence[int]) -> None:
-    """Perf events close one at a time, at up to 0.1 s each. A `cat` that inherits them does that
-    as it exits, after our copies are closed, and nobody has to wait for it."""
+def _close_in_orphan(descriptors: Sequence[int]) -> Callable[[], object]:
+    """Perf events close one at a time, at up to 0.1 s each. A child that inherits them does that
+    once our copies are closed, and may outlive us. The function given back waits for it."""
     import subprocess
 
     closer = subprocess.Popen(
-        ["/bin/cat"],
+        [sys.executable, "-IS", "-c", _CLOSE_AT_END_OF_INPUT, *map(str, descriptors)],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -185,4 +205,4 @@ def _close_in_orphan(descriptors: Sequence[int]) -> None:
         start_new_session=True,
     )
     _close_all(descriptors)
-    threading.Thread(target=closer.communicate, daemon=True).start()
+    return closer.communicate

@@ -33,13 +33,25 @@ def executable(pid: int) -> str:
     return ""
 
 
+def root_identity(tid: int) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        root = os.stat(f"/proc/{tid}/root")
+        return root.st_dev, root.st_ino
+    return None
+
+
+def is_debugged(pid: int) -> bool:
+    return status(live_thread(pid) or pid, "TracerPid") not in ("", "0")
+
+
 def executable_mappings(tid: int) -> list[Mapping]:
     return parse_maps(b"".join(_EXECUTABLE.findall(read(tid, "maps"))))
 
 
 def threads(pid: int) -> list[int]:
+    """The oldest first."""
     try:
-        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except (FileNotFoundError, ProcessLookupError):
         return []
 

@@ -59,6 +59,13 @@ def forked_child(tid: int, release: Callable[[], None], limit_seconds: float) ->
 
 
 @contextlib.contextmanager
+def parked(tid: int) -> Iterator[bool]:
+    """Has a held thread stop as soon as it is released. Gives False if it has gone."""
+    with _tracer() as tracer:
+        yield tracer.submit(_interrupt, tid).result()
+
+
+@contextlib.contextmanager
 def _tracer() -> Iterator[ThreadPoolExecutor]:
     tracer = ThreadPoolExecutor(1)
     tid = tracer.submit(threading.get_native_id).result()

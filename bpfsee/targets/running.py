@@ -1,6 +1,7 @@
 """Finds the running processes that a target names, or says why there are none."""
 
 import os
+from pathlib import Path
 
 from bpfsee.errors import BpfseeError
 from bpfsee.targets import procfs
@@ -39,8 +40,15 @@ def cgroup_folder(path: str) -> str:
     relative = path.removeprefix("0::").lstrip("/")
     for folder in (path, *(os.path.join(root, relative) for root in roots)):
         if os.path.exists(os.path.join(folder, "cgroup.controllers")):
-            return os.path.realpath(folder)
+            return _whole_processes(os.path.realpath(folder))
     raise BpfseeError(
         f"{path} is not a cgroup v2 folder. The line that begins with 0:: in /proc/PID/cgroup"
         " names a process's cgroup."
     )
+
+
+def _whole_processes(folder: str) -> str:
+    kind = Path(folder, "cgroup.type")  # the root has none
+    if kind.exists() and kind.read_text().startswith("threaded"):
+        raise BpfseeError(f"{folder} holds threads, not processes. Name the cgroup above it.")
+    return folder

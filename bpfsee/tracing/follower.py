@@ -1,25 +1,32 @@
 """Examines each process as its code changes, and has its probes linked before that code runs."""
 
+import collections
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bpfsee.binaries.elf import ElfError, open_elf
+from bpfsee.kernel.inodes import probed_inode
 from bpfsee.kernel.shared import Event, Hook
 from bpfsee.targets import procfs, ptrace
 from bpfsee.targets.copies import SYSTEM_LOADER, mount_copies, system_library
 from bpfsee.targets.execs import ExecWatch
 from bpfsee.targets.launch import Child
 from bpfsee.tracing.collector import Collector, Trace
+from bpfsee.tracing.holds import Holds
 from bpfsee.tracing.hooks import hook_sites
 from bpfsee.tracing.images import Image, News
-from bpfsee.tracing.modules import Module, Modules
+from bpfsee.tracing.linker import MOST_LINKED_PROCESSES
+from bpfsee.tracing.modules import MappedCode, Module, Modules
 
 _LONGEST_FORK_SECONDS = 2
+_LINKING_SLICE_SECONDS = 0.02  # then held threads and the clock get a turn
+_DEBUGGER_POLL_SECONDS = 0.25
 
 
 class Follower:
@@ -29,11 +36,17 @@ class Follower:
         """`catch_up` takes in the processes that the kernel has announced."""
         self._trace, self._collector, self._catch_up = trace, collector, catch_up
         self._linker = trace.linker
-        self._modules = Modules(trace.gaps)
         self._hooks = set(collector.hooks)
         self._hook_sites = functools.cache(hook_sites)
         self._shares_loader = trace.target.everything or trace.target.allow_bystanders
-        self._unlinked: set[Image] = set()  # running, and won't stop at a hook
+        identify = functools.partial(probed_inode, trace.program)
+        self._modules = Modules(trace.gaps, identify if self._shares_loader else None)
+        self._holds = Holds(trace.program, bool(trace.target.launch)) if self._hooks else None
+        self._held: collections.deque[News] = collections.deque()
+        self._symbols: dict[int, list[Any]] = {}  # the keys that each owner has in the kernel
+        self._debuggers_polled = 0.0
+        self._unlinked: dict[Image, None] = {}  # running, and won't stop at a hook; oldest first
+        self._deferred: dict[Image, None] = {}  # those of them that have had to wait
         self._unexamined: set[Image] = set()  # expected to stop at one
         self.execs: ExecWatch | None = None
 
@@ -83,16 +96,65 @@ class Follower:
         if not self._hooks:
             return
         if image.origin == Event.FORK and (image.has_own_links or not image.is_examined):
-            self._unlinked.add(image)
+            self._unlinked[image] = None
+            if image.has_own_links and not self._trace.target.launch:
+                self.mark_late(image)
         elif not image.is_examined:
             has_hooks = self._shares_loader or self._linker.has_own_links(image)
-            will_stop = image.origin == Event.EXEC and has_hooks
-            (self._unexamined if will_stop else self._unlinked).add(image)
+            if image.origin == Event.EXEC and has_hooks:
+                self._unexamined.add(image)
+            else:
+                self._unlinked[image] = None
 
-    def link_newcomers(self) -> None:
-        """For processes that won't stop at a hook by themselves. They are running meanwhile."""
+    def queue_hold(self, news: News) -> None:
+        self._held.append(news)
+
+    def serve(self) -> None:
+        """Held threads first, and then the processes that are running without their probes."""
+        if not (holds := self._holds):
+            return
+        while self._held:
+            news = self._held.popleft()
+            release = functools.partial(holds.release, news)
+            try:
+                image = self._trace.images.get(news.image)
+                needs_thread = news.detail in (Hook.EXIT, Hook.FORK)
+                if image and image.is_alive and (not needs_thread or holds.is_waiting(news)):
+                    self._at_hook(image, news, release)
+            finally:
+                release()
+        holds.resume()
+        self._link_newcomers()
+
+    def hold_expired(self, image: Image, news: News) -> None:
+        if news.detail in (Hook.START, Hook.LOADER, Hook.SYMBOL):
+            self.mark_late(image)
+
+    def _link_newcomers(self) -> None:
+        is_launch = bool(self._trace.target.launch)
+        until = time.monotonic() + _LINKING_SLICE_SECONDS
+        while queue := self._deferred or self._unlinked:
+            if not is_launch and (time.monotonic() > until or not self._linker.has_room):
+                break
+            self._examine_running(next(iter(queue)))
         while self._unlinked:
-            self._examine_running(self._unlinked.pop())
+            self._defer(next(iter(self._unlinked)))
+
+    def _defer(self, image: Image) -> None:
+        self._deferred[image] = self._unlinked.pop(image)
+        self.mark_late(image)
+        if self._linker.is_full and self._trace.images.is_reported(image):
+            other_way = "add --allow-bystanders" if self._trace.target.cgroup else "use --all"
+            self._trace.gaps.add(
+                f"processes had to wait for probes, as {MOST_LINKED_PROCESSES} had them already",
+                f"Trace fewer processes, or {other_way}.",
+                name=image.comm,
+            )
+
+    def _dequeue(self, image: Image) -> None:
+        self._unlinked.pop(image, None)
+        self._deferred.pop(image, None)
+        self._unexamined.discard(image)
 
     def tick(self) -> None:
         """Catches programs whose start has no hook after all."""
@@ -100,47 +162,67 @@ class Follower:
             code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
             if not any(self._will_stop_in(module, image) for module, *_ in code):
                 self._examine_running(image)
+        if time.monotonic() > self._debuggers_polled + _DEBUGGER_POLL_SECONDS:
+            self._debuggers_polled = time.monotonic()
+            images = () if self._trace.target.launch else self._trace.images
+            self._avoid_return_probes_if(
+                lambda: any(procfs.is_debugged(i.pid) for i in images if i.has_own_links)
+            )
 
     def _will_stop_in(self, module: Module, image: Image) -> bool:
-        hooks = self._linker.hooks_on(module, image)
+        hooks = self._linker.hooks_from_start(module, image)
         first = Hook.LOADER if module.is_loader else Hook.START
         return any(cookie & 0xFF in (first, Hook.START) for _, cookie in hooks)
 
-    def held(self, image: Image, news: News, release: Callable[[], None]) -> None:
+    def _at_hook(self, image: Image, news: News, release: Callable[[], None]) -> None:
+        if news.detail == Hook.CATCH_UP:
+            return  # news is served in order, so that is done
         if news.detail == Hook.EXIT:
             self._collector.exiting(image, news.tid, release)
         elif news.detail == Hook.SYMBOL:
-            symbols = self._trace.program["symbols"]
-            symbol = np.frombuffer(news.path, symbols.key, 1)[0]
-            name = symbol["name"].tobytes().partition(b"\0")[0]
-            self._collector.looked_up(name.decode(errors="replace"))
-            self._link(image)
-            with contextlib.suppress(OSError):  # if the map is full, it will ask again
-                symbols.put(symbol, 1)
+            self._look_up(image, news)
+        elif news.detail == Hook.SIGNAL_STACK:
+            self._trace.avoid_return_probes(self._collector.probes)
         elif news.detail != Hook.FORK:
-            self.examine(image, news.tid)
+            self.examine(image)
         else:
             with ptrace.forked_child(news.tid, release, _LONGEST_FORK_SECONDS) as pid:
                 self._catch_up()
                 if child := self._trace.images.of_pid(pid):
-                    self._unlinked.discard(child)
                     self.examine(child)
 
-    def thread_ended(self, image: Image, tid: int) -> None:
-        if self._linker.is_bound_to(image, tid):
-            self._linker.drop(image.owner)
-            # The rest follow at once if the process is exiting, and then nothing was missed.
-            if not all(map(procfs.is_dying, procfs.threads(image.pid))):
-                self._collector.lost_track(image)
-                self._examine_running(image)
+    def _look_up(self, image: Image, news: News) -> None:
+        symbols = self._trace.program["symbols"]
+        asked = np.frombuffer(news.path, symbols.key, 1)
+        name = asked["name"].tobytes().partition(b"\0")[0]
+        names = [name, *map(str.encode, self._collector.looked_up(name.decode(errors="replace")))]
+        self._link(image)
+        keys = asked.repeat(len(names))
+        width = keys["name"].shape[1]
+        keys["name"] = np.array(names, f"S{width}").view(np.uint8).reshape(-1, width)
+        with contextlib.suppress(OSError):  # if the map is full, it will ask again
+            self._symbols.setdefault(int(keys["owner"][0]), []).append(keys)
+            symbols.put_many(keys, np.ones(len(keys), np.uint8))
+
+    def thread_ended(self, image: Image, new_owner: int) -> None:
+        """The thread that any links of its own were bound to."""
+        had_links = self._linker.has_own_links(image)
+        self._drop(image.owner)
+        image.owner = new_owner
+        # The rest follow at once if the process is exiting, and then nothing was missed.
+        if had_links and not all(map(procfs.is_dying, procfs.threads(image.pid))):
+            self._collector.lost_track(image)
+            self.mark_late(image)
+            self._unlinked[image] = None
 
     def ended(self, image: Image, successor: Image | None) -> None:
         if image in self._unlinked or not image.is_examined:
             self.mark_late(image)
-        self._unlinked.discard(image)
-        self._unexamined.discard(image)
+        self._dequeue(image)
         if successor is None or successor.owner != image.owner:
-            self._linker.drop(image.owner)
+            self._drop(image.owner)
+        if successor and successor.origin == Event.EXEC:
+            successor.is_named_late = image.is_named_late
         if self._trace.stacks:
             self._trace.stacks.change_layout(image.layout, 0)
 
@@ -152,15 +234,17 @@ class Follower:
                     "processes ran for a while before their probes were in place",
                     "Their figures are lower bounds. `-- COMMAND` sees a process tree whole.",
                     name=image.comm,
+                    count=int(not image.is_named_late),
                 )
+                image.is_named_late = True
 
-    def examine(self, image: Image, tid: int = 0) -> bool:
+    def examine(self, image: Image) -> bool:
         """Whether anything had to be linked."""
-        tid = tid or procfs.live_thread(image.pid) or image.pid
-        code = self._modules.mapped_by(tid)
+        code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
         if not code:
             return False
         if code != image.code:
+            self._drop_rewritten(code)
             image.code = code
             image.real_exe = image.real_exe or procfs.executable(image.pid)
             if stacks := self._trace.stacks:
@@ -169,30 +253,53 @@ class Follower:
             self._mind_debuggers(image)
             self._collector.notice(image)
         image.is_examined = True
-        self._unexamined.discard(image)
+        self._dequeue(image)
         return self._link(image)
 
     def _link(self, image: Image) -> bool:
         modules = image.modules
-        linked = [self._linker.probe(each, image, self._collector.probes(each)) for each in modules]
+        is_probed = self._trace.target.launch or self._trace.images.is_reported(image)
+        linked = [
+            self._linker.probe(module, image, self._collector.probes(module))
+            for module in (modules if is_probed else ())
+        ]
         if self._trace.target.launch and self._linker.has_own_links(image):
             self._hooks.add(Hook.FORK)
         linked += [self._hook(module, image) for module in modules]
         image.has_own_links = self._linker.has_own_links(image)
-        self._trace.images.publish(image)
+        tid = self._linker.linked_thread(image)
+        self._trace.images.publish(image, tid)
+        if tid not in (0, image.pid) and not procfs.has_memory(tid):  # too soon to be announced
+            self.thread_ended(image, image.owner)
         return any(linked)
 
+    def _drop(self, owner: int) -> None:
+        self._linker.drop(owner)
+        for keys in self._symbols.pop(owner, ()):
+            self._trace.program["symbols"].delete_many(keys)
+
+    def _drop_rewritten(self, code: list[MappedCode]) -> None:
+        """Their probes are still on the file, but no longer where they were meant to be."""
+        for module, *_ in code:
+            if old := module.replaces:
+                module.replaces = None
+                self._linker.drop_module(old)
+                for image in self._trace.images:
+                    if old in image.modules:
+                        self.mark_late(image)
+
     def close(self) -> None:
+        if self._holds:
+            self._holds.close()
         for module in self._modules:
             module.save()
 
     def _examine_running(self, image: Image) -> None:
-        missed_some = image.is_alive and self.examine(image)
-        if missed_some:
+        self._dequeue(image)
+        if self.examine(image):
             self.examine(image)  # it may have loaded more before the hooks were in
-        was_there_first = not self._trace.began_ns
         has_gone = image.has_own_links and not self._linker.has_own_links(image)
-        if (missed_some or has_gone) and not was_there_first:
+        if has_gone or self._linker.was_linked_after_start(image):
             self.mark_late(image)
 
     def _hook(self, module: Module, image: Image) -> bool:
@@ -205,13 +312,18 @@ class Follower:
             self._linker.hook(module, image, self._hook_sites(module, Hook.START))
 
     def _mind_debuggers(self, image: Image) -> None:
-        """A debugger would see return probes in its backtraces, and strace their system calls."""
-        trace = self._trace
-        if not self._collector.has_probes or trace.avoids_return_probes:
-            return
         programs = [m for m in image.modules if m.elf.path == image.real_exe]
-        is_debugged = image.origin == Event.JOIN and procfs.status(image.pid, "TracerPid") != "0"
-        if is_debugged or any("ptrace" in program.elf.imports for program in programs):
+        self._avoid_return_probes_if(
+            lambda: (
+                any("ptrace" in program.elf.imports for program in programs)
+                or (image.origin == Event.JOIN and procfs.is_debugged(image.pid))
+            )
+        )
+
+    def _avoid_return_probes_if(self, is_debugged: Callable[[], bool]) -> None:
+        """A debugger would see them in its backtraces, and strace their system calls."""
+        trace = self._trace
+        if self._collector.has_probes and not trace.avoids_return_probes and is_debugged():
             trace.avoids_return_probes = True
             self._linker.swap_probes(self._collector.probes)
 

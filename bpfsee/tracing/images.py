@@ -40,11 +40,13 @@ class Image:
     comm: str
     exe: str
     origin: Event  # JOIN (it was running already), FORK or EXEC
+    began_ns: int = 0  # 0 if it was there before the trace
     code: list[MappedCode] = field(default_factory=list)
     layout: int = 0
     has_own_links: bool = False
     is_examined: bool = False
     is_late: bool = False  # it ran for a while without some of its probes
+    is_named_late: bool = False  # its process has been counted in the gap for that
     is_alive: bool = True
     real_exe: str = ""  # absolute, without links; empty if it ended too soon
 
@@ -78,6 +80,10 @@ class Images:
     def of_pid(self, pid: int) -> Image | None:
         return self._by_pid.get(pid)
 
+    def is_followed(self, pid: int) -> bool:
+        """By the kernel side, whose news may be on its way."""
+        return self._processes.get(pid) is not None
+
     def is_reported(self, image: Image) -> bool:
         return self._selection.admits(image.exe, image.real_exe)
 
@@ -96,12 +102,14 @@ class Images:
         return self._add(number, pid, number, procfs.comm(pid), "", Event.JOIN)
 
     def begin(self, news: News) -> Image:
-        comm = _text(news.comm)
+        is_unsure = news.kind == Event.JOIN  # it may be the name of whoever moved it
+        comm = (is_unsure and procfs.comm(news.pid)) or _text(news.comm)
         exe = _text(news.path)
         before = self._by_number.get(news.detail)
         if news.kind == Event.FORK and before:
             exe = before.exe
         image = self._add(news.image, news.pid, news.owner, comm, exe, news.kind)
+        image.began_ns = news.at_ns
         if before and news.kind == Event.FORK:
             image.code, image.layout, image.real_exe = before.code, before.layout, before.real_exe
             image.has_own_links, image.is_examined = before.has_own_links, before.is_examined
@@ -126,13 +134,13 @@ class Images:
         alive = dict(zip(keys.tolist(), values["image"].tolist(), strict=True))
         return [image for image in self if alive.get(image.pid) != image.number]
 
-    def publish(self, image: Image) -> None:
+    def publish(self, image: Image, linked_thread: int) -> None:
         """Tells the kernel side what examining the image has found."""
         loader = (0, 0, 0)
         for module, start, end, vaddr in image.code:
             if module.is_loader:
                 loader = (start - vaddr, end - start + vaddr, module.number)
-        self._known.put(image.number, (*loader, image.layout, image.has_own_links), ONLY_EXISTING)
+        self._known.put(image.number, (*loader, image.layout, linked_thread), ONLY_EXISTING)
 
     def _add(self, number: int, pid: int, owner: int, comm: str, exe: str, origin: Event) -> Image:
         real_exe = "" if exe else procfs.executable(pid)

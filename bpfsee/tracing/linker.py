@@ -1,6 +1,7 @@
 """Keeps the right uprobes linked: once for a file that only the target maps, else by process."""
 
 import mmap
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,12 @@ from bpfsee.tracing.hooks import HookSite
 from bpfsee.tracing.images import Image
 from bpfsee.tracing.modules import Module
 
+# Each hit runs through every link on its instruction, whichever process that is bound to.
+MOST_LINKED_PROCESSES = 100
+_OTHER_LINK_NS = 35
+_MOST_CLOSING = 32
+_INDEX_MASK = 0xFFFF  # of a cookie: see bpf/sites.h
+
 
 class Probe(NamedTuple):
     site: Site
@@ -31,6 +38,8 @@ class _Attachment:
     module: Module
     image: Image | None
     tid: int = 0
+    hooked_ns: int = 0  # when its first hooks were in
+    linked_ns: int = 0  # when the last of all its links was
     hooks: set[HookSite] = field(default_factory=set)
     probes: set[Probe] = field(default_factory=set)
     last_wanted: Sequence[Probe] = ()
@@ -46,6 +55,8 @@ class Linker:
         self._indexes: dict[tuple[Module, Probe], int] = {}
         self._costs: list[int] = []
         self._sites: NDArray[Any] | None = None
+        self._hits_before = np.zeros(0, np.int64)
+        self._spent_ns = np.zeros(0, np.int64)
         self._generation = 0
         self._shared_mappings: list[mmap.mmap] = []
 
@@ -55,14 +66,30 @@ class Linker:
     def has_own_links(self, image: Image) -> bool:
         return image.owner in self._attachments
 
-    def hooks_on(self, module: Module, image: Image) -> set[HookSite]:
-        owner = 0 if self.is_shared(module) else image.owner
-        attachment = self._attachments.get(owner, {}).get(module)
-        return attachment.hooks if attachment else set()
+    def linked_thread(self, image: Image) -> int:
+        """The thread that its own links last as long as, or 0."""
+        return next((each.tid for each in self._attachments.get(image.owner, {}).values()), 0)
 
     @property
     def owners(self) -> int:
-        return len(self._attachments.keys() - {0})
+        return len(self._attachments) - (0 in self._attachments)
+
+    @property
+    def is_full(self) -> bool:
+        return self.owners >= MOST_LINKED_PROCESSES
+
+    @property
+    def has_room(self) -> bool:
+        """For another process. Links can be made far faster than the kernel takes them out."""
+        return self._share_all or not (self.is_full or self._uprobes.backlog > _MOST_CLOSING)
+
+    def hooks_from_start(self, module: Module, image: Image) -> set[HookSite]:
+        attachment = self._existing(module, image)
+        return attachment.hooks if attachment and attachment.hooked_ns < image.began_ns else set()
+
+    def was_linked_after_start(self, image: Image) -> bool:
+        attachments = (self._existing(module, image) for module in image.modules)
+        return any(each.linked_ns > image.began_ns for each in attachments if each)
 
     def hook(self, module: Module, image: Image, hooks: Iterable[HookSite]) -> bool:
         """True if any is new."""
@@ -71,52 +98,90 @@ class Linker:
         if attachment and fresh:
             attachment.hooks |= fresh
             attachment.hook_links += self._link(attachment, "on_hook", fresh, sleepable=True)
+            attachment.hooked_ns = attachment.hooked_ns or time.monotonic_ns()
+            attachment.linked_ns = time.monotonic_ns()
         return bool(fresh)
 
     def probe(self, module: Module, image: Image, probes: Sequence[Probe]) -> bool:
         """True if any is new."""
         if not probes or (attachment := self._attachment(module, image)).last_wanted is probes:
             return False
-        return self._add_probes(attachment, probes)
+        if has_fresh := self._add_probes(attachment, probes):
+            attachment.linked_ns = time.monotonic_ns()
+        return has_fresh
 
     def swap_probes(self, wanted: Callable[[Module], Sequence[Probe]]) -> None:
         """Replaces all probes at one stroke, so that no call is counted twice or not at all."""
-        attachments = [each for owned in self._attachments.values() for each in owned.values()]
+        attachments = [each for each in self._all_attachments() if each.probes]
         old = [link for attachment in attachments for link in attachment.probe_links]
-        self._generation += 1
-        for attachment in attachments:
-            attachment.probes, attachment.probe_links = set(), []
-            self._add_probes(attachment, wanted(attachment.module))
-        self._program["control"].share()["generation"] = self._generation
-        self._uprobes.unlink(old)
-
-    def is_bound_to(self, image: Image, tid: int) -> bool:
-        return any(each.tid == tid for each in self._attachments.get(image.owner, {}).values())
+        if all(link.is_per_probe for link in old) and all(
+            each.probes.issuperset(wanted(each.module)) for each in attachments
+        ):
+            old = [link for each in attachments for link in self._thin(each, wanted(each.module))]
+        else:
+            self._generation += 1
+            for attachment in attachments:
+                attachment.probes, attachment.probe_links = set(), []
+                self._add_probes(attachment, wanted(attachment.module))
+            self._program["control"].share()["generation"] = self._generation
+        self._uprobes.unlink(self._dearest_first(old))
 
     def drop(self, owner: int) -> None:
-        attachments = self._attachments.pop(owner, {}).values()
-        links = [link for each in attachments for link in (*each.hook_links, *each.probe_links)]
-        self._uprobes.unlink(links)
+        self._unlink(list(self._attachments.pop(owner, {}).values()))
+
+    def drop_module(self, module: Module) -> None:
+        owned = (each for each in self._attachments.values() if module in each)
+        self._unlink([each.pop(module) for each in owned])
 
     def close(self) -> None:
-        for owner in list(self._attachments):
-            self.drop(owner)
+        attachments = self._all_attachments()
+        self._attachments.clear()
+        self._unlink(attachments)
         while self._shared_mappings:
             self._shared_mappings.pop().close()
 
     def spent_ns(self) -> NDArray[np.int64]:
         """What each site's hits have cost so far."""
-        hits: Any = [] if self._sites is None else self._sites["hits"][: len(self._costs)]
-        return np.array(hits, np.int64) * np.array(self._costs, np.int64)
+        if self._sites is not None:
+            hits = self._sites["hits"][: len(self._costs)].astype(np.int64)
+            costs = np.array(self._costs, np.int64) + _OTHER_LINK_NS * max(self.owners - 1, 0)
+            before = slice(len(self._spent_ns))
+            spent_ns = hits * costs
+            spent_ns[before] += self._spent_ns - self._hits_before * costs[before]
+            self._hits_before, self._spent_ns = hits, spent_ns
+        return self._spent_ns
 
     def index_of(self, module: Module, probe: Probe) -> int | None:
         return self._indexes.get((module, probe))
+
+    def _all_attachments(self) -> list[_Attachment]:
+        return [each for owned in self._attachments.values() for each in owned.values()]
+
+    def _existing(self, module: Module, image: Image) -> _Attachment | None:
+        return self._attachments.get(0 if self.is_shared(module) else image.owner, {}).get(module)
+
+    def _unlink(self, attachments: list[_Attachment]) -> None:
+        probes = self._dearest_first([link for each in attachments for link in each.probe_links])
+        hooks = [link for each in attachments for link in each.hook_links]
+        self._uprobes.unlink(probes + hooks)
+
+    def _dearest_first(self, links: list[Link]) -> list[Link]:
+        spent_ns = self.spent_ns()
+        return sorted(links, key=lambda link: -int(spent_ns[_index_in(link)]))
+
+    def _thin(self, attachment: _Attachment, probes: Sequence[Probe]) -> list[Link]:
+        """Keeps only these, where each has its own link. Gives the other links."""
+        kept = {self.index_of(attachment.module, probe) for probe in probes}
+        links = attachment.probe_links
+        attachment.probes, attachment.last_wanted = set(probes), probes
+        attachment.probe_links = [link for link in links if _index_in(link) in kept]
+        return [link for link in links if _index_in(link) not in kept]
 
     def _attachment(self, module: Module, image: Image) -> _Attachment:
         is_shared = self.is_shared(module)
         owned = self._attachments.setdefault(0 if is_shared else image.owner, {})
         if module not in owned:
-            tid = 0 if is_shared else procfs.live_thread(image.pid) or image.pid
+            tid = 0 if is_shared else self.linked_thread(image) or _thread_to_link(image)
             owned[module] = _Attachment(module, None if is_shared else image, tid)
             if module.is_private_copy:
                 # The kernel checks an instruction only once its file is mapped somewhere.
@@ -178,4 +243,12 @@ class Linker:
         for offset, _ in link.refused:
             cause = "the kernel refused to probe instructions, so some calls are missed"
             self._gaps.add(cause, "Please report this.", name=f"{elf.name}+{offset:#x}")
-        return [link]
+        return link.parts()
+
+
+def _thread_to_link(image: Image) -> int:
+    return procfs.live_thread(image.pid) or image.pid
+
+
+def _index_in(link: Link) -> int:
+    return next(iter(link.descriptors.values())) & _INDEX_MASK

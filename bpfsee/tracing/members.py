@@ -1,7 +1,7 @@
 """Which processes make up each kind of target, and when a trace of it is over."""
 
 import os
-import time
+from collections.abc import Iterable
 
 from bpfsee.errors import BpfseeError
 from bpfsee.targets import procfs
@@ -10,10 +10,7 @@ from bpfsee.targets.running import cgroup_folder, is_bpfsees, process_of
 from bpfsee.targets.target import Target
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image
-
-# Each hit runs through every link on its instruction, whoever that is bound to.
-MOST_LINKED_PROCESSES = 100
-_CGROUP_POLL_SECONDS = 0.25
+from bpfsee.tracing.linker import MOST_LINKED_PROCESSES
 
 
 class Members:
@@ -23,49 +20,35 @@ class Members:
         self._target, self._child = target, child
         self._pids = [child.pid] if child else list(dict.fromkeys(map(process_of, target.pids)))
         self._cgroup = cgroup_folder(target.cgroup) if target.cgroup else None
-        self._polled = 0.0
         self._is_enrolled = False
 
     def prepare(self, trace: Trace, uses_uprobes: bool) -> None:
-        if not self._cgroup:
-            return
-        count = len(list(procfs.in_cgroup(self._cgroup)))
-        if uses_uprobes and count > MOST_LINKED_PROCESSES and not self._target.allow_bystanders:
-            raise BpfseeError(
-                f"{self._target} has {count} processes, and over {MOST_LINKED_PROCESSES} can be"
-                " traced only with probes that every process on the machine pays for.\n"
-                "Choose a smaller cgroup, or accept that with --allow-bystanders."
-            )
-        folder = os.open(self._cgroup, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            trace.program["cgroup"].put(0, folder)
-        finally:
-            os.close(folder)
+        target = self._target
+        if uses_uprobes and not (target.everything or target.allow_bystanders):
+            self._refuse_crowd(len(self._present()))
+        if self._cgroup:
+            folder = os.open(self._cgroup, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                trace.program["cgroup"].put(0, folder)
+                trace.program["control"].share()["cgroup_id"] = os.fstat(folder).st_ino
+            finally:
+                os.close(folder)
+            trace.program.attach_tracepoint("cgroup_attach_task", "on_move")
 
     def enrol(self, trace: Trace) -> list[Image]:
-        """Takes in the members that are running now, and gives the new ones."""
-        if self._target.is_open:
-            present = procfs.in_cgroup(self._cgroup) if self._cgroup else procfs.processes()
-            unknown = (pid for pid in present if pid and not trace.images.of_pid(pid))
-            pids = [pid for pid in unknown if procfs.live_thread(pid) and not is_bpfsees(pid)]
-        else:
-            pids = [] if self._is_enrolled else list(self._pids)
-            if self._target.children:
-                pids += [pid for pid in procfs.descendants(self._pids) if not is_bpfsees(pid)]
+        """Takes in the members that are running now, and gives the new ones. It is called before
+        and after the kernel side begins to follow forks."""
+        is_first, self._is_enrolled = not self._is_enrolled, True
+        pids = self._present() if is_first or not self._child else []
         images = list(filter(None, (trace.images.enrol(pid, bool(self._child)) for pid in pids)))
-        if self._target.pids and not self._is_enrolled:
+        if self._target.pids and is_first:
             for pid in self._pids:
                 process_of(pid)  # it may have gone while the program was compiled
+        elif self._target.pids:
             self._note_left_out(trace)
-        self._is_enrolled = True
+        elif self._cgroup and not is_first:
+            self._note_unnamed(trace, self._cgroup)
         return images
-
-    def newcomers(self, trace: Trace) -> list[Image]:
-        """Those that were moved into the cgroup, which no probe of theirs tells us."""
-        if not self._cgroup or time.monotonic() < self._polled + _CGROUP_POLL_SECONDS:
-            return []
-        self._polled = time.monotonic()
-        return self.enrol(trace)
 
     def are_done(self, trace: Trace) -> bool:
         if self._child:
@@ -79,12 +62,39 @@ class Members:
                 cause = "processes outlived the command, and were traced only until it ended"
                 trace.gaps.add(cause, "--wait-all waits for them.", name=str(image))
 
+    def _present(self) -> list[int]:
+        if self._cgroup:
+            return _traceable(procfs.in_cgroup(self._cgroup))
+        if self._target.everything:
+            return _traceable(procfs.processes())
+        descendants = procfs.descendants(self._pids) if self._target.children else []
+        return self._pids + _traceable(descendants)
+
+    def _refuse_crowd(self, count: int) -> None:
+        if count > MOST_LINKED_PROCESSES:
+            target = self._target
+            place, way = (target, "--allow-bystanders") if target.cgroup else ("-p", "--all")
+            raise BpfseeError(
+                f"{place} takes in {count} processes, and over {MOST_LINKED_PROCESSES} can be"
+                " traced only with probes that every process on the machine pays for.\n"
+                f"Choose fewer, or accept that with {way}."
+            )
+
+    def _note_unnamed(self, trace: Trace, cgroup: str) -> None:
+        if count := list(procfs.in_cgroup(cgroup)).count(0):
+            cause = "processes of the cgroup are outside bpfsee's PID namespace, and aren't traced"
+            trace.gaps.add(cause, "Run bpfsee in the host's PID namespace.", count=count)
+
     def _note_left_out(self, trace: Trace) -> None:
-        for pid in procfs.descendants(self._pids):
-            if not trace.images.of_pid(pid) and procfs.live_thread(pid) and not is_bpfsees(pid):
+        for pid in _traceable(procfs.descendants(self._pids)):
+            if not trace.images.is_followed(pid) and procfs.live_thread(pid):
                 trace.gaps.add(
                     "children that were already running are not traced",
                     "--children takes them in.",
                     name=f"{procfs.comm(pid)} ({pid})",
                     incomplete=False,
                 )
+
+
+def _traceable(pids: Iterable[int]) -> list[int]:
+    return [pid for pid in pids if pid and procfs.live_thread(pid) and not is_bpfsees(pid)]

@@ -1,9 +1,11 @@
 """The files whose code the target has mapped."""
 
+import contextlib
 import ctypes
+import errno
 import functools
 import os
-from collections.abc import Iterator, KeysView
+from collections.abc import Callable, Hashable, Iterator, KeysView
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from bpfsee.tracing.gaps import Gaps
 
 _PAGE = 4096
 _VDSO = "[vdso]"
+_MOST_MODULES = 10_000  # each takes two descriptors
+_MOST_REMEMBERED_MAPPINGS = 50_000
 
 
 @dataclass(eq=False)
@@ -25,6 +29,20 @@ class Module:
     number: int
     elf: Elf
     is_private_copy: bool = False
+    replaces: "Module | None" = None  # the same file, before it was rewritten in place
+
+    def __post_init__(self) -> None:
+        self._build_id = self.elf.build_id
+
+    def was_rewritten(self) -> bool:
+        """Not merely touched."""
+        if not self.elf.has_changed():
+            return False
+        with contextlib.suppress(ElfError):
+            now = Elf(self.elf.fd, self.elf.path)
+            is_alike = now.status.st_size == self.elf.status.st_size
+            return not (is_alike and now.build_id and now.build_id == self._build_id)
+        return True
 
     @property
     def name(self) -> str:
@@ -84,12 +102,17 @@ class MappedCode(NamedTuple):
     vaddr: int  # of `start`, in the module's file
 
 
+def _device_and_inode(fd: int) -> Hashable:
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino
+
+
 class Modules:
-    def __init__(self, gaps: Gaps) -> None:
-        self._gaps = gaps
-        self._by_file: dict[tuple[int, int], Module] = {}
-        # /proc/PID/maps names another device than fstat does on btrfs and overlayfs.
-        self._by_mapping: dict[tuple[int, int], Module | None] = {}
+    def __init__(self, gaps: Gaps, identify: Callable[[int], Hashable] | None = None) -> None:
+        """Open files are one module if `identify` gives the same for them."""
+        self._gaps, self._identify = gaps, identify or _device_and_inode
+        self._by_file: dict[Hashable, Module] = {}
+        self._by_mapping: dict[Hashable, Module | None] = {}
         self._all: list[Module] = []
 
     def __iter__(self) -> Iterator[Module]:
@@ -97,18 +120,21 @@ class Modules:
 
     def of_file(self, fd: int, path: str, root: int | None = None) -> Module:
         """Raises ElfError."""
-        status = os.fstat(fd)
-        module = self._by_file.get((status.st_dev, status.st_ino))
-        if module is None or module.elf.has_changed():
-            module = Module(len(self._all) + 1, Elf(fd, path, root))
-            self._by_file[status.st_dev, status.st_ino] = module
+        elf = Elf(fd, path, root)
+        key = self._identify(fd)
+        module = self._by_file.get(key)
+        if module is None or module.was_rewritten():
+            if len(self._all) >= _MOST_MODULES:
+                raise OSError(errno.EMFILE, f"One trace takes {_MOST_MODULES:,} files at most")
+            module = self._by_file[key] = Module(len(self._all) + 1, elf, replaces=module)
             self._all.append(module)
         return module
 
     def mapped_by(self, tid: int) -> list[MappedCode]:
         code = []
+        root = procfs.root_identity(tid)
         for mapping in procfs.executable_mappings(tid):
-            module = self._of_mapping(tid, mapping)
+            module = self._of_mapping(tid, root, mapping)
             for segment in module.elf.segments if module else ():
                 first_page = segment.offset - segment.offset % _PAGE
                 is_this = first_page <= mapping.offset < segment.offset + segment.filesz
@@ -128,12 +154,15 @@ class Modules:
                     return self.of_file(copy.fileno(), _VDSO)
         return None
 
-    def _of_mapping(self, tid: int, mapping: Mapping) -> Module | None:
+    def _of_mapping(self, tid: int, root: Hashable, mapping: Mapping) -> Module | None:
         if not mapping.inode:
             return self._vdso if mapping.path == _VDSO and mapping.start >> 32 else None
-        key = (mapping.device, mapping.inode)
+        # On btrfs, /proc gives one device for all subvolumes, whose inode numbers overlap.
+        key = (root, mapping.device, mapping.inode, mapping.path)
+        if len(self._by_mapping) > _MOST_REMEMBERED_MAPPINGS:
+            self._by_mapping.clear()
         module = self._by_mapping.get(key)
-        if module is None or module.elf.has_changed():
+        if module is None or module.was_rewritten():
             module = self._by_mapping[key] = self._open(tid, mapping)
         return module
 

@@ -33,8 +33,6 @@ from bpfsee.tracing.stacks import Stacks
 
 _TICK_NS = 50_000_000
 _RETIRE_AFTER_IMAGES = 128
-# A service must not stall for long; a command had better wait than be traced in part.
-_LONGEST_HOLD_NS = {True: 30 * 10**9, False: 10**9}
 
 
 def compile_for(collector: Collector[Any], target: Target) -> Program:
@@ -52,7 +50,6 @@ class Session(Generic[R]):
         self._collector, self._target, self._program = collector, target, program
         self._cleanup = contextlib.ExitStack()
         self._news: collections.deque[News] = collections.deque()
-        self._holds: collections.deque[News] = collections.deque()
         self._ended: list[Image] = []
         self._follower: Follower | None = None
         self.child: Child | None = None
@@ -91,7 +88,6 @@ class Session(Generic[R]):
         program.run_once("learn_namespace")
         self._control = program["control"].share()
         self._control["tracer"] = os.getpid()
-        self._control["hold_limit_ns"] = _LONGEST_HOLD_NS[bool(target.launch)]
         gaps = Gaps()
         shares = target.everything or target.allow_bystanders
         trace = self._trace = Trace(
@@ -192,20 +188,8 @@ class Session(Generic[R]):
 
     def _serve(self) -> None:
         self._catch_up()
-        follower = self._follower
-        while follower and self._holds:
-            news = self._holds.popleft()
-            release = functools.cache(functools.partial(self._release, news.tid))
-            try:
-                if (image := self._trace.images.get(news.image)) and image.is_alive:
-                    follower.held(image, news, release)
-            finally:
-                release()
-        if follower:
-            follower.link_newcomers()
-
-    def _release(self, tid: int) -> None:
-        self._trace.program["holds"].delete(tid)
+        if self._follower:
+            self._follower.serve()
 
     def _catch_up(self) -> None:
         self._trace.program.consume()
@@ -219,16 +203,17 @@ class Session(Generic[R]):
                     self._end(before, news, image)
                 self._began(image)
             elif news.kind == Event.HOLD:
-                self._holds.append(news)
+                assert follower
+                follower.queue_hold(news)
             elif (known := images.get(news.image)) and known.is_alive:
-                if news.kind == Event.EXIT:
+                if news.kind in (Event.EXIT, Event.LEAVE):
                     self._end(known, news)
                 elif follower and news.kind == Event.THREAD_EXIT:
-                    follower.thread_ended(known, news.tid)
+                    follower.thread_ended(known, news.owner)
                 elif follower and news.kind == Event.UNKNOWN_CODE:
                     follower.examine(known)
                 elif follower:
-                    follower.mark_late(known)
+                    follower.hold_expired(known, news)
 
     def _began(self, image: Image) -> None:
         if self._follower:
@@ -250,8 +235,6 @@ class Session(Generic[R]):
             for image in vanished:
                 if image.is_alive:
                     self._end(image, None)
-        for image in self._members.newcomers(trace):
-            self._began(image)
         if self._follower:
             self._follower.tick()
         self._collector.tick()

@@ -1,0 +1,83 @@
+"""The threads that wait in bpf/hold.h: how long they may, and their release."""
+
+import contextlib
+import os
+import threading
+import time
+
+from bpfsee.errors import UsageError
+from bpfsee.kernel.program import Program
+from bpfsee.kernel.shared import Hook
+from bpfsee.kernel.uprobes import has_multi_links
+from bpfsee.targets import ptrace
+from bpfsee.tracing.images import News
+
+LIMIT_VARIABLE = "BPFSEE_HOLD_MS"
+
+# A service must not stall; a command had better wait than be traced in part.
+_SERVICE_MS, _SERVICE_EXIT_MS, _COMMAND_MS, _LONGEST_MS = 100, 1000, 30_000, 600_000
+_PARK_AFTER_NS = 50_000_000
+_PARK_FORK_AFTER_NS = 2 * 10**9  # its child is then linked late
+
+
+class Holds:
+    def __init__(self, program: Program, is_launch: bool) -> None:
+        self._waiting, self._control = program["holds"], program["control"].share()
+        limit_ms = _chosen_limit_ms() or (_COMMAND_MS if is_launch else _SERVICE_MS)
+        self._control["hold_limit_ns"] = limit_ms * 10**6
+        self._control["exit_hold_limit_ns"] = max(limit_ms, _SERVICE_EXIT_MS) * 10**6
+        self._parked: dict[int, contextlib.ExitStack] = {}
+        self._lock, self._is_over = threading.Lock(), threading.Event()
+        self._parker = threading.Thread(target=self._park_long_holds, daemon=True)
+        if is_launch and not has_multi_links():
+            self._parker.start()
+
+    def is_waiting(self, news: News) -> bool:
+        """False once its wait has run out, even if the thread has begun another."""
+        with self._lock:
+            return news.tid in self._parked or self._is_spinning(news.tid, news.at_ns)
+
+    def release(self, news: News) -> None:
+        with self._lock:
+            if parking := self._parked.pop(news.tid, None):
+                parking.close()
+            elif self._is_spinning(news.tid, news.at_ns):
+                self._waiting.delete(news.tid)
+
+    def resume(self) -> None:
+        """After a wait has run out, no thread is held until bpfsee says that it has caught up."""
+        self._control["is_away"] = False
+
+    def close(self) -> None:
+        self._is_over.set()
+        if self._parker.is_alive():
+            self._parker.join()
+        while self._parked:
+            self._parked.popitem()[1].close()
+
+    def _is_spinning(self, tid: int, began_ns: int) -> bool:
+        hold = self._waiting.get(tid)
+        return hold is not None and int(hold["began_ns"]) == began_ns
+
+    def _park_long_holds(self) -> None:
+        """While any process closes a perf event's probe, it waits for all held threads, and nobody
+        can open one. So a thread that waits for such probes is moved to a ptrace stop."""
+        while not self._is_over.wait(_PARK_AFTER_NS / 1e9):
+            with self._lock:
+                tids, holds = self._waiting.items()
+                for tid, (began_ns, hook) in zip(tids.tolist(), holds.tolist(), strict=True):
+                    patience_ns = _PARK_FORK_AFTER_NS if hook == Hook.FORK else _PARK_AFTER_NS
+                    if time.monotonic_ns() - began_ns > patience_ns:
+                        self._park(tid)
+
+    def _park(self, tid: int) -> None:
+        with contextlib.suppress(ptrace.PauseError), contextlib.ExitStack() as parking:
+            if parking.enter_context(ptrace.parked(tid)) and self._waiting.delete(tid):
+                self._parked[tid] = parking.pop_all()
+
+
+def _chosen_limit_ms() -> int:
+    text = os.environ.get(LIMIT_VARIABLE, "")
+    if text and not (text.isdecimal() and 0 < int(text) <= _LONGEST_MS):
+        raise UsageError(f"{LIMIT_VARIABLE}={text} is not a number from 1 to {_LONGEST_MS}.")
+    return int(text or 0)
