@@ -12,6 +12,7 @@
 #define KEY_MARK 2 /* keeps a key from being 0 or OTHER_DESCRIPTORS */
 #define MAX_MESSAGES 1024
 
+#define PIPEFS_MAGIC 0x50495045
 #define SOCKFS_MAGIC 0x534f434b
 #define AF_UNIX 1
 #define AF_INET 2
@@ -271,6 +272,21 @@ static __always_inline u64 describe_socket(struct name *name, void *file)
     return key_of_socket(head) ^ paths;
 }
 
+static __always_inline u64 key_of_pipe(struct name_head *head)
+{
+    if (must_merge(stir(PIPEFS_MAGIC, head->inode)))
+        head->inode = 0;
+    return stir(PIPEFS_MAGIC, head->inode);
+}
+
+/* Eventfds, timerfds and many more share one inode, and differ by a short label. */
+static __always_inline u64 hash_label(u64 dentry)
+{
+    u64 words[3] = {};
+    bpf_probe_read_kernel_str(words, sizeof words, text_of(dentry));
+    return stir(stir(stir(0, words[0]), words[1]), words[2]);
+}
+
 /* The key of what descriptor `fd` is now, or 0 if it isn't open. */
 static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
 {
@@ -302,16 +318,12 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
         u64 magic = kernel_field(u64, super, super_block__s_magic);
         head->inode = kernel_field(u64, kernel_field(void *, file, file__f_inode), inode__i_ino);
         head->form = magic == SOCKFS_MAGIC ? FORM_SOCKET : FORM_OTHER;
-        if (head->form == FORM_SOCKET) {
+        if (head->form == FORM_SOCKET)
             key = describe_socket(name, file);
-        } else {
-            u64 kind = stir(magic, kernel_field(u64, file, file__f_op));
-            key = stir(kind, head->inode);
-            if (must_merge(key)) {
-                head->inode = 0;
-                key = stir(kind, kernel_field(u64, dentry, NAME_HASH));
-            }
-        }
+        else if (magic == PIPEFS_MAGIC)
+            key = key_of_pipe(head);
+        else
+            key = stir(stir(magic, head->inode), hash_label(dentry));
     }
     key = head->key = key | KEY_MARK;
     if (is_named(key))

@@ -111,15 +111,29 @@ static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
     return frame;
 }
 
+/* `task` is NULL for the current thread. Reading another takes a sleepable program. */
+static __always_inline long read_stack(void *to, u32 bytes, u64 address, void *task)
+{
+    return task ? bpf_copy_from_user_task(to, bytes, (void *)address, task, 0)
+                : bpf_probe_read_user(to, bytes, (void *)address);
+}
+
+static __always_inline u64 lone_word(u64 address, void *task)
+{
+    u64 word = 0;
+    read_stack(&word, sizeof word, address, task);
+    return word;
+}
+
 /* A read costs as much as three frames do otherwise, so it fetches the words above too. */
-static __always_inline u64 stack_word(struct walk *w, u64 address)
+static __always_inline u64 stack_word(struct walk *w, u64 address, void *task)
 {
     u64 at = address - w->window_start;
     if (at >= w->window_bytes || at % 8) {
         u64 bytes = PAGE_SIZE - address % PAGE_SIZE; /* the next page may not be there */
         if (bytes > WINDOW_BYTES)
             bytes = WINDOW_BYTES;
-        if (bytes % 8 || bpf_probe_read_user(w->window, bytes, (void *)address)) {
+        if (bytes % 8 || read_stack(w->window, bytes, address, task)) {
             w->window_bytes = 0;
             return 0;
         }
@@ -131,7 +145,7 @@ static __always_inline u64 stack_word(struct walk *w, u64 address)
 }
 
 /* True at the end. */
-static __always_inline bool walk_one_frame(struct walk *w)
+static __always_inline bool walk_one_frame(struct walk *w, void *task)
 {
     u64 rule = 0;
     u64 frame = frame_at(w->layout, w->pc, &rule);
@@ -150,13 +164,13 @@ static __always_inline bool walk_one_frame(struct walk *w)
     if (kind == SIGNAL) {
         u64 saved = w->sp + 40; /* the registers in a ucontext_t */
         w->bp_saved_at = saved + 10 * 8;
-        w->bx = user_word(saved + 11 * 8);
-        w->sp = user_word(saved + 15 * 8);
-        w->pc = user_word(saved + 16 * 8);
+        w->bx = lone_word(saved + 11 * 8, task);
+        w->sp = lone_word(saved + 15 * 8, task);
+        w->pc = lone_word(saved + 16 * 8, task);
         return false;
     }
     if ((kind == RBP || kind == REALIGNED) && w->bp_saved_at) {
-        w->bp = stack_word(w, w->bp_saved_at);
+        w->bp = stack_word(w, w->bp_saved_at, task);
         w->bp_saved_at = 0;
     }
 
@@ -168,13 +182,13 @@ static __always_inline bool walk_one_frame(struct walk *w)
     } else if (kind == PLT) {
         base += (w->pc & 15) >= 11 ? 8 : 0;
     } else if (kind == REALIGNED) {
-        base = user_word(w->bp - offset);
+        base = lone_word(w->bp - offset, task);
         w->bp_saved_at = w->bp;
     }
     if (bp_slot)
         w->bp_saved_at = base - 8 * bp_slot;
     w->sp = base;
-    w->pc = stack_word(w, base - 8) - 1;
+    w->pc = stack_word(w, base - 8, task) - 1;
     return false;
 }
 
@@ -184,21 +198,22 @@ int walk_some_frames(void *index)
     struct walk *w = *(struct walk **)callback_context();
 #pragma nounroll
     for (int frame = 0; frame < FRAMES_A_CALL; frame++)
-        if (walk_one_frame(w))
+        if (walk_one_frame(w, NULL))
             return 1;
     return 0;
 }
 
-/* Walks from the registers in `w`, and gives the stack's key in `stacks`, or 0 if that is full. */
-static __always_inline u64 record_stack(struct walk *w, u32 layout)
+static __always_inline void begin_walk(struct walk *w, u32 layout)
 {
     w->layout = layout;
     w->bp_saved_at = w->window_bytes = 0;
     w->id = 1;
     w->stack.depth = 0;
     w->stack.whole = false;
-    bpf_loop(MAX_FRAMES, CALLBACK(walk_some_frames), &w, 0);
+}
 
+static __always_inline u64 end_walk(struct walk *w)
+{
     u64 id = w->id;
     if (stacks.lookup(&id) || !stacks.insert(&id, &w->stack) || stacks.lookup(&id))
         return id;
@@ -206,15 +221,28 @@ static __always_inline u64 record_stack(struct walk *w, u32 layout)
     return 0;
 }
 
-/* For tracepoints and samples, whose own context has the kernel's registers. */
-static __always_inline u64 record_interrupted_stack(struct walk *w, u32 layout)
+/* Walks from the registers in `w`, and gives the stack's key in `stacks`, or 0 if that is full. */
+static __always_inline u64 record_stack(struct walk *w, u32 layout)
 {
-    struct pt_regs *saved = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
+    begin_walk(w, layout);
+    bpf_loop(MAX_FRAMES, CALLBACK(walk_some_frames), &w, 0);
+    return end_walk(w);
+}
+
+static __always_inline void take_user_registers(struct walk *w, void *task)
+{
+    struct pt_regs *saved = (struct pt_regs *)bpf_task_pt_regs(task);
     w->pc = saved->ip;
     w->sp = saved->sp;
     w->bp = saved->bp;
     w->bx = saved->bx;
     if ((s64)saved->orig_ax >= 0)
         w->pc--; /* in a system call, which may be its function's last instruction */
+}
+
+/* For tracepoints and samples, whose own context has the kernel's registers. */
+static __always_inline u64 record_interrupted_stack(struct walk *w, u32 layout)
+{
+    take_user_registers(w, bpf_get_current_task_btf());
     return record_stack(w, layout);
 }

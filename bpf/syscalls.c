@@ -187,6 +187,8 @@ static __always_inline void take_owner(struct thread *t)
 static __always_inline void charge(struct thread_state *s, struct settings *set)
 {
     s->cost_ns += set->call_cost_ns;
+    if (BY_FD && s->phase == INSIDE && s->call.descriptors[0])
+        s->cost_ns += set->call_cost_ns * 3 / 2; /* what naming takes, roughly */
     if (s->cost_ns >= COST_BETWEEN_FLUSHES_NS) {
         add(set->cost_ns, s->cost_ns);
         s->cost_ns = 0;
@@ -458,6 +460,37 @@ static __always_inline void end_thread(struct thread *t)
 #endif
 }
 
+#if STACKS
+BPF_ARRAY(other_walk, struct walk, 1);
+
+struct other_thread {
+    struct walk *walk;
+    void *task;
+};
+
+int walk_other_frame(void *index)
+{
+    struct other_thread *other = callback_context();
+    if (walk_one_frame(other->walk, other->task))
+        return 1;
+    return 0;
+}
+
+/* Of a thread that has been blocked since before the trace. */
+static __always_inline u64 stack_of_other(void *task, u32 image)
+{
+    int first = 0;
+    struct other_thread other = {other_walk.lookup(&first), task};
+    struct image *known = images.lookup(&image);
+    if (!other.walk || !known)
+        return 0;
+    take_user_registers(other.walk, task);
+    begin_walk(other.walk, known->layout);
+    bpf_loop(MAX_FRAMES, CALLBACK(walk_other_frame), &other, 0);
+    return end_walk(other.walk);
+}
+#endif
+
 struct task_visit {
     void **meta; /* whose first member is the output */
     void *task;
@@ -518,6 +551,9 @@ int report_thread(struct task_visit *visit)
         call.began_ns = first_seen_ns(p->image, set) ?: ended_ns;
 #if BY_FD
         name_arguments(&call, task, PROGRAM_REPORT);
+#endif
+#if STACKS
+        call.stack = stack_of_other(task, p->image);
 #endif
     } else if (phase < INSIDE) {
         return 0;

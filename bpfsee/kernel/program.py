@@ -64,9 +64,9 @@ class Program:
         fd = self.function(name, loading.RAW_TRACEPOINT)
         bpf(Command.PROG_TEST_RUN, attributes("I76x", fd))
 
-    def visit_tasks(self, name: str) -> bytes:
+    def visit_tasks(self, name: str, flags: int = 0) -> bytes:
         """Runs a function on every thread of our PID namespace, and gives what it wrote."""
-        fd = self.function(name, loading.TRACING, loading.TASK_ITERATOR)
+        fd = self.function(name, loading.TRACING, loading.TASK_ITERATOR, flags)
         link = bpf(Command.LINK_CREATE, attributes("IIII", fd, 0, loading.TASK_ITERATOR, 0))
         try:
             with open(bpf(Command.ITER_CREATE, attributes("II", link, 0)), "rb", 0) as output:

@@ -18,6 +18,7 @@ from bpfsee.collectors.syscalls.roles import role_table
 from bpfsee.collectors.syscalls.rows import Ratchet, syscall_rows
 from bpfsee.collectors.syscalls.threads import MOST_PAST_THREADS, Threads
 from bpfsee.errors import BpfseeError
+from bpfsee.kernel.loading import SLEEPABLE
 from bpfsee.kernel.shared import Event, Hook
 from bpfsee.linux import syscall
 from bpfsee.results.common import Gap
@@ -31,8 +32,7 @@ from bpfsee.tracing.tally import Owners, Tally
 
 _SYS_MEMBARRIER, _MEMBARRIER_GLOBAL = 324, 1
 _THREADS_BETWEEN_SWEEPS = 1024
-# What a traced call costs, as a multiple of what the hooks cost one that isn't.
-_COUNTING_COST, _TIMING_COST, _NAMING_COST = 1.05, 0.25, 1.0
+_LEAST_COST_NS = 50
 
 
 class SyscallsCollector(Collector[SyscallsResult]):
@@ -157,15 +157,15 @@ class SyscallsCollector(Collector[SyscallsResult]):
             program.attach_tracepoint("sys_enter", "on_enter")
         else:
             program.attach_tracepoint("task_rename", "on_rename")
-        share = _COUNTING_COST + _TIMING_COST * (not options.count_only)
-        share += _NAMING_COST * options.by_fd
-        self._settings["call_cost_ns"] = max(_call_ns() - before_ns, 30) * share
+        # Turning bpfsee's own calls away takes the hooks about as long as counting would.
+        self._settings["call_cost_ns"] = max(_call_ns() - before_ns, _LEAST_COST_NS)
 
     def _records(self) -> NDArray[Any]:
         """What the living threads haven't passed on yet, and the calls that they are in."""
         program, cgroup = self.trace.program, self.trace.target.cgroup
         layout = program["record_layout"].value
-        records = np.frombuffer(program.visit_tasks("report_thread"), layout)
+        flags = SLEEPABLE if self._options.stacks else 0
+        records = np.frombuffer(program.visit_tasks("report_thread", flags), layout)
         if cgroup:  # a process that was moved out of it may be in any call by now
             with contextlib.suppress(BpfseeError):
                 members = list(procfs.in_cgroup(cgroup_folder(cgroup)))

@@ -49,7 +49,7 @@ class Descriptors:
         self._tallies = [
             Tally(program[name], trace.images, owners) for name in ("traffic", "other_traffic")
         ]
-        self._names: dict[int, str | Socket] = {}
+        self._names: dict[int, str | int] = {}  # or the inode of a socket that isn't settled
         self._settled: dict[int, Socket] = {}  # by inode
         self._latest: dict[int, Socket] = {}  # of the others
         self._asked: set[int] = set()
@@ -106,9 +106,7 @@ class Descriptors:
     def _name(self, key: int) -> str:
         """What a socket did before it was connected counts under its full name."""
         name = self._names.get(key, _OTHER_NAME)
-        if isinstance(name, Socket) and name.inode and not name.is_settled:
-            name = self._settled.get(name.inode) or self._latest[name.inode]
-        return str(name)
+        return name if isinstance(name, str) else str(self._settled.get(name) or self._latest[name])
 
     def _complete_sockets(self) -> None:
         if not self._trace.is_running:
@@ -131,7 +129,8 @@ class Descriptors:
         text = record[_HEAD.size :]
         if form == Form.SOCKET:
             paths = text[:length], text[_UNIX_PATH_SPACE:][:peer_length]
-            seen = self._names[key] = _socket(inode, paths, *endpoints)
+            seen = _socket(inode, paths, *endpoints)
+            self._names[key] = str(seen) if seen.is_settled or not inode else inode
             self._remember(seen)
         elif form == Form.PATH:
             components = text.split(b"\0")[-2::-1]

@@ -27,7 +27,7 @@ class _Sums:
 
 def syscall_rows(
     counted: Iterable[Row],
-    thread_name: Callable[[int], str | None],
+    thread_name: Callable[[int], str],
     stacks: Stacks | None,
     is_timed: bool,
     has_histograms: bool,
@@ -39,7 +39,9 @@ def syscall_rows(
             continue
         if (sums := gathered.get((owner, tid, syscall))) is None:
             row = SyscallRow(name=syscall.name, nr=syscall.nr, abi=syscall.abi, calls=0)
-            row.pid, row.tid, row.comm = owner.pid, tid or None, thread_name(tid) or owner.comm
+            row.pid, row.tid, row.comm = owner.pid, tid or None, owner.comm
+            if tid and tid != owner.pid:  # a main thread has a name for each program that it runs
+                row.comm = thread_name(tid) or owner.comm
             sums = gathered[owner, tid, syscall] = _Sums(row)
         row, calls, ns = sums.row, counters["calls"], counters["ns"]
         row.calls += calls

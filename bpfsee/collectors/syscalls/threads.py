@@ -24,9 +24,7 @@ class Threads:
         comms = (name.tobytes().partition(b"\0")[0] for name in names)
         self._recent = dict(zip(tids.tolist(), map(os.fsdecode, comms), strict=True))
 
-    def name(self, tid: int) -> str | None:
-        if not tid:
-            return None
+    def name(self, tid: int) -> str:
         if tid not in self._recent:
             self._recent[tid] = self._kept.get(tid) or procfs.comm(tid)
         return self._recent[tid]

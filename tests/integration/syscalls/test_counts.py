@@ -26,7 +26,6 @@ def with_unknowns_merged(calls):
     return Counter(re.sub(r"syscall_.*", "unknown", name) for name in calls.elements())
 
 
-@pytest.mark.core
 @both_ways
 @both_sizes
 def test_counts_equal_straces_for_a_process_tree(syscalls, strace, build, how, size):
@@ -54,7 +53,6 @@ def test_each_abi_has_its_own_names(syscalls, cases):
     assert found == {("getpid", "i386", 20, 1), ("getpid", "x32", 1 << 30 | 39, 1)}
 
 
-@pytest.mark.core
 @both_ways
 @both_sizes
 def test_only_errors_that_the_program_sees_are_counted(syscalls, strace, build, how, size):
@@ -74,6 +72,7 @@ def test_calls_that_seccomp_refuses_are_counted(syscalls, cases, how):
         assert (rows[name]["calls"], rows[name]["errors"]) == (1, {"EPERM": 1})
 
 
+@pytest.mark.core
 @both_ways
 @pytest.mark.parametrize("case", ["waiters", "exec-from-thread"])
 def test_threads_that_are_killed_in_a_call(syscalls, cases, how, case):

@@ -100,3 +100,15 @@ def test_all_sees_everyone_but_bpfsee(serve, attached, cases):
         server.send(321)
     assert rows_of(results[0], server.pid)["getppid"]["calls"] == 321
     assert "bpf" not in {row["name"] for row in results[0]["syscalls"]}
+
+
+@pytest.mark.core
+def test_stacks_of_threads_that_never_wake(serve, attached, cases):
+    with attached("--stacks", "-p", serve(cases, "serve").pid) as results:
+        pass
+    functions = {
+        next(frame["function"] for frame in caller["stack"] if frame["module"] == cases.name)
+        for row in results[0]["syscalls"]
+        for caller in row["callers"]
+    }
+    assert functions == {"serve", "wait_in_read", "wait_in_epoll"}
