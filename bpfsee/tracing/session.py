@@ -70,9 +70,9 @@ class Session(Generic[R]):
         with contextlib.ExitStack() as teardown:
             self._set_up(teardown)
             self._watch(observer or Observer())
+            wall_ns = time.monotonic_ns() - self._trace.began_ns
             self._collector.finish()
             self._stop()
-            wall_ns = time.monotonic_ns() - self._trace.began_ns
             self._catch_up()
             self._members.note_leftovers(self._trace)
             return self._result(wall_ns)
