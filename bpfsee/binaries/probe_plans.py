@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bpfsee.binaries import cache
@@ -37,6 +37,14 @@ class Plan(NamedTuple):
     jumps: list[Jump]
 
 
+class Handover(NamedTuple):
+    """The file makes a pointer to one of its own functions, as mktime does to localtime_r."""
+
+    taker: int  # the function that does so
+    origins: list[int]  # those whose calls lead there
+    returns: list[int]  # of the calls that may go through that pointer
+
+
 class Function(NamedTuple):
     """Names that share code, and so can't be told apart."""
 
@@ -44,6 +52,18 @@ class Function(NamedTuple):
     addresses: list[int]  # one for each version and kind of CPU
     in_vdso: bool
     in_tables: bool  # its own library calls it through pointers
+    is_taken: bool  # its own file's code makes a pointer to it
+
+
+class Extent(NamedTuple):
+    """Where a library's code is in its file."""
+
+    start: int
+    end: int
+    strays: Sequence[tuple[int, int]] = ()  # in a static program: its parts ahead of `start`
+
+    def holds(self, address: int) -> bool:
+        return any(low <= address < high for low, high in ((self.start, self.end), *self.strays))
 
 
 class ProbePlans:
@@ -71,10 +91,17 @@ class ProbePlans:
         """The exported ones."""
         return [Function(*each) for each in self._recall("exports", lambda p: p.exported())]
 
-    def linked_library(self, names: frozenset[str]) -> tuple[list[Function], int, int]:
+    def linked_library(self, names: frozenset[str]) -> tuple[list[Function], Extent]:
         """In a static program: the library functions that it uses, and that library's extent."""
-        functions, start, end = self._recall(f"linked {len(names)}", lambda p: p.linked(names))
-        return [Function(*each) for each in functions], start, end
+        functions, extent = self._recall(f"linked {len(names)}", lambda p: p.linked(names))
+        return [Function(*each) for each in functions], Extent(*extent)
+
+    def returns_between(self, start: int, end: int) -> list[int]:
+        """The return addresses of the calls there."""
+        returns: list[int] = self._recall(
+            f"returns {start} {end}", lambda planner: planner.returns_between(start, end)
+        )
+        return returns
 
     def callback_returns(self, is_loader: bool = False) -> list[int]:
         """The return addresses in this file that a function it was handed can have."""
@@ -82,6 +109,10 @@ class ProbePlans:
             f"callback returns {is_loader}", lambda planner: planner.callback_returns(is_loader)
         )
         return returns
+
+    def handovers(self, address: int) -> list[Handover]:
+        found = self._recall(f"handovers {address}", lambda planner: planner.handovers(address))
+        return [Handover(*each) for each in found]
 
     def calls_to(self, address: int) -> list[int]:
         calls: list[int] = self._recall(f"calls {address}", lambda p: p.calls_to(address))

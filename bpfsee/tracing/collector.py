@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -46,6 +46,13 @@ class Trace:
     is_running: bool = True
     avoids_return_probes: bool = False
 
+    def avoid_return_probes(self, probes: Callable[[Module], Sequence[Probe]]) -> None:
+        """From now on. When this returns, those that could be removed at once are gone."""
+        if not self.avoids_return_probes:
+            self.avoids_return_probes = True
+            self.linker.swap_probes(probes)
+            self.linker.await_unlinking()
+
     @property
     def drops_events(self) -> bool:
         """Whether the kernel side has lost any that no one row can be blamed for."""
@@ -74,8 +81,9 @@ class Collector(abc.ABC, Generic[R]):
     def notice(self, image: Image) -> None:
         """An image's files have changed. Their probes are asked for next."""
 
-    def looked_up(self, name: str) -> None:
-        """At Hook.SYMBOL. Probes are asked for next."""
+    def looked_up(self, name: str) -> Iterable[str]:
+        """At Hook.SYMBOL. Probes are asked for next. Gives other names that then need no hold."""
+        return ()
 
     def probes(self, module: Module) -> Sequence[Probe]:
         """Giving the same object again says that nothing has changed."""

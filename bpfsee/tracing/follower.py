@@ -48,6 +48,7 @@ class Follower:
         self._unlinked: dict[Image, None] = {}  # running, and won't stop at a hook; oldest first
         self._deferred: dict[Image, None] = {}  # those of them that have had to wait
         self._unexamined: set[Image] = set()  # expected to stop at one
+        self._unreadable: set[int] = set()  # processes whose program is a gap already
         self.execs: ExecWatch | None = None
 
     def prepare_launch(self, child: Child, image: Image) -> None:
@@ -87,8 +88,11 @@ class Follower:
         for pid, fd in self.execs.waiting():
             self._catch_up()
             if image := self._trace.images.of_pid(pid):
+                path = os.readlink(f"/proc/self/fd/{fd}")
                 with contextlib.suppress(OSError, ElfError):
-                    self._hook_start(image, fd, os.readlink(f"/proc/self/fd/{fd}"))
+                    self._hook_start(image, fd, path)
+                if path in self._modules.unreadable:
+                    self._unreadable.add(pid)
 
     def began(self, image: Image) -> None:
         if self._trace.stacks:
@@ -216,8 +220,11 @@ class Follower:
             self._unlinked[image] = None
 
     def ended(self, image: Image, successor: Image | None) -> None:
-        if image in self._unlinked or not image.is_examined:
+        is_missed = image in self._unlinked or not image.is_examined
+        if is_missed and image.pid not in self._unreadable:
             self.mark_late(image)
+        if successor is None:
+            self._unreadable.discard(image.pid)
         self._dequeue(image)
         if successor is None or successor.owner != image.owner:
             self._drop(image.owner)

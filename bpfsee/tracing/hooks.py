@@ -13,7 +13,9 @@ _FUNCTIONS = {
     Hook.FORK: (("_Fork", "fork"), ("vfork",), ("posix_spawn",), ("posix_spawnp",)),
     Hook.EXIT: (("_Exit", "_exit"),),
     Hook.SYMBOL: (("dlsym",), ("dlvsym",)),
+    Hook.SIGNAL_STACK: (("sigaltstack",),),
 }
+_ARGUMENTS = {Hook.SYMBOL: 2, Hook.SIGNAL_STACK: 1}  # how many bpf/hold.h reads
 
 
 def hook_sites(module: Module, hook: Hook) -> list[HookSite]:
@@ -24,14 +26,27 @@ def hook_sites(module: Module, hook: Hook) -> list[HookSite]:
         return _loader_sites(module) if module.is_loader or module.is_static_program else []
     if not module.has_c_library and not module.name.startswith("libdl."):
         return []
+    if hook == Hook.CATCH_UP:
+        return _catch_up_sites(module)
     functions = {
         address
         for group in _FUNCTIONS[hook]
         for address in next(filter(None, map(module.addresses_of, group)), ())
     }
-    arguments = 2 if hook == Hook.SYMBOL else 0
+    arguments = _ARGUMENTS.get(hook, 0)
     requests = (Request(address, arguments, exits=False, debugged=True) for address in functions)
     return [(plan.entry.address, hook) for plan in map(module.plans.plan, requests) if plan]
+
+
+def _catch_up_sites(module: Module) -> list[HookSite]:
+    """Where functions return. The cookie says whether a result of 0 holds, or a positive one."""
+    return [
+        (site.address, Hook.CATCH_UP | is_positive << 8)
+        for name, is_positive in (("_Fork", 0), ("waitid", 0), ("wait4", 1), ("waitpid", 1))
+        for address in module.addresses_of(name)
+        if (plan := module.plans.plan(Request(address, result=True, debugged=True)))
+        for site in plan.exits
+    ]
 
 
 def _loader_sites(module: Module) -> list[HookSite]:

@@ -214,12 +214,9 @@ class Linker:
                 cause = f"probes were left out, as there are over {len(self._sites):,}"
                 self._gaps.add(cause, "Choose fewer functions.", name=module.name)
                 return None
-            self._sites[len(self._costs)] = (
-                0,
-                probe.site.return_slot,
-                probe.site.condition,
-                probe.role,
-            )
+            described = self._sites[["return_slot", "condition", "role"]]
+            role = probe.role + (0,) * (len(described["role"].dtype) - len(probe.role))  # padding
+            described[len(self._costs)] = probe.site.return_slot, probe.site.condition, role
             self._indexes[module, probe] = len(self._costs)
             self._costs.append(probe.cost_ns)
         return self._indexes[module, probe]

@@ -114,13 +114,22 @@ class Modules:
         self._by_file: dict[Hashable, Module] = {}
         self._by_mapping: dict[Hashable, Module | None] = {}
         self._all: list[Module] = []
+        self.unreadable: set[str] = set()
 
     def __iter__(self) -> Iterator[Module]:
         return iter(self._all)
 
     def of_file(self, fd: int, path: str, root: int | None = None) -> Module:
         """Raises ElfError."""
-        elf = Elf(fd, path, root)
+        try:
+            elf = Elf(fd, path, root)
+        except ElfError:
+            is_elf = os.pread(fd, 4, 0) == b"\x7fELF"  # else it is a script, or a JIT's code
+            if is_elf and path not in self.unreadable:
+                self.unreadable.add(path)
+                cause = "files that bpfsee can't read as 64-bit ELF were not traced"
+                self._gaps.add(cause, "`bpfsee syscalls` sees 32-bit programs.", name=path)
+            raise
         key = self._identify(fd)
         module = self._by_file.get(key)
         if module is None or module.was_rewritten():
@@ -174,12 +183,8 @@ class Modules:
             descriptors.append(open_regular(link))
             descriptors.append(os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY))
             return self.of_file(descriptors[0], path, descriptors[1])
-        except (FileNotFoundError, ProcessLookupError):
-            pass  # it has just been unmapped
-        except ElfError as error:
-            if os.pread(descriptors[0], 4, 0) == b"\x7fELF":  # else it is a JIT's code
-                cause = "files that bpfsee can't read as 64-bit ELF were not traced"
-                self._gaps.add(cause, str(error), name=path)
+        except (FileNotFoundError, ProcessLookupError, ElfError):
+            pass  # it has just been unmapped, or `of_file` has made a gap of it
         except OSError as error:
             self._gaps.add("mapped files could not be opened", f"{error.strerror}.", name=path)
         finally:

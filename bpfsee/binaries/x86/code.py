@@ -77,10 +77,17 @@ class Code:
     def address_taken_by(self, instruction: Instruction) -> int | None:
         if instruction.mnemonic == Mnemonic.LEA and instruction.is_ip_rel_memory_operand:
             return instruction.ip_rel_memory_address
+        if instruction.mnemonic == Mnemonic.MOV and instruction.is_ip_rel_memory_operand:
+            name = self.slots.get(instruction.ip_rel_memory_address)
+            return self._plain_exports.get(name) if isinstance(name, str) else None
         if instruction.mnemonic == Mnemonic.MOV and self.has_fixed_address:
             is_constant = instruction.op1_kind in (OpKind.IMMEDIATE32, OpKind.IMMEDIATE32TO64)
             return instruction.immediate(1) if is_constant else None
         return None
+
+    @functools.cached_property
+    def _plain_exports(self) -> dict[str, int]:
+        return {each.name: each.address for each in self.elf.exports if not each.is_ifunc}
 
     @functools.cached_property
     def has_fixed_address(self) -> bool:

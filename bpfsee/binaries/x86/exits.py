@@ -24,6 +24,7 @@ from bpfsee.binaries.x86.instructions import (
     stack_change,
     written_registers,
 )
+from bpfsee.binaries.x86.pointers import table_targets
 from bpfsee.binaries.x86.site import Site
 
 _LARGEST_BODY = 20_000  # instructions
@@ -42,6 +43,7 @@ class _Body:
     returns: list[Instruction] = field(default_factory=list)
     calls: list[Instruction] = field(default_factory=list)  # and system calls
     tail_calls: set[int] = field(default_factory=set)
+    likely_tail_calls: set[int] = field(default_factory=set)  # through tables
     has_switch: bool = False
     escapes: bool = False  # by a jump to code that isn't known
 
@@ -74,6 +76,8 @@ class Exits:
             function = waiting.pop()
             is_trusted = trusted and function == entry
             probe = self._return_probe(function, is_trusted) if return_probes else None
+            if probe and function == entry and probe.address < site.address:
+                probe = None  # the entry probe must see the true return address
             # Stepping a ret is no dearer than stepping to set a return probe.
             if probe and (is_trusted or not probe.stepped or probe.address == site.address):
                 sites.append(probe)
@@ -86,8 +90,9 @@ class Exits:
                     early = [site_on(ret, 0)] if can_be_probed(ret) else []
                 is_whole &= bool(early)
                 sites += early
-            waiting += body.tail_calls - seen
-            seen |= body.tail_calls
+            fresh = (body.tail_calls | body.likely_tail_calls) - seen
+            waiting += fresh
+            seen |= fresh
         return list(dict.fromkeys(sites)), is_whole
 
     def _return_probe(self, function: int, trusted: bool) -> Site | None:
@@ -156,7 +161,11 @@ class Exits:
                 if targets is None and (cases := self._switch_cases(instruction)):
                     body.has_switch = True
                     waiting += cases
-                body.escapes |= not targets and not (targets is None and cases)
+                elif not targets:
+                    body.escapes = True
+                    if targets is None:
+                        likely = table_targets(code, self._flow, instruction)
+                        body.likely_tail_calls.update(filter(self._begins_a_frame, likely))
                 following += targets or ()
             if control != FlowControl.NEXT or instruction.next_ip in self._starts:
                 left = {to for to in following if to != entry and self._begins_a_frame(to)}

@@ -15,7 +15,8 @@ from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.instructions import JUMPS, falls_through, is_padding
 
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
-_TABLES = ("starts", "jumps", "calls", "pointer_calls", "taken_in_code", "taken_in_data")
+_TABLES = ("starts", "jumps", "calls", "pointer_calls", "takers", "methods")
+_LONGEST_TABLE = 1024  # bytes
 
 
 class Flow:
@@ -33,6 +34,10 @@ class Flow:
         """Rows of a target and a source, for every call and jump whose target is known."""
         return np.concatenate([self._tables["calls"], self._tables["jumps"]])
 
+    def targets_from(self, start: int, end: int) -> list[int]:
+        """Of the calls and jumps between two addresses."""
+        return _seconds(self._by_source, start, end - 1)
+
     def before(self, address: int) -> Instruction | None:
         starts = self._tables["starts"]
         index = int(np.searchsorted(starts, np.uint32(address))) - 1
@@ -48,23 +53,34 @@ class Flow:
         is_open = last is not None and falls_through(last) and last.flow_control not in _CALLS
         return last if is_open else None
 
-    def pointer_calls(self) -> Iterator[Instruction]:
-        return map(self._code.at, self._tables["pointer_calls"].tolist())
+    def pointer_calls(self, start: int = 0, end: int = 1 << 32) -> Iterator[Instruction]:
+        calls = self._tables["pointer_calls"]
+        return map(self._code.at, calls[(calls >= start) & (calls <= end - 1)].tolist())
+
+    def takers_of(self, address: int) -> list[int]:
+        """The instructions that make a pointer to it."""
+        return _seconds(self._tables["takers"], address, address)
+
+    def in_tables_at(self, offset: int) -> list[int]:
+        """The code addresses that stand this far into a table."""
+        return _seconds(self._tables["methods"], offset, offset) if offset < _LONGEST_TABLE else []
 
     @functools.cached_property
     def taken_in_code(self) -> set[int]:
         """The code addresses that instructions make pointers of."""
-        return set(self._tables["taken_in_code"].tolist())
+        return set(self._tables["takers"][:, 0].tolist())
 
     @functools.cached_property
     def taken_in_data(self) -> set[int]:
         """The code addresses that stand in tables."""
-        return set(self._tables["taken_in_data"].tolist())
+        return set(self._tables["methods"][:, 1].tolist())
 
     def _sources(self, table: str, low: int, high: int) -> list[Instruction]:
-        rows = self._tables[table]
-        first, last = np.searchsorted(rows[:, 0], np.array([low, high + 1], np.uint32))
-        return [self._code.at(source) for source in dict.fromkeys(rows[first:last, 1].tolist())]
+        return list(map(self._code.at, _seconds(self._tables[table], low, high)))
+
+    @functools.cached_property
+    def _by_source(self) -> NDArray[Any]:
+        return _sorted(self.calls()[:, ::-1])
 
     @functools.cached_property
     def _tables(self) -> dict[str, NDArray[Any]]:
@@ -72,21 +88,29 @@ class Flow:
         return {name: np.load(stream) for name in _TABLES}
 
 
+def _seconds(rows: NDArray[Any], low: int, high: int) -> list[int]:
+    """The second column, where the first is from `low` to `high`."""
+    first, last = np.searchsorted(rows[:, 0], np.array([low, high + 1], np.uint32))
+    return list(dict.fromkeys(rows[first:last, 1].tolist()))
+
+
 def _sweep(code: Code) -> bytes:
     starts: list[int] = []
     branches: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # by whether they call
-    pointer_calls, taken = [], set()
-    takers = {Mnemonic.LEA, Mnemonic.MOV} if code.has_fixed_address else {Mnemonic.LEA}
+    pointer_calls, taken = [], []
+    takers = {Mnemonic.LEA, Mnemonic.MOV}
     resolvers = {content for content in code.slots.values() if isinstance(content, int)}
     resolvers |= {symbol.address for symbol in code.elf.exports if symbol.is_ifunc}
+    resolvers.update(code.exported.get("__libc_ifunc_impl_list", ()))  # for glibc's own tests
     next_only, add_start = FlowControl.NEXT, starts.append
     for start, end in _stretches(code):
         for instruction in code.between(start, end):
             add_start(instruction.ip)
             control = instruction.flow_control
             if control == next_only:
-                if instruction.mnemonic in takers and start not in resolvers:
-                    taken.add(code.address_taken_by(instruction) or 0)
+                is_taker = instruction.mnemonic in takers and start not in resolvers
+                if is_taker and (address := code.address_taken_by(instruction)):
+                    taken.append((address, instruction.ip))
             elif control in JUMPS and start <= instruction.near_branch_target < end:
                 branches[False].append((instruction.near_branch_target, instruction.ip))
             elif control in (*JUMPS, *_CALLS, FlowControl.INDIRECT_BRANCH):
@@ -96,9 +120,9 @@ def _sweep(code: Code) -> bytes:
                     pointer_calls.append(instruction.ip)
 
     stream = io.BytesIO()
-    jumps, calls = (_by_target(branches[is_call]) for is_call in (False, True))
-    in_code, in_data = (_only_code(code, found) for found in (list(taken), _data_pointers(code)))
-    for table in (starts, jumps, calls, pointer_calls, in_code, in_data):
+    jumps, calls, pointers = map(_sorted, (branches[False], branches[True], taken))
+    to_code = pointers[_is_code(code, pointers[:, 0])]
+    for table in (starts, jumps, calls, pointer_calls, to_code, _methods(code, pointers[:, 0])):
         np.save(stream, np.asarray(table, np.uint64).astype(np.uint32, order="F"))
     return stream.getvalue()
 
@@ -112,29 +136,47 @@ def _stretches(code: Code) -> Iterator[tuple[int, int]]:
             yield from zip([start, *inner], [*inner, start + size], strict=True)
 
 
-def _by_target(pairs: list[tuple[int, int]]) -> NDArray[Any]:
+def _sorted(pairs: Any) -> NDArray[Any]:
     rows = np.array(pairs, np.uint64).reshape(-1, 2)
     rows = rows[rows[:, 0] < 1 << 32]
-    return rows[np.argsort(rows[:, 0], kind="stable")]
+    return np.asfortranarray(rows[np.argsort(rows[:, 0], kind="stable")])
 
 
-def _only_code(code: Code, addresses: Any) -> NDArray[Any]:
-    values = np.unique(np.asarray(addresses, np.uint64))
-    is_code = np.zeros(len(values), bool)
+def _is_code(code: Code, addresses: NDArray[Any]) -> NDArray[Any]:
+    is_code = np.zeros(len(addresses), bool)
     for start, size in code.elf.code_sections:
-        is_code |= (values >= start) & (values < start + size)
-    return values[is_code]
+        is_code |= (addresses >= start) & (addresses < start + size)
+    return is_code
 
 
-def _data_pointers(code: Code) -> Any:
+def _methods(code: Code, taken: NDArray[Any]) -> NDArray[Any]:
+    """Rows of an offset and the code address that stands there, in a table. A table is taken to
+    begin wherever a pointer points."""
+    places, values = _data_pointers(code).T
+    tables = np.unique(np.concatenate([np.zeros(1, np.uint64), taken, values]))
+    offsets = places - tables[np.searchsorted(tables, places, "right") - 1]
+    rows = np.column_stack([np.minimum(offsets, _LONGEST_TABLE), values])
+    is_method = _is_code(code, values)
+    for start, size in filter(None, map(code.elf.section, (".got", ".got.plt"))):
+        is_method &= (places < start) | (places >= start + size)
+    return _sorted(rows[is_method])
+
+
+def _data_pointers(code: Code) -> NDArray[Any]:
+    """Rows of a place and the address that it holds."""
     elf = code.elf
     if code.has_fixed_address:  # no relocation marks them
-        data = (elf.read(s.vaddr, s.filesz)[-s.vaddr % 8 :] for s in elf.segments if s.writable)
-        return np.concatenate([np.zeros(0, np.uint64), *(view(part, "<u8") for part in data)])
+        parts = [np.zeros((0, 2), np.uint64)]
+        for segment in (each for each in elf.segments if each.writable):
+            skipped = -segment.vaddr % 8
+            words = view(elf.read(segment.vaddr, segment.filesz)[skipped:], "<u8")
+            places = np.arange(len(words), dtype=np.uint64) * 8 + np.uint64(segment.vaddr + skipped)
+            parts.append(np.column_stack([places, words]))
+        return np.concatenate(parts)
     pointers = []
-    for _, kind, symbol, addend in elf.relocations:
+    for place, kind, symbol, addend in elf.relocations:
         if kind == RelocationKind.RELATIVE and addend > 0:
-            pointers.append(addend)
+            pointers.append((place, addend))
         elif kind == RelocationKind.ABSOLUTE and symbol:
-            pointers += code.exported.get(symbol, ())
-    return pointers
+            pointers += [(place, address) for address in code.exported.get(symbol, ())]
+    return np.array(pointers, np.uint64).reshape(-1, 2)

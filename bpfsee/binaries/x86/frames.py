@@ -12,13 +12,12 @@ from typing import NamedTuple
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from bpfsee.binaries.elf import Elf
-from bpfsee.binaries.unwind import Kind, pack_rule
+from bpfsee.binaries.unwind import SIGNAL_RETURN, Kind, pack_rule
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.instructions import JUMPS, falls_through, signed, stack_change
 
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _RETURN_ADDRESS_BYTES = 8
-_SIGNAL_RETURN = bytes.fromhex("48c7c00f000000 0f05")
 _FRAME_REGISTERS = (Register.RSP, Register.RBP, Register.EBP)
 _STACK_MOVERS = (Mnemonic.PUSH, Mnemonic.POP, Mnemonic.LEAVE, Mnemonic.PUSHFQ, Mnemonic.POPFQ)
 _COMPARISONS = (Mnemonic.CMP, Mnemonic.TEST)
@@ -61,7 +60,7 @@ def infer_rules(elf: Elf, ranges: list[tuple[int, int]]) -> list[tuple[int, int]
     rules |= {address: frames[address].rule if address in frames else 0 for address in instructions}
     for address, instruction in instructions.items():
         is_candidate = instruction.len == 7 and instruction.op0_register == Register.RAX
-        if is_candidate and elf.read(address, len(_SIGNAL_RETURN)) == _SIGNAL_RETURN:
+        if is_candidate and elf.read(address, len(SIGNAL_RETURN)) == SIGNAL_RETURN:
             rules[address - 1] = rules[address] = Kind.SIGNAL  # a walk looks one byte back
     return sorted(rules.items())
 

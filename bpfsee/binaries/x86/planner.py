@@ -1,16 +1,17 @@
 """Answers the questions of bpfsee/binaries/probe_plans.py from a file's machine code."""
 
-import itertools
 from collections.abc import Iterable
 
 from iced_x86 import FlowControl, Mnemonic
 
 from bpfsee.binaries.elf import Elf, Symbol
-from bpfsee.binaries.probe_plans import Function, Plan, Request
+from bpfsee.binaries.probe_plans import Extent, Function, Handover, Plan, Request
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.entries import entry_sites, inner_jumps, origins_of
 from bpfsee.binaries.x86.exits import Exits
 from bpfsee.binaries.x86.flow import Flow
+from bpfsee.binaries.x86.linked import library_start, strays
+from bpfsee.binaries.x86.pointers import LOADER_TABLES, calls_loader, handovers
 from bpfsee.binaries.x86.site import Site
 
 
@@ -39,45 +40,34 @@ class Planner:
             )
         return Plan(sites[0], exits, is_whole, list(inner_jumps(code, flow, address, sites[0])))
 
+    def handovers(self, address: int) -> list[Handover]:
+        return list(handovers(self._code, self._flow, address))
+
     def exported(self) -> list[Function]:
         return self._group(self._code.elf.exports)
 
-    def linked(self, names: frozenset[str]) -> tuple[list[Function], int, int]:
-        start, end = self._extent_of_linked(names)
-        calls = self._flow.calls()
-        used = set(calls[(calls[:, 1] < start) | (calls[:, 1] >= end), 0].tolist())
-        used |= self._flow.taken_in_code
-        symbols = [
-            s for s in self._code.elf.symbols if s.name in names and start <= s.address < end
-        ]
+    def linked(self, names: frozenset[str]) -> tuple[list[Function], Extent]:
+        code, flow = self._code, self._flow
+        start = library_start(code, flow, names)
+        if start is None:
+            return [], Extent(0, 0)
+        extent = Extent(start, max(map(sum, code.elf.code_sections)), strays(code, names, start))
+        calls = flow.calls()
+        outer = calls[calls[:, 1] < start].tolist()
+        used = {target for target, source in outer if not extent.holds(source)}
+        used |= flow.taken_in_code
+        symbols = [s for s in code.elf.symbols if s.name in names and extent.holds(s.address)]
         functions = [
             function
             for function in self._group(symbols)
             if not used.isdisjoint(function.addresses)
             or (function.in_tables and not all(name[0] == "_" for name in function.names))
         ]
-        return functions, start, end
+        return functions, extent
 
-    def _extent_of_linked(self, names: frozenset[str]) -> tuple[int, int]:
-        """Nothing marks it, but the C library is linked last: it is the run at the end of the code
-        in which its names prevail, and the helpers just before that which it calls."""
-        weights: dict[int, int] = {}
-        for name, address, _, _ in self._code.elf.symbols:
-            is_reserved = name.startswith(("__", "_IO_", "_dl_", "_nl_"))
-            weight = 3 if name in names else 0 if is_reserved else -1
-            weights[address] = max(weight, weights.get(address, -1))
-        addresses = sorted(weights, reverse=True)
-        scores = list(itertools.accumulate(weights[address] for address in addresses))
-        if not scores or max(scores) <= 0:
-            return 0, 0
-        first = scores.index(max(scores))
-        calls = self._flow.calls()
-        callees = set(calls[calls[:, 1] >= addresses[first], 0].tolist())
-        while first + 1 < len(addresses) and weights[addresses[first + 1]] < 3:
-            if weights[addresses[first + 1]] < 0 and addresses[first + 1] not in callees:
-                break
-            first += 1
-        return addresses[first], max(map(sum, self._code.elf.code_sections))
+    def returns_between(self, start: int, end: int) -> list[int]:
+        instructions = self._code.between(start, end)
+        return [each.next_ip for each in instructions if each.mnemonic == Mnemonic.CALL]
 
     def _group(self, symbols: Iterable[Symbol]) -> list[Function]:
         groups: dict[str | int, set[str | int]] = {}  # of names and addresses, by each member
@@ -94,12 +84,18 @@ class Planner:
             names = sorted(member for member in group if isinstance(member, str))
             addresses = sorted(member for member in group if isinstance(member, int))
             in_tables = not self._flow.taken_in_data.isdisjoint(addresses)
-            functions.append(Function(names, addresses, not in_vdso.isdisjoint(names), in_tables))
+            is_taken = not self._flow.taken_in_code.isdisjoint(addresses)
+            traits = (not in_vdso.isdisjoint(names), in_tables, is_taken)
+            functions.append(Function(names, addresses, *traits))
         return functions
 
     def callback_returns(self, is_loader: bool) -> list[int]:
+        code, flow = self._code, self._flow
+        uses_loader = not LOADER_TABLES.isdisjoint(code.elf.imports)
+        calls = (
+            c for c in flow.pointer_calls() if not (uses_loader and calls_loader(code, flow, c))
+        )
         # The loader keeps libc's malloc and locks in variables of its own.
-        calls = self._flow.pointer_calls()
         returns = {c.next_ip for c in calls if not (is_loader and c.is_ip_rel_memory_operand)}
         # A signal handler or a coroutine returns to code whose address was handed to the kernel.
         for address in self._flow.taken_in_code:

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
 from bpfsee.binaries.elf import ElfError, open_elf
-from bpfsee.binaries.probe_plans import Function
+from bpfsee.binaries.probe_plans import Extent, Function
 from bpfsee.collectors.calls.options import GROUPS, CallsOptions
 from bpfsee.errors import UsageError
+from bpfsee.faults.shim import is_shim
 from bpfsee.targets.copies import system_library
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.modules import Module
 
 SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
 
+_MOST_SINGLE_LOOKUPS = 32
 _DECORATION = re.compile(r"^__(?:isoc\d\d_)?|(?:64)?(?:_chk|_2)?$")
 
 
@@ -26,12 +28,15 @@ class Library:
 
     module: Module
     functions: list[Function]
-    start: int
-    end: int
+    extent: Extent
 
     @functools.cached_property
     def by_address(self) -> dict[int, Function]:
         return {address: each for each in self.functions for address in each.addresses}
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(name for each in self.functions for name in each.names)
 
 
 def plain_name(name: str) -> str:
@@ -52,7 +57,11 @@ class Choice:
         self._grouped = _matcher([glob for name in options.groups for glob in GROUPS[name].split()])
         self._unmatched_libraries = set(options.libraries)
         self._names_seen: set[str] = set()
+        self._lookups = 0
+        self._unread_interposers: list[Module] = []
+        self._interposed: set[str] = set()
         self.imported: set[str] = set()
+        self.callable: set[str] = set()  # those, and the names that dlsym may be asked for
         self.libraries: dict[Module, Library | None] = {}
 
     def take_in(self, modules: Sequence[Module], gaps: Gaps) -> list[Module]:
@@ -60,9 +69,29 @@ class Choice:
         fresh = [module for module in modules if module not in self.libraries]
         for module in fresh:
             self.libraries[module] = self._library_in(module, gaps)
-            if not module.is_loader:
+            if not module.is_loader and not is_shim(module.elf.path):
                 self.imported |= module.elf.imports
+                self.callable |= module.elf.imports
+            if not self.libraries[module] and not {"dlsym", "dlvsym"}.isdisjoint(
+                module.elf.imports
+            ):
+                self._unread_interposers.append(module)
         return fresh
+
+    def look_up(self, name: str) -> set[str]:
+        """Takes in a name that dlsym was asked for. Each round of new probes is slow, so it takes
+        in the names that are likely to follow too, and gives those."""
+        known = set().union(*(library.names for library in filter(None, self.libraries.values())))
+        while name in known and self._unread_interposers:  # they ask for what they export
+            exports = self._unread_interposers.pop().elf.exports
+            self._interposed |= known.intersection(each.name for each in exports)
+        if name in self._interposed:
+            self.callable |= self._interposed
+            return self._interposed
+        self._lookups += name in known and name not in self.callable
+        self.imported.add(name)
+        self.callable |= {name, *(known if self._lookups > _MOST_SINGLE_LOOKUPS else ())}
+        return set()
 
     def _library_in(self, module: Module, gaps: Gaps) -> Library | None:
         asked = {each for each in self._options.libraries if _is_library(each, module)}
@@ -71,15 +100,16 @@ class Choice:
             library = _linked_library(module, gaps)
         elif asked or module.has_c_library or module.name.startswith("libm.so"):
             code = module.elf.code_sections or [(0, 0)]
-            library = Library(module, module.plans.functions, code[0][0], max(map(sum, code)))
+            extent = Extent(code[0][0], max(map(sum, code)))
+            library = Library(module, module.plans.functions, extent)
         else:
             return None
         if library and self._options.functions:
-            self._names_seen.update(name for each in library.functions for name in each.names)
+            self._names_seen |= library.names
         return library
 
     def is_used(self, library: Library, function: Function) -> bool:
-        return library.module.is_static_program or not self.imported.isdisjoint(function.names)
+        return library.module.is_static_program or not self.callable.isdisjoint(function.names)
 
     def wants(self, library: Library, function: Function) -> bool:
         options = self._options

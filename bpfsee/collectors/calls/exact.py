@@ -1,7 +1,8 @@
 """Counts and times every call, with uprobes."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,10 @@ from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.calls.probes import ProbeMaker, SiteKind, volume_of
 from bpfsee.collectors.calls.rows import Counts
+from bpfsee.faults.shim import is_shim
+from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.shared import Hook, macros
+from bpfsee.kernel.uprobes import has_multi_links
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.targets.target import Target
 from bpfsee.tracing.collector import Collector, Insight, Trace
@@ -24,6 +28,8 @@ from bpfsee.tracing.modules import Module
 from bpfsee.tracing.tally import Owner, Owners, Tally
 
 _DEFAULT_OVERHEAD_PERCENT = 10
+_SHIM = 0xFFFFFFFF  # in place of a module's number
+_TIMERS = frozenset(("alarm", "ualarm", "setitimer", "timer_create"))
 
 
 @dataclass(eq=False)
@@ -33,6 +39,7 @@ class _Counted:
     library: Library
     function: Function
     probes: list[Probe] = field(default_factory=list)
+    is_planned: bool = False
     is_lifted: bool = False
 
 
@@ -40,12 +47,17 @@ class CallsCollector(Collector[CallsResult]):
     source = "calls.c"
     has_probes = True
     libraries = SYSTEM_LIBRARIES
-    hooks = (Hook.LOADER, Hook.SYMBOL)
+    hooks = (Hook.LOADER, Hook.SYMBOL, Hook.SIGNAL_STACK)
 
     def __init__(self, options: CallsOptions, target: Target) -> None:
         self._options = options
         self._choice = Choice(options)
-        self.insight = Insight.ADDRESSES if options.callers else Insight.MODULES
+        preloads = target.launch.env.get("LD_PRELOAD", "") if target.launch else ""
+        self._has_faults = is_shim(preloads.partition(":")[0])
+        self._shim: Module | None = None
+        self._wrapped: list[tuple[Library, Function]] = []
+        needs_addresses = options.callers or self._has_faults
+        self.insight = Insight.ADDRESSES if needs_addresses else Insight.MODULES
         default = 0 if target.launch else _DEFAULT_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
         self._owners = Owners(options.by_process or target.is_open, target.is_open)
@@ -63,6 +75,9 @@ class CallsCollector(Collector[CallsResult]):
             "CALLERS": options.callers,
             "HISTOGRAM": options.histogram,
             "INTERNAL": options.internal,
+            "SHIM": _SHIM,
+            "FAULTS": self._has_faults,
+            "RUN_DELAY_OFFSET": _run_delay_offset(),
             "MAX_ROWS": options.max_rows,
             "MAX_STACKS": 1,
         }
@@ -73,20 +88,32 @@ class CallsCollector(Collector[CallsResult]):
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
 
     def notice(self, image: Image) -> None:
-        for module in self._choice.take_in(image.modules, self.trace.gaps):
+        trace = self.trace
+        for module in self._choice.take_in(image.modules, trace.gaps):
             if (library := self._choice.libraries[module]) or module.is_loader:
-                self._load_callback_returns(module, is_loader=not library)
+                returns = module.plans.callback_returns(is_loader=not library)
+                self._load_returns("callback_returns", module, module.number, returns)
+            if library and library.extent.strays:
+                calls_in = module.plans.returns_between
+                returns = [at for part in library.extent.strays for at in calls_in(*part)]
+                self._load_returns("stray_returns", module, module.number, returns)
+            if self._has_faults and not self._shim and is_shim(module.elf.path):
+                self._take_in_shim(module, image)
+            if not trace.avoids_return_probes and self._may_switch_stacks(module):
+                trace.avoid_return_probes(self.probes)
 
-    def looked_up(self, name: str) -> None:
-        self._choice.imported.add(name)
+    def looked_up(self, name: str) -> Iterable[str]:
+        return self._choice.look_up(name)
 
     def probes(self, module: Module) -> Sequence[Probe]:
         library = self._choice.libraries.get(module)
-        if library is None:
+        if library is None and module is not self._shim:
             return ()
-        state = (len(self._choice.imported), self._lifts, self.trace.avoids_return_probes)
+        names = self._choice.callable & library.names if library else self._choice.callable
+        state = (len(names), self._lifts, self.trace.avoids_return_probes)
         if module not in self._probes or self._probes[module][0] != state:
-            self._probes[module] = state, self._plan(library)
+            probes = self._plan(library) if library else self._plan_wrappers(module)
+            self._probes[module] = state, probes
         return self._probes[module][1]
 
     def ended(self, image: Image, news: News | None) -> None:
@@ -129,18 +156,16 @@ class CallsCollector(Collector[CallsResult]):
 
     def result(self) -> CallsResult:
         options = self._options
-        rows = [
-            counts.fill(
-                FunctionRow(names=list(names), library=library, calls=0, **owner._asdict()),
-                is_timed=not options.count_only,
-            )
-            for (owner, library, names), counts in self._gather().items()
-        ]
+        gaps, rows = Gaps(), []
+        for (owner, library, names), counts in self._gather().items():
+            row = FunctionRow(names=list(names), library=library, calls=0, **owner._asdict())
+            if counts.fill(row, is_timed=not options.count_only).calls:
+                rows.append(row)
+            counts.add_gaps(gaps, "/".join(names))
         rows.sort(key=lambda row: (-(row.total_ns or 0), -(row.calls or 0), row.names))
         result = CallsResult(functions=rows)
-        unmatched = Gaps()
-        self._choice.add_gaps(unmatched)
-        unmatched.add_to(result)
+        self._choice.add_gaps(gaps)
+        gaps.add_to(result)
         return result
 
     def _gather(self) -> dict[tuple[Owner, str, tuple[str, ...]], Counts]:
@@ -162,42 +187,92 @@ class CallsCollector(Collector[CallsResult]):
             return counts
 
         totals = list(self._totals.rows())
-        if trace.stacks:
-            trace.stacks.prepare(caller for _, (_, caller), _ in totals)
+        stacks = trace.stacks if self._options.callers else None
+        if stacks:
+            stacks.prepare(caller for _, (_, caller), _ in totals)
         for owner, (number, caller), counters in totals:
             counts = counts_of(owner, number)
             counts.totals.update(counters)
-            if trace.stacks:
-                stack = trace.stacks.frames_at(caller)
+            if stacks and counters["calls"]:
+                stack = stacks.frames_at(caller)
                 counts.callers.setdefault(stack, Counter()).update(counters)
         for owner, (number, bar), counters in self._bars.rows():
             counts_of(owner, number).bars[bar] += counters["count"]
         return gathered
 
-    def _plan(self, library: Library) -> list[Probe]:
+    def _may_switch_stacks(self, module: Module) -> bool:
+        """From inside a signal handler. The kernel then takes a pending return probe for dead, and
+        kills the thread when it returns."""
+        imports = module.elf.imports
+        # The hook comes too late for a running process, and for probes that are slow to remove.
+        has_hook = self.trace.target.launch and has_multi_links()
+        is_preemptive = "swapcontext" in imports and not _TIMERS.isdisjoint(imports)
+        return is_preemptive or ("sigaltstack" in imports and not has_hook)
+
+    def _take_in_shim(self, shim: Module, image: Image) -> None:
+        """Its wrappers stand for the library's functions, since a faulted call ends there."""
+        self._shim, shim.is_private_copy = shim, True
+        libraries = {module: self._choice.libraries[module] for module in image.modules}
+        others = (m for m, library in libraries.items() if m is not shim and not library)
+        # What a sanitizer or an allocator passes on is counted as its call, as without faults.
+        taken_over = {each.name for module in others for each in module.elf.exports}
+        wrappers = {each.name for each in shim.elf.exports} - taken_over
+        assert self.trace.stacks
+        for module in (shim, *(module for module, library in libraries.items() if library)):
+            number = _SHIM if module is shim else module.number
+            self.trace.program["frame_modules"].put(self.trace.stacks.number_of(module), number)
+        self._wrapped = [
+            (library, function)
+            for library in filter(None, libraries.values())
+            for function in library.functions
+            if not function.in_vdso and not wrappers.isdisjoint(function.names)
+        ]
+
+    def _number_of(self, library: Library, function: Function) -> int:
+        key = (library.module, function.names[0])
+        if key not in self._numbers:
+            self._numbers[key] = len(self._counted)
+            self._counted.append(_Counted(library, function))
+        return self._numbers[key]
+
+    def _maker(self) -> ProbeMaker:
         assert self.trace.costs
-        maker = ProbeMaker(self._options, self.trace.costs, self.trace.avoids_return_probes)
+        return ProbeMaker(self._options, self.trace.costs, self.trace.avoids_return_probes)
+
+    def _plan(self, library: Library) -> list[Probe]:
+        maker = self._maker()
         used = (each for each in library.functions if self._choice.is_used(library, each))
         entered = {0, *(address for function in used for address in function.addresses)}
         probes = []
         for function in library.functions:
             if not self._choice.wants(library, function):
                 continue
-            key = (library.module, function.names[0])
-            is_new = key not in self._numbers
-            if is_new:
-                self._numbers[key] = len(self._counted)
-                self._counted.append(_Counted(library, function))
-            counted = self._counted[self._numbers[key]]
+            number = self._number_of(library, function)
+            counted = self._counted[number]
             plans = [] if function.in_vdso else maker.plans(library, function)
-            if is_new and not (plans and all(plans)):
+            if not counted.is_planned and not (plans and all(plans)):
                 self._note_unseen(library, function)
+            if function.is_taken:
+                self._load_own_returns(library, function, number, entered)
+            counted.is_planned = True
             counted.probes = [
                 probe
                 for plan in filter(None, plans)
-                for probe in maker.probes(library, function, self._numbers[key], plan, entered)
+                for probe in maker.probes(library, function, number, plan, entered)
             ]
             probes += [] if counted.is_lifted else counted.probes
+        return probes
+
+    def _plan_wrappers(self, shim: Module) -> list[Probe]:
+        maker, probes = self._maker(), []
+        for library, function in self._wrapped:
+            if self._choice.wants(library, function):
+                number = self._number_of(library, function)
+                if not self._counted[number].is_lifted:
+                    for plan in filter(None, maker.wrapper_plans(shim, library, function)):
+                        entered = {0, *(at for jump in plan.jumps for at in jump.origins)}
+                        kind = SiteKind.WRAPPER
+                        probes += maker.probes(library, function, number, plan, entered, kind)
         return probes
 
     def _note_unseen(self, library: Library, function: Function) -> None:
@@ -209,13 +284,31 @@ class CallsCollector(Collector[CallsResult]):
             cause = "functions have no instruction that can be probed, and aren't counted"
             self.trace.gaps.add(cause, "--sample sees their time.", name=name)
 
-    def _load_callback_returns(self, module: Module, is_loader: bool) -> None:
-        table = self.trace.program["callback_returns"]
-        addresses = module.plans.callback_returns(is_loader)
+    def _load_own_returns(
+        self, library: Library, function: Function, number: int, entered: set[int]
+    ) -> None:
+        returns = {
+            returns_to
+            for address in function.addresses
+            for handover in library.module.plans.handovers(address)
+            if library.extent.holds(handover.taker) and entered & set(handover.origins)
+            for returns_to in handover.returns
+        }
+        self._load_returns("own_returns", library.module, number, list(returns))
+
+    def _load_returns(self, name: str, module: Module, owner: int, addresses: list[int]) -> None:
+        table = self.trace.program[name]
         keys = np.zeros(len(addresses), table.key)
-        keys["library"], keys["address"] = module.number, addresses
+        keys["owner"], keys["address"] = owner, addresses
         try:
             table.put_many(keys, np.ones(len(keys), np.uint8))
         except OSError:
-            cause = "calls that callbacks end with may be missed, as a table is full"
+            cause = "calls that callbacks end with may be miscounted, as a table is full"
             self.trace.gaps.add(cause, "Trace fewer libraries.", name=module.name)
+
+
+def _run_delay_offset() -> int:
+    """Of the time that a task has waited for a CPU; 0 where the kernel doesn't keep it."""
+    if not os.path.exists("/proc/self/schedstat"):
+        return 0
+    return sum(kernel_offsets(("task_struct__sched_info", "sched_info__run_delay")).values())

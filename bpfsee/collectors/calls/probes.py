@@ -9,6 +9,7 @@ from bpfsee.collectors.calls.choice import Library, plain_name
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.kernel.costs import Costs
 from bpfsee.tracing.linker import Probe
+from bpfsee.tracing.modules import Module
 
 _HANDLER_NS = 90  # what bpf/calls.c adds to a bare hit
 
@@ -17,6 +18,7 @@ class SiteKind(enum.IntEnum):
     ENTRY = 0
     JUMP = 1
     EXIT = 2
+    WRAPPER = 3  # an entry, in the fault shim
 
 
 class Volume(NamedTuple):
@@ -55,31 +57,55 @@ class ProbeMaker:
         self._options, self._costs, self._debugged = options, costs, avoids_return_probes
 
     def plans(self, library: Library, function: Function) -> list[Plan | None]:
-        volume = volume_of(library, function) or Volume()
-        is_timed = not self._options.count_only
         trusted = library.module.has_c_library and not _BEAR_RETURN_PROBES.isdisjoint(
             function.names
         )
-        how = (volume.argument, volume.result and is_timed, is_timed, trusted, self._debugged)
+        how = (*self._needs(library, function), trusted, self._debugged)
         return [library.module.plans.plan(Request(address, *how)) for address in function.addresses]
 
+    def wrapper_plans(
+        self, shim: Module, library: Library, function: Function
+    ) -> list[Plan | None]:
+        addresses = [address for name in function.names for address in shim.addresses_of(name)]
+        needs = self._needs(library, function)
+        return [shim.plans.plan(Request(address, *needs, debugged=True)) for address in addresses]
+
     def probes(
-        self, library: Library, function: Function, number: int, plan: Plan, entered: set[int]
+        self,
+        library: Library,
+        function: Function,
+        number: int,
+        plan: Plan,
+        entered: set[int],
+        kind: SiteKind = SiteKind.ENTRY,
     ) -> list[Probe]:
         """`entered` holds the addresses at which calls from outside can enter the library."""
         volume = volume_of(library, function) or Volume()
-        place = (library.module.number, plan.entry.address, library.start, library.end)
-        traits = (bool(plan.exits), function.in_tables, *volume)
+        place = (library.module.number, plan.entry.address, *library.extent[:2])
+        # A wrapper that ends in a jump leaves by the real function's exits.
+        traits = (
+            bool(plan.exits) or kind == SiteKind.WRAPPER,
+            function.in_tables,
+            *volume,
+            bool(library.extent.strays),
+        )
         jumps = [
             jump.site
             for jump in plan.jumps
+            if kind == SiteKind.WRAPPER or library.extent.holds(jump.site.address)
             if (not jump.is_tail_call if self._options.internal else entered & set(jump.origins))
         ]
         return [
-            self._probe(plan.entry, SiteKind.ENTRY, number, place, traits),
+            self._probe(plan.entry, kind, number, place, traits),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
             *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
         ]
+
+    def _needs(self, library: Library, function: Function) -> tuple[int, bool, bool]:
+        """A request's arguments, result and exits."""
+        volume = volume_of(library, function) or Volume()
+        is_timed = not self._options.count_only
+        return volume.argument, volume.result and is_timed, is_timed
 
     def _probe(
         self,
@@ -87,7 +113,7 @@ class ProbeMaker:
         kind: SiteKind,
         number: int = 0,
         place: tuple[int, ...] = (0, 0, 0, 0),
-        traits: tuple[int, ...] = (0, 0, 0, 0),
+        traits: tuple[int, ...] = (0, 0, 0, 0, 0),
     ) -> Probe:
         cost_ns = self._costs.of(site) + _HANDLER_NS
         return Probe(site, cost_ns, (kind, number, *place, cost_ns, *traits))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bpfsee.results.calls import FunctionRow, Timing
 from bpfsee.results.common import CallSite, Stack
+from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.histograms import buckets
 
 _SHORTEST_TOTAL_NS = 10_000  # a first call's cache misses and page faults can come to this
@@ -20,7 +21,7 @@ class Counts:
 
     def fill(self, row: FunctionRow, is_timed: bool) -> FunctionRow:
         row.calls, row.timed_calls = self.totals["calls"], self.totals["timed_calls"]
-        row.lower_bound = self.is_lower_bound
+        row.lower_bound = self.is_lower_bound or bool(self.totals["doubtful_calls"])
         row.bytes = self.totals["bytes"] if self.has_bytes else None
         row.timing = self._timing() if is_timed else "off"
         has_time = row.timing in ("measured", "estimate")
@@ -32,8 +33,28 @@ class Counts:
         ]
         return row
 
+    def add_gaps(self, gaps: Gaps, name: str) -> None:
+        totals = self.totals
+        if totals["doubtful_calls"]:
+            gaps.add(
+                "calls through pointers were not counted, as they may be the library's own",
+                "Some may be a callback's last act. --internal counts them all.",
+                name=name,
+                count=totals["doubtful_calls"],
+            )
+        if 0 < totals["timed_calls"] < totals["calls"]:
+            gaps.add(
+                "calls are counted, but missing from their function's time and returned bytes",
+                "They hadn't returned, or left by longjmp, an exception or a jump to unknown code.",
+                name=name,
+                count=totals["calls"] - totals["timed_calls"],
+                incomplete=False,
+            )
+
     def _timing(self) -> Timing:
-        totals, own_ns = self.totals, _own_ns(self.totals)
+        totals = self.totals
+        # One preemption would make a short function look long.
+        own_ns = _own_ns(totals) - totals["queued_ns"]
         if not totals["timed_calls"]:
             return "unsafe"
         # Interrupts and preemption that fall inside the probes add up too, over many short calls.

@@ -99,7 +99,7 @@ class SampleCollector(Collector[CallsResult]):
         in_vdso, depth = False, 0
         for module, address in filter(None, map(stacks.locate, frames)):
             library = self._choice.libraries.get(module)
-            if library and library.start <= address < library.end:
+            if library and library.extent.holds(address):
                 entry = library, address
             elif not module.is_loader and not module.is_vdso:
                 caller = module, address

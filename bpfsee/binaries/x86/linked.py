@@ -1,0 +1,50 @@
+"""Finds the C library inside a static program, where nothing marks it."""
+
+import itertools
+
+from bpfsee.binaries.x86.code import Code
+from bpfsee.binaries.x86.flow import Flow
+
+_RESERVED = ("__", "_IO_", "_dl_", "_nl_")
+_MOST_LEADING_HELPERS = 32
+
+
+def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
+    """It is linked last: it is the run at the end of the code in which its names prevail, and the
+    helpers just before that which it refers to."""
+    weights: dict[int, int] = {}
+    for name, address, _, _ in code.elf.symbols:
+        weight = 3 if name in names else 0 if name.startswith(_RESERVED) else -1
+        weights[address] = max(weight, weights.get(address, -1))
+    addresses = sorted(weights, reverse=True)
+    scores = list(itertools.accumulate(weights[address] for address in addresses))
+    if not scores or max(scores) <= 0:
+        return None
+    first = scores.index(max(scores))
+    start = addresses[first]
+    for address in addresses[first + 1 : first + 1 + _MOST_LEADING_HELPERS]:
+        jumps = flow.jumps_into(address, address)
+        users = [each.ip for each in (*flow.calls_to(address), *jumps)] + flow.takers_of(address)
+        # The library does call a program's own malloc.
+        if weights[address] < 3 and any(user >= start for user in users):
+            start = address
+    return start
+
+
+def strays(code: Code, names: frozenset[str], start: int) -> list[tuple[int, int]]:
+    """The library's cold parts and start-up code, which the linker puts ahead of the program."""
+    symbols = code.elf.symbols
+    own = {each.name for each in symbols if each.address >= start}
+    own -= {each.name for each in symbols if code.elf.entry <= each.address < start}
+    return sorted(
+        {
+            (address, address + size)
+            for name, address, size, _ in symbols
+            if address < min(code.elf.entry, start)
+            and (
+                (stem := name.removesuffix(".cold")) in names
+                or stem in own
+                or name.startswith(_RESERVED)
+            )
+        }
+    )

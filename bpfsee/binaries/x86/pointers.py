@@ -1,0 +1,81 @@
+"""Where calls and jumps through pointers can lead, as far as the code shows it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+
+from bpfsee.binaries.probe_plans import Handover
+from bpfsee.binaries.x86.code import Code
+from bpfsee.binaries.x86.flow import Flow
+from bpfsee.binaries.x86.instructions import written_registers
+
+LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
+
+_FARTHEST_LOAD = 64  # instructions
+_FARTHEST_METHOD = 1 << 16  # bytes
+_MOST_TABLE_TARGETS = 24
+_MOST_HANDOVERS, _MOST_CALLERS = 4, 8  # levels of calls
+
+
+def table_targets(code: Code, flow: Flow, jump: Instruction) -> list[int]:
+    """The functions that a jump through a table of methods may go to, among others."""
+    load = _load_of_target(code, flow, jump)
+    if load is None or load.is_ip_rel_memory_operand or load.memory_index != Register.NONE:
+        return []
+    # Tables of other types have methods at this offset too, but those are linked farther away.
+    candidates = flow.in_tables_at(load.memory_displacement)
+    targets = [target for target in candidates if abs(target - jump.ip) < _FARTHEST_METHOD]
+    return targets if len(targets) <= _MOST_TABLE_TARGETS else []
+
+
+def calls_loader(code: Code, flow: Flow, call: Instruction) -> bool:
+    """glibc reaches parts of its loader through a table."""
+    load = _load_of_target(code, flow, call)
+    table = None if load is None else _last_write(code, flow, load, load.memory_base)
+    if table is None or not table.is_ip_rel_memory_operand:
+        return False
+    return code.slots.get(table.ip_rel_memory_address) in LOADER_TABLES
+
+
+def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
+    def callers(start: int, end: int) -> list[int]:
+        return [each.ip for each in (*flow.calls_to(start), *flow.jumps_into(start, start))]
+
+    for taker in set(filter(None, map(code.function_at, flow.takers_of(address)))):
+        receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
+        if returns := [call.next_ip for each in receivers for call in flow.pointer_calls(*each)]:
+            origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]
+            yield Handover(taker[0], origins, returns)
+
+
+def _reach(
+    code: Code, function: tuple[int, int], step: Callable[[int, int], Iterable[int]], levels: int
+) -> set[tuple[int, int]]:
+    reached = fresh = {function}
+    for _ in range(levels):
+        found = (code.function_at(address) for each in fresh for address in step(*each))
+        fresh = set(filter(None, found)) - reached
+        reached = reached | fresh
+    return reached
+
+
+def _load_of_target(code: Code, flow: Flow, branch: Instruction) -> Instruction | None:
+    if branch.op0_kind == OpKind.MEMORY:
+        return branch
+    load = _last_write(code, flow, branch, branch.op0_register)
+    is_load = load is not None and load.mnemonic == Mnemonic.MOV and load.op1_kind == OpKind.MEMORY
+    return load if is_load else None
+
+
+def _last_write(code: Code, flow: Flow, user: Instruction, register: int) -> Instruction | None:
+    """In the order of addresses, which is mostly that of execution. Other paths' pops aren't."""
+    start, _ = code.function_at(user.ip) or (user.ip, 0)
+    for _ in range(_FARTHEST_LOAD):
+        previous = flow.before(user.ip)
+        if previous is None or previous.ip < start:
+            break
+        user = previous
+        is_plain = user.flow_control == FlowControl.NEXT and user.mnemonic != Mnemonic.POP
+        if is_plain and register in written_registers(user):
+            return user
+    return None

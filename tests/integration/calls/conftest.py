@@ -1,0 +1,56 @@
+"""Compares a result with the calls that a workload says it made (see calls_expect.h)."""
+
+from collections import Counter
+
+import pytest
+
+# The compiler's start-up code makes these, in ways that differ from build to build.
+UNANNOUNCED = {"__libc_start_main", "__cxa_finalize", "__cxa_atexit", "atexit"}
+
+
+class Profile:
+    def __init__(self, result, process):
+        self.result, self.process = result, process
+        self.rows = {name: row for row in result["functions"] for name in row["names"]}
+        self.gaps = "\n".join(gap["cause"] for gap in result["gaps"])
+        self.announced = Counter((process.stdout or "").splitlines())
+
+    def __getitem__(self, name):
+        return self.rows[name]
+
+    def calls(self, name):
+        return sum(row["calls"] for row in self.result["functions"] if name in row["names"])
+
+    def miscounts(self, ignored=()):
+        """What was counted and what was announced, wherever the two differ."""
+        counted = Counter()
+        for row in self.result["functions"]:
+            announced = [name for name in row["names"] if name in self.announced]
+            counted[tuple(announced or row["names"])] += row["calls"]
+        counted.update({(name,): 0 for name in self.announced if name not in self.rows})
+        pairs = {
+            "/".join(names): (calls, sum(self.announced[name] for name in names))
+            for names, calls in counted.items()
+            if UNANNOUNCED.isdisjoint(names) and set(ignored).isdisjoint(names)
+        }
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+    def assert_exact(self, ignored=()):
+        assert self.process.returncode == 0, self.process.stderr
+        assert self.announced
+        assert self.miscounts(ignored) == {}
+        assert self.result["complete"], self.gaps
+
+
+@pytest.fixture(scope="session")
+def profile(result_of):
+    """profile("-e", "str*", "--", program) runs `bpfsee calls`."""
+    return lambda *args, **options: Profile(*result_of("calls", *args, **options))
+
+
+@pytest.fixture(scope="session")
+def workload(build):
+    """Built so that the calls in the source are those in the code, tail calls included."""
+    return lambda name, *flags, **options: build(
+        name, "-O2", "-fno-builtin", "-U_FORTIFY_SOURCE", *flags, "-lm", **options
+    )

@@ -1,0 +1,53 @@
+"""The options that choose functions, and what is shown of them."""
+
+import linecache
+
+import pytest
+
+pytestmark = pytest.mark.kernel
+
+
+def test_globs_groups_and_callers(profile, workload):
+    choice = ("-e", "str[dl]*,nosuch*", "--group", "sort", "--exclude", "bsearch")
+    seen = profile(*choice, "--callers", "--", workload("calls_families"))
+    assert seen.rows.keys() == {"strdup", "strlen", "qsort"}
+    seen.assert_exact(ignored=seen.announced.keys() - seen.rows.keys())
+    assert "no function matches -e: nosuch*" in seen.gaps
+    sites = {site["calls"]: site["stack"][0] for site in seen["strdup"]["callers"]}
+    assert {calls: frame["function"] for calls, frame in sites.items()} == {
+        6: "memory_and_strings",
+        7: "sorting_and_searching",
+    }
+    for frame in sites.values():
+        assert "strdup" in linecache.getline(frame["file"], frame["line"])
+
+
+def test_internal_calls(profile, workload):
+    seen = profile(
+        "--internal",
+        "-e",
+        "wmemcpy,wcsncpy,reallocarray,strdup,memcpy",
+        "--",
+        workload("calls_families"),
+    )
+    # Each wcsncpy ends in a jump to wmemcpy, and that in one to memcpy.
+    assert (seen["wcsncpy"]["calls"], seen["wmemcpy"]["calls"]) == (2, 4)
+    assert seen["memcpy"]["calls"] >= 16 + 4 + seen["strdup"]["calls"]
+    assert [name for name, row in seen.rows.items() if row["timed_calls"] < row["calls"]] == []
+
+
+def test_other_libraries(profile, workload):
+    program = workload("calls_algebra", "-l:liblapack.so.3", "-l:libblas.so.3", "-lpcre2-8")
+    seen = profile("--lib", "blas", "--lib=lapack", "--lib", "pcre2", "--lib=none", "--", program)
+    assert {name: seen[name]["calls"] for name in seen.announced} == seen.announced
+    assert all(seen[name]["timed_calls"] == seen[name]["calls"] for name in seen.announced)
+    assert seen["dgesv_"]["library"] == "liblapack.so.3"
+    assert seen["pcre2_match_8"]["library"] == "libpcre2-8.so.0"
+    assert seen["dtrsm_"]["calls"] >= 6  # LAPACK's calls into BLAS
+    assert "dgetrf_" not in seen.rows  # its calls to itself
+    assert "no traced process loaded a library of --lib: none" in seen.gaps
+
+
+def test_vdso_functions_are_named(profile, build):
+    seen = profile("--", build("calls_few"))
+    assert "in the vDSO, where no probe can sit, and aren't counted: time" in seen.gaps

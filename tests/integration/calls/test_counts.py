@@ -1,0 +1,118 @@
+"""Counts are exact, however a program was built and however it starts others."""
+
+import os
+import re
+
+import pytest
+
+pytestmark = pytest.mark.kernel
+
+BUILDS = {
+    "lazy": ("gcc", "-Wl,-z,lazy"),
+    "now": ("gcc", "-Wl,-z,now", "-fcf-protection"),
+    "no-plt": ("gcc", "-fno-plt"),
+    "no-pie": ("gcc", "-no-pie", "-fno-pie"),
+    "static": ("gcc", "-static"),
+    "static-pie": ("gcc", "-static-pie"),
+    "musl": ("musl-gcc",),
+    "musl-static": ("musl-gcc", "-static"),
+}
+OLD_CPU = "glibc.cpu.hwcaps=-AVX512F,-AVX512VL,-AVX2,-AVX,-FMA,-SSE4_1,-SSE4_2,-SSSE3,-ERMS"
+
+
+@pytest.fixture(scope="module")
+def built(workload):
+    def built(name, kind):
+        compiler, *flags = BUILDS[kind]
+        return workload(name, *flags, compiler=compiler)
+
+    return built
+
+
+@pytest.fixture(scope="module")
+def tree(built, workload):
+    def tree(first, *others):
+        plugin = workload("calls_tree", "-DPLUGIN", "-shared", "-fPIC") if first == "lazy" else ""
+        return [built("calls_tree", first), plugin, *(built("calls_tree", k) for k in others)]
+
+    return tree
+
+
+@pytest.mark.parametrize("kind", BUILDS)
+def test_every_family_in_every_build(profile, built, kind):
+    seen = profile("--", built("calls_families", kind))
+    seen.assert_exact()
+    untimed = [name for name in seen.announced if seen[name]["timed_calls"] < seen[name]["calls"]]
+    assert untimed == []
+    volumes = {
+        name: seen[name]["bytes"] for name in ("mempcpy", "read", "write", "fread", "fwrite")
+    }
+    assert volumes == {"mempcpy": 21000, "read": 18, "write": 21, "fread": 24, "fwrite": 60}
+
+
+def test_other_implementations_and_counting_alone(profile, built):
+    environment = {**os.environ, "GLIBC_TUNABLES": OLD_CPU}
+    seen = profile("--count-only", "--", built("calls_families", "lazy"), env=environment)
+    seen.assert_exact()
+    assert {row["timing"] for row in seen.rows.values()} == {"off"}
+    assert seen["memcpy"]["names"] == ["memcpy", "memmove"]
+    assert (seen["memcpy"]["bytes"], seen["read"]["bytes"]) == (1200, None)
+
+
+@pytest.mark.parametrize("first", ["lazy", "static", "musl"])
+def test_process_trees(profile, tree, first):
+    profile("--", *tree(first, "lazy", "static", "musl")).assert_exact()
+
+
+def test_one_cpu(profile, tree):
+    cpu = min(os.sched_getaffinity(0))
+    seen = profile("--", *tree("lazy", "static"), preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
+    seen.assert_exact()
+
+
+def test_one_perf_event_for_each_probe(profile, tree):
+    chosen = ("strrchr", "strcspn", "cbrt", "fork")
+    environment = {**os.environ, "BPFSEE_PER_PROBE": "1"}
+    seen = profile("-e", ",".join(chosen), "--", *tree("lazy", "lazy"), env=environment)
+    seen.assert_exact(ignored=seen.announced.keys() - chosen)
+
+
+def test_the_fault_shim_is_not_counted(profile, built, tree):
+    never = ("--fail", "malloc:nth=1000000", "--fail", "write:nth=1000000")
+    profile(*never, "--", built("calls_families", "lazy")).assert_exact()
+    profile(*never, "--", *tree("lazy", "lazy")).assert_exact()
+
+
+def test_a_faulted_call_counts_once(profile, built):
+    seen = profile("--fail", "write:nth=2", "--callers", "--", built("calls_families", "lazy"))
+    seen.assert_exact()
+    assert (seen["write"]["timed_calls"], seen["write"]["bytes"]) == (3, 14)
+    assert {site["stack"][0]["function"] for site in seen["write"]["callers"]} == {
+        "clocks_and_streams"
+    }
+
+
+def test_parallel_make(profile, built, tmp_path):
+    jobs = [f"job{number}" for number in range(24)]
+    (tmp_path / "Makefile").write_text(
+        f"all: {' '.join(jobs)}\njob%:\n\t@true && {built('calls_tree', 'lazy')}\n"
+    )
+    seen = profile("--process", "calls_tree", "--by", "process", "--", "make", "-sj8", cwd=tmp_path)
+    seen.assert_exact()
+    by_process = [row for row in seen.result["functions"] if row["names"] == ["strlen"]]
+    assert sorted(row["calls"] for row in by_process) == [50] * 24 + [150] * 24
+    assert len({row["pid"] for row in by_process}) == 48
+
+
+@pytest.mark.parametrize(
+    ("flags", "gap"),
+    [
+        (("-static", "-s"), "without symbols"),
+        (("-m32",), "64-bit"),
+        (("-m32", "-static"), "64-bit"),
+    ],
+)
+def test_what_cannot_be_probed_is_a_gap(profile, build, flags, gap):
+    seen = profile("--", build("calls_few", *flags))
+    assert (seen.process.returncode, seen.rows, seen.result["complete"]) == (0, {}, False)
+    assert re.search(gap, seen.gaps), seen.gaps

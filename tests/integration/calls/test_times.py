@@ -1,0 +1,55 @@
+"""Times are the function's, and shares are those of a known split."""
+
+import pytest
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture(scope="module")
+def timed(profile, workload):
+    seen = profile("--exclude", "clock_gettime", "--hist", "--", workload("calls_times"))
+    lines = map(str.split, seen.process.stdout.splitlines())
+    seen.bounds = {name: (int(least), int(most)) for name, least, most in lines}
+    return seen
+
+
+@pytest.mark.parametrize(("name", "timing"), [("lfind", "measured"), ("lsearch", "estimate")])
+def test_a_time_is_between_the_callees_clock_and_the_callers(timed, name, timing):
+    least, most = timed.bounds[name]
+    assert timed[name]["timing"] == timing
+    assert 0.9 * least <= timed[name]["total_ns"] <= most
+
+
+def test_the_probes_inside_a_call_are_taken_out(timed):
+    assert timed["lsearch"]["total_ns"] < timed.bounds["lsearch"][1] - 40 * 100 * 100
+
+
+def test_blocking_is_timed(timed):
+    assert 5 * 3_000_000 <= timed["usleep"]["total_ns"] <= timed.bounds["usleep"][1]
+
+
+def test_a_hold_is_taken_out(timed):
+    assert (timed["tsearch"]["total_ns"] or 0) < timed.bounds["tsearch"][1] - 200_000
+
+
+def test_short_functions_outrank_nothing(timed):
+    assert (timed["strchr"]["timing"], timed["strchr"]["total_ns"]) == ("too-short", None)
+    order = [row["names"] for row in timed.result["functions"]]
+    assert order.index(["strchr"]) > order.index(["lfind"])
+
+
+def test_histograms_hold_every_call(timed):
+    bars = timed["lfind"]["histogram"]
+    assert sum(bar["count"] for bar in bars) == 400
+    assert min(bar["high_ns"] for bar in bars) > 45_000
+
+
+def test_sampled_shares(profile, workload):
+    seen = profile("--sample", "--callers", "--", workload("calls_split"))
+    spent = {name: int(ns) for name, ns in map(str.split, seen.process.stdout.splitlines())}
+    for name in ("strlen", "snprintf", "tgamma"):
+        row = seen[name]
+        share = row["sampled_ns"] / seen.result["sampled_ns"]
+        assert share == pytest.approx(spent[name] / sum(spent.values()), abs=0.05)
+        assert row["calls"] is None
+        assert [frame["function"] for frame in row["callers"][0]["stack"]] == [f"in_{name}", "main"]

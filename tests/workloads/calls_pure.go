@@ -1,0 +1,4 @@
+// A program with no C library.
+package main
+
+func main() { println("done") }
