@@ -42,6 +42,9 @@ struct event {
     u8 path[240]; /* exec: the program; dlsym's hold: a struct symbol */
 };
 
+#ifndef EVENT_FLAGS /* BPF_RB_NO_WAKEUP, where news can wait for bpfsee's next tick */
+#define EVENT_FLAGS 0
+#endif
 #define SHORT_EVENT __builtin_offsetof(struct event, path)
 #define MAX_PROCESSES 65536
 
@@ -86,7 +89,7 @@ static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pi
     e->image = p->image;
     e->owner = p->owner;
     bpf_get_current_comm(e->comm, sizeof e->comm);
-    if (!events.ringbuf_output(e, size, 0))
+    if (!events.ringbuf_output(e, size, EVENT_FLAGS))
         return true;
     lose(LOSS_EVENT);
     return false;

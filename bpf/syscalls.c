@@ -68,6 +68,9 @@ static __always_inline void end_thread(struct thread *t);
 
 #if STACKS
 #include "hold.h"
+#else
+/* Waking bpfsee costs more than all of a short process's calls. An exit may end the trace. */
+#define EVENT_FLAGS (ENDS_AT_AN_EXIT && kind == EVENT_EXIT ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP)
 #endif
 #include "scope.h"
 #include "syscall_facts.h"

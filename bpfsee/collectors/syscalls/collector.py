@@ -44,12 +44,15 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self.insight = Insight.STACKS if options.stacks else Insight.NONE
         self.max_overhead = options.max_overhead or 0
         self._by_process = options.by_process or options.by_thread or target.is_open
+        self._by_image = self._by_process or any(
+            (target.processes.include, target.processes.exclude)
+        )
         self._ratchet = Ratchet()
         self._last_records: NDArray[Any] | None = None
         self._swept_threads = 0
 
     def defines(self) -> dict[str, int]:
-        options, selection = self._options, self._target.processes
+        options = self._options
         return {
             **names.MACROS,
             **descriptor_defines(),
@@ -57,9 +60,10 @@ class SyscallsCollector(Collector[SyscallsResult]):
             "HISTOGRAM": options.histogram,
             "FILTER": bool(options.syscalls),
             "ONLY_FAILED": options.failed,
-            "BY_IMAGE": bool(self._by_process or selection.include or selection.exclude),
+            "BY_IMAGE": self._by_image,
             "BY_THREAD": options.by_thread,
             "BY_FD": options.by_fd,
+            "ENDS_AT_AN_EXIT": bool(self._target.pids or self._target.wait_all),
             "STACKS": options.stacks,
             "MAX_ROWS": options.max_rows,
             "MAX_STACKS": options.max_stacks,
@@ -94,6 +98,8 @@ class SyscallsCollector(Collector[SyscallsResult]):
             self.trace.program["joined_ns"].delete(image.number)
 
     def retire(self, images: list[Image]) -> None:
+        if not self._by_image:
+            return
         if self._options.by_thread:
             self._threads.refresh()
         numbers = [image.number for image in images]
