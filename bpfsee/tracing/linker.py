@@ -126,6 +126,9 @@ class Linker:
             self._program["control"].share()["generation"] = self._generation
         self._uprobes.unlink(self._dearest_first(old))
 
+    def await_unlinking(self) -> None:
+        self._uprobes.finish()
+
     def drop(self, owner: int) -> None:
         self._unlink(list(self._attachments.pop(owner, {}).values()))
 
