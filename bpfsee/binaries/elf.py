@@ -1,5 +1,6 @@
 """An executable or shared library, read lazily. What is damaged or cut off reads as absent."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -80,6 +81,7 @@ class Elf:
             )
             for h in self._programs_of(_PT_LOAD)
         ]
+        self._first_build_id = self.build_id
 
     def __repr__(self) -> str:
         return f"Elf({self.path!r})"
@@ -223,6 +225,16 @@ class Elf:
     def has_changed(self) -> bool:
         now = os.fstat(self.fd)
         return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+
+    def was_rewritten(self) -> bool:
+        """Not merely touched. It takes the build ID's word for that, so no cache may."""
+        if not self.has_changed():
+            return False
+        with contextlib.suppress(ElfError):
+            now = Elf(self.fd, self.path)
+            is_alike = now.status.st_size == self.status.st_size
+            return not (is_alike and now.build_id and now.build_id == self._first_build_id)
+        return True
 
     def cached(self, kind: str, compute: Callable[[], bytes]) -> bytes:
         """`cache.cached` for this file, but nothing is kept if it was rewritten meanwhile."""

@@ -105,7 +105,7 @@ class _Module:
         self._has_news = False
         self._files: DebugFiles | None = None
         with contextlib.suppress(ElfError):
-            if not elf.has_changed():
+            if not elf.was_rewritten():
                 files = find_debug_files(elf)
                 self._key = " ".join(f.digest for f in (elf, files.main, files.shared) if f)
                 self.answers = dict(json.loads(cache.load("frames", self._key) or "[]"))
@@ -115,7 +115,7 @@ class _Module:
 
     def look_up(self, addresses: list[int]) -> None:
         answers = self._ask(addresses)
-        if answers is None or self.elf.has_changed():
+        if answers is None or self.elf.was_rewritten():
             self.trouble = self.trouble or "was rewritten or became unreadable"
             answers = [_NO_ANSWER] * len(addresses)
         self.answers.update(zip(addresses, answers, strict=True))
@@ -126,7 +126,7 @@ class _Module:
             self._worker.close()
             self._worker = None
         if self._has_news and self._files and not self.trouble:
-            if not self._files.main.has_changed():
+            if not (self.elf.has_changed() or self._files.main.has_changed()):
                 newest = list(self.answers.items())[-_MAX_SAVED_ANSWERS:]
                 cache.store("frames", self._key, json.dumps(newest).encode())
             self._has_news = False

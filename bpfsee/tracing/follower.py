@@ -47,6 +47,7 @@ class Follower:
         self._debuggers_polled = 0.0
         self._unlinked: dict[Image, None] = {}  # running, and won't stop at a hook; oldest first
         self._deferred: dict[Image, None] = {}  # those of them that have had to wait
+        self._crowded_out: dict[Image, None] = {}  # and to wait for a linked process to end
         self._unexamined: set[Image] = set()  # expected to stop at one
         self._unreadable: set[int] = set()  # processes whose program is a gap already
         self.execs: ExecWatch | None = None
@@ -69,7 +70,7 @@ class Follower:
         path = _first_to_run(child)
         with contextlib.suppress(ElfError):
             first = open_elf(f"/proc/{child.pid}/root{path}")
-            self._hook_start(image, first.fd, path)
+            self._hook_start(image, first.fd, path, image.pid)
         image.is_examined = True
 
     def _load_ahead(self, child: Child) -> None:
@@ -85,12 +86,13 @@ class Follower:
 
     def admit_execs(self) -> None:
         assert self.execs
-        for pid, fd in self.execs.waiting():
+        for tid, fd in self.execs.waiting():
             self._catch_up()
+            pid = tid if self._trace.images.of_pid(tid) else int(procfs.status(tid, "Tgid") or 0)
             if image := self._trace.images.of_pid(pid):
                 path = os.readlink(f"/proc/self/fd/{fd}")
                 with contextlib.suppress(OSError, ElfError):
-                    self._hook_start(image, fd, path)
+                    self._hook_start(image, fd, path, tid)
                 if path in self._modules.unreadable:
                     self._unreadable.add(pid)
 
@@ -137,27 +139,32 @@ class Follower:
     def _link_newcomers(self) -> None:
         is_launch = bool(self._trace.target.launch)
         until = time.monotonic() + _LINKING_SLICE_SECONDS
-        while queue := self._deferred or self._unlinked:
+        while queue := self._crowded_out or self._deferred or self._unlinked:
             if not is_launch and (time.monotonic() > until or not self._linker.has_room):
                 break
             self._examine_running(next(iter(queue)))
-        while self._unlinked:
-            self._defer(next(iter(self._unlinked)))
+        for image in self._unlinked:
+            self.mark_late(image)
+        self._deferred |= self._unlinked
+        self._unlinked.clear()
+        if self._linker.is_full:
+            for image in filter(self._trace.images.is_reported, self._deferred):
+                self._note_crowded_out(image)
+            self._crowded_out |= self._deferred
+            self._deferred.clear()
 
-    def _defer(self, image: Image) -> None:
-        self._deferred[image] = self._unlinked.pop(image)
-        self.mark_late(image)
-        if self._linker.is_full and self._trace.images.is_reported(image):
-            other_way = "add --allow-bystanders" if self._trace.target.cgroup else "use --all"
-            self._trace.gaps.add(
-                f"processes had to wait for probes, as {MOST_LINKED_PROCESSES} had them already",
-                f"Trace fewer processes, or {other_way}.",
-                name=image.comm,
-            )
+    def _note_crowded_out(self, image: Image) -> None:
+        other_way = "add --allow-bystanders" if self._trace.target.cgroup else "use --all"
+        self._trace.gaps.add(
+            f"processes were left without probes while {MOST_LINKED_PROCESSES} had them",
+            f"Trace fewer processes, or {other_way}.",
+            name=image.comm,
+        )
 
     def _dequeue(self, image: Image) -> None:
         self._unlinked.pop(image, None)
         self._deferred.pop(image, None)
+        self._crowded_out.pop(image, None)
         self._unexamined.discard(image)
 
     def tick(self) -> None:
@@ -213,8 +220,13 @@ class Follower:
         had_links = self._linker.has_own_links(image)
         self._drop(image.owner)
         image.owner = new_owner
-        # The rest follow at once if the process is exiting, and then nothing was missed.
-        if had_links and not all(map(procfs.is_dying, procfs.threads(image.pid))):
+        # The rest follow at once if the process is exiting, or one is in exec: nothing is missed.
+        is_leaving = self._linker.has_thread_hooks(image.pid)
+        if (
+            had_links
+            and not is_leaving
+            and not all(map(procfs.is_dying, procfs.threads(image.pid)))
+        ):
             self._collector.lost_track(image)
             self.mark_late(image)
             self._unlinked[image] = None
@@ -225,6 +237,7 @@ class Follower:
             self.mark_late(image)
         if successor is None:
             self._unreadable.discard(image.pid)
+            self._linker.drop_thread_hooks(image.pid)
         self._dequeue(image)
         if successor is None or successor.owner != image.owner:
             self._drop(image.owner)
@@ -252,6 +265,8 @@ class Follower:
             return False
         if code != image.code:
             self._drop_rewritten(code)
+            if not image.code:
+                self._linker.drop_thread_hooks(image.pid)
             image.code = code
             image.real_exe = image.real_exe or procfs.executable(image.pid)
             if stacks := self._trace.stacks:
@@ -313,10 +328,13 @@ class Follower:
         sites = [site for hook in self._hooks for site in self._hook_sites(module, hook)]
         return self._linker.hook(module, image, sites)
 
-    def _hook_start(self, image: Image, fd: int, path: str) -> None:
+    def _hook_start(self, image: Image, fd: int, path: str, tid: int) -> None:
         module = self._modules.of_file(fd, path)
-        if not module.is_private_copy:
-            self._linker.hook(module, image, self._hook_sites(module, Hook.START))
+        sites = [] if module.is_private_copy else self._hook_sites(module, Hook.START)
+        if tid == image.pid:
+            self._linker.hook(module, image, sites)
+        else:
+            self._linker.hook_thread(module, image, tid, sites)
 
     def _mind_debuggers(self, image: Image) -> None:
         programs = [m for m in image.modules if m.elf.path == image.real_exe]

@@ -52,6 +52,7 @@ class Linker:
         self._program, self._uprobes, self._gaps = program, uprobes, gaps
         self._share_all = share_all
         self._attachments: dict[int, dict[Module, _Attachment]] = {}  # by owner; 0 for shared
+        self._thread_hooks: dict[int, list[_Attachment]] = {}  # by process
         self._indexes: dict[tuple[Module, Probe], int] = {}
         self._costs: list[int] = []
         self._sites: NDArray[Any] | None = None
@@ -84,6 +85,9 @@ class Linker:
         return self._share_all or not (self.is_full or self._uprobes.backlog > _MOST_CLOSING)
 
     def hooks_from_start(self, module: Module, image: Image) -> set[HookSite]:
+        for early in self._thread_hooks.get(image.pid, ()):
+            if early.module is module and early.hooks:
+                return early.hooks
         attachment = self._existing(module, image)
         return attachment.hooks if attachment and attachment.hooked_ns < image.began_ns else set()
 
@@ -101,6 +105,20 @@ class Linker:
             attachment.hooked_ns = attachment.hooked_ns or time.monotonic_ns()
             attachment.linked_ns = time.monotonic_ns()
         return bool(fresh)
+
+    def hook_thread(self, module: Module, image: Image, tid: int, hooks: list[HookSite]) -> None:
+        """For an exec from a second thread, which ends the process's other links. These last until
+        `drop_thread_hooks`."""
+        attachment = _Attachment(module, image, tid, hooks=set(hooks))
+        attachment.hook_links = self._link(attachment, "on_hook", hooks, sleepable=True)
+        self._thread_hooks.setdefault(image.pid, []).append(attachment)
+
+    def has_thread_hooks(self, pid: int) -> bool:
+        return pid in self._thread_hooks
+
+    def drop_thread_hooks(self, pid: int) -> None:
+        if pid in self._thread_hooks:
+            self._unlink(self._thread_hooks.pop(pid))
 
     def probe(self, module: Module, image: Image, probes: Sequence[Probe]) -> bool:
         """True if any is new."""
@@ -126,9 +144,6 @@ class Linker:
             self._program["control"].share()["generation"] = self._generation
         self._uprobes.unlink(self._dearest_first(old))
 
-    def await_unlinking(self) -> None:
-        self._uprobes.finish()
-
     def drop(self, owner: int) -> None:
         self._unlink(list(self._attachments.pop(owner, {}).values()))
 
@@ -139,6 +154,8 @@ class Linker:
     def close(self) -> None:
         attachments = self._all_attachments()
         self._attachments.clear()
+        while self._thread_hooks:
+            attachments += self._thread_hooks.popitem()[1]
         self._unlink(attachments)
         while self._shared_mappings:
             self._shared_mappings.pop().close()

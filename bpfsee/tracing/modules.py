@@ -1,6 +1,5 @@
 """The files whose code the target has mapped."""
 
-import contextlib
 import ctypes
 import errno
 import functools
@@ -30,19 +29,6 @@ class Module:
     elf: Elf
     is_private_copy: bool = False
     replaces: "Module | None" = None  # the same file, before it was rewritten in place
-
-    def __post_init__(self) -> None:
-        self._build_id = self.elf.build_id
-
-    def was_rewritten(self) -> bool:
-        """Not merely touched."""
-        if not self.elf.has_changed():
-            return False
-        with contextlib.suppress(ElfError):
-            now = Elf(self.elf.fd, self.elf.path)
-            is_alike = now.status.st_size == self.elf.status.st_size
-            return not (is_alike and now.build_id and now.build_id == self._build_id)
-        return True
 
     @property
     def name(self) -> str:
@@ -132,7 +118,7 @@ class Modules:
             raise
         key = self._identify(fd)
         module = self._by_file.get(key)
-        if module is None or module.was_rewritten():
+        if module is None or module.elf.was_rewritten():
             if len(self._all) >= _MOST_MODULES:
                 raise OSError(errno.EMFILE, f"One trace takes {_MOST_MODULES:,} files at most")
             module = self._by_file[key] = Module(len(self._all) + 1, elf, replaces=module)
@@ -171,7 +157,7 @@ class Modules:
         if len(self._by_mapping) > _MOST_REMEMBERED_MAPPINGS:
             self._by_mapping.clear()
         module = self._by_mapping.get(key)
-        if module is None or module.was_rewritten():
+        if module is None or module.elf.was_rewritten():
             module = self._by_mapping[key] = self._open(tid, mapping)
         return module
 

@@ -1,0 +1,43 @@
+"""--max-overhead."""
+
+import pytest
+from integration.attaching.rig import eventually, gap, units
+
+pytestmark = pytest.mark.kernel
+
+
+def row_of(result, name):
+    return next(row for row in result["functions"] if name in row["names"])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("per_probe", ["", "1"], ids=["as-found", "per-probe"])
+def test_hot_probes_are_lifted_and_the_rest_stay_exact(per_probe, puppet, trace):
+    options = ["-p", puppet.pid, "-e", "strlen,getppid", "--count-only"]
+    tracer = trace("calls", *options, plain=True, BPFSEE_PER_PROBE=per_probe)
+    puppet("work", 1)
+    assert tracer.fresh()["complete"]
+    puppet("spin")  # libc's own calls to strlen cost as much as the program's
+    rounds = 0
+    while not gap(tracer.fresh(), "lifted"):
+        rounds += puppet("mix", 10)
+    puppet("rest")
+    rounds += puppet("mix", 10)
+    result = tracer.last()
+    assert gap(result, "lifted")["cause"].endswith("under 10%: strlen")
+    assert row_of(result, "strlen")["lower_bound"]
+    assert row_of(result, "strlen")["calls"] < rounds * 100
+    assert not row_of(result, "getppid")["lower_bound"]
+    assert units(result) == rounds + 1
+    assert result["overhead_ns"] > 0 and not result["complete"]
+
+
+def test_leaks_ends_early_with_what_it_has(puppet, trace):
+    tracer = trace("leaks", "-p", puppet.pid, "--max-overhead", "5%")
+    puppet("work", 30)
+    puppet("spin")
+    result = tracer.last(stop=None)
+    assert gap(result, "ended early") and not result["complete"]
+    assert units(result) == 30
+    spins = puppet("spins")
+    eventually(lambda: puppet("spins") > spins)

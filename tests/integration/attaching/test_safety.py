@@ -1,0 +1,129 @@
+"""Whatever becomes of bpfsee, and whoever else is watching, the target runs on."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from integration.attaching.rig import (
+    PROBING_TOOLS,
+    altered_code,
+    eventually,
+    gap,
+    late_pids,
+    status,
+    units,
+)
+
+pytestmark = pytest.mark.kernel
+
+
+def assert_unharmed(puppet, *children):
+    for pid in (puppet.pid, *children):
+        eventually(lambda pid=pid: not altered_code(pid))
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            eventually(lambda tid=tid: status(tid, "TracerPid") == "0")
+            assert status(tid, "State")[0] in "RSD"
+    assert puppet("work", 1) == 1
+
+
+def stop(tracer):
+    tracer.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: status(tracer.pid, "State").startswith("T"))
+
+
+@pytest.mark.parametrize("tool", PROBING_TOOLS)
+def test_sigkill_while_starting_tracing_and_ending(tool, puppet, trace):
+    """Moments are found by what bpfsee has done so far, as times would depend on the machine."""
+    chance = random.Random(5)
+    puppet("spin")
+
+    def await_links(tracer, count):
+        while tracer.links() < count:
+            assert tracer.process.poll() is None
+
+    def await_ending(tracer, _):
+        tracer.await_probes()
+        puppet("work", 20_000)
+        tracer.process.send_signal(signal.SIGINT)
+        while tool == "leaks" and tracer.process.poll() is None:
+            if status(puppet.pid, "TracerPid") != "0":  # the scan
+                return
+
+    for await_moment, detail in (*((await_links, n) for n in (1, 4, 5)), *[(await_ending, 0)] * 2):
+        tracer = trace(tool, "-p", puppet.pid, wait=False)
+        await_moment(tracer, detail)
+        children = [puppet("sleeper")] if await_moment is await_links else []
+        time.sleep(chance.random() / 1000)
+        tracer.process.kill()
+        tracer.process.wait()
+        assert_unharmed(puppet, *children)
+    puppet("rest")
+    assert puppet.end() == 0
+
+
+@pytest.mark.core
+def test_sigkill_releases_a_held_thread(puppet, trace, plugin):
+    tracer = trace("calls", "-p", puppet.pid, hold_ms=600_000)
+    stop(tracer)
+    child = puppet("sleeper")
+    assert altered_code(child)
+    puppet.send("dlopen", 1, plugin)
+    eventually(lambda: any(plugin.name in line for line in _maps(puppet.pid)))
+    tracer.process.kill()
+    assert puppet.answer() == 1
+    assert_unharmed(puppet, child)
+
+
+def _maps(pid):
+    with open(f"/proc/{pid}/maps") as maps:
+        return list(maps)
+
+
+@pytest.mark.core
+def test_a_stopped_bpfsee_stalls_its_target_only_once(puppet, trace, plugin, tmp_path):
+    tracer = trace("calls", "-p", puppet.pid, hold_ms=None)
+    stop(tracer)
+    for number in range(50):
+        puppet("dlopen", 1, shutil.copy(plugin, tmp_path / f"{number}.so"))
+    puppet("work", 5)
+    tracer.process.send_signal(signal.SIGCONT)
+    result = tracer.last()
+    assert (units(result), late_pids(result)) == (5, {puppet.pid})
+    assert result["overhead_ns"] < 50 * 100e6 / 2  # far less than a whole hold each
+
+
+@pytest.mark.parametrize("tool", PROBING_TOOLS)
+def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, tmp_path):
+    straced, debugged = start(), start()
+    log = tmp_path / "strace"
+    strace = cleanup.enter_context(subprocess.Popen(["strace", "-qo", log, f"-p{straced.pid}"]))
+    cleanup.callback(strace.terminate)
+    eventually(lambda: status(straced.pid, "TracerPid") != "0")
+    tracer = trace(tool, "-p", straced.pid)
+    straced("work", 9)
+    straced("dlopen", 2, plugin)
+    result = tracer.last()
+    assert (units(result), units(result, plugin=True)) == (9, 2)
+    assert bool(gap(result, "not scanned")) == (tool == "leaks")
+    assert straced.end() == strace.wait() == 0
+    assert log.read_text().count("getppid()") == 9
+    assert "probe" not in log.read_text() and "syscall_" not in log.read_text()
+
+    tracer = trace(tool, "-p", debugged.pid)
+    script = ["break plugin_work", "continue", "backtrace", "finish", "detach"]
+    command = ["gdb", "-nx", "-batch", "-iex=set breakpoint pending on", f"-p={debugged.pid}"]
+    command += ["-iex=set debuginfod enabled off", "-iex=set debug-file-directory"]
+    gdb = subprocess.Popen(command + [f"-ex={line}" for line in script], stdout=subprocess.PIPE)
+    cleanup.enter_context(gdb)
+    cleanup.callback(gdb.kill)
+    eventually(lambda: status(debugged.pid, "TracerPid") != "0")
+    debugged("work", 9)
+    debugged("dlopen", 2, plugin)
+    assert b" in serve " in gdb.communicate()[0]
+    result = tracer.last()
+    assert (units(result), units(result, plugin=True), result["complete"]) == (9, 2, True)
+    assert_unharmed(debugged)
