@@ -250,7 +250,8 @@ static __always_inline u64 describe_socket(struct name *name, void *file)
             u64 *words = (u64 *)name->text;
             __builtin_memset(words, 0, 2 * UNIX_PATH_SPACE);
             head->length = own ? copy_unix_address(name->text, own) : 0;
-            head->peer_length = theirs ? copy_unix_address(name->text + UNIX_PATH_SPACE, theirs) : 0;
+            if (theirs)
+                head->peer_length = copy_unix_address(name->text + UNIX_PATH_SPACE, theirs);
 #pragma unroll
             for (int at = 0; at < 2 * UNIX_PATH_SPACE / sizeof *words; at++)
                 paths = stir(paths, words[at]);
@@ -290,7 +291,8 @@ static __always_inline u64 hash_label(u64 dentry)
 /* The key of what descriptor `fd` is now, or 0 if it isn't open. */
 static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
 {
-    void *table = typed_field(void *, typed_field(void *, task, task_struct__files), files_struct__fdt);
+    void *files = typed_field(void *, task, task_struct__files);
+    void *table = typed_field(void *, files, files_struct__fdt);
     struct name *name = name_space.lookup(&program);
     if (!name || fd >= typed_field(u32, table, fdtable__max_fds))
         return 0;
@@ -419,7 +421,7 @@ static __always_inline s64 name_result(struct call *call, s64 result)
     void *task = bpf_get_current_task_btf();
     struct pt_regs *regs = registers_of(task);
     if (role->kind == KIND_ADDRESSES || (role->kind == KIND_OPENS && result >= 0)) {
-        u32 fd = role->kind == KIND_OPENS ? result : argument_of(regs, call->what, role->descriptor);
+        u32 fd = role->descriptor ? argument_of(regs, call->what, role->descriptor) : result;
         call->descriptors[0] = name_descriptor(task, fd, PROGRAM_LEAVE);
     }
     if (result < 0 || has_flag(role, regs, call->what)) /* a peek moves nothing */
@@ -433,8 +435,8 @@ static __always_inline s64 name_result(struct call *call, s64 result)
     return m.bytes;
 }
 
-static __always_inline void count_traffic(u32 image, u64 descriptor, u64 ns, bool reads, bool writes,
-                                          u64 bytes)
+static __always_inline void count_traffic(u32 image, u64 descriptor, u64 ns, bool reads,
+                                          bool writes, u64 bytes)
 {
     struct traffic_key key = {image, 0, descriptor};
     struct traffic *row = traffic.lookup(&key);
@@ -469,11 +471,11 @@ static __always_inline void count_descriptors(struct call *call, u32 image, u64 
     struct role *role = role_of(call->what);
     if (!role)
         return;
-    bool has_moved = bytes != NO_TRANSFER;
-    bool reads = role->kind == KIND_READS || role->kind == KIND_READS_MANY;
-    bool writes = role->kind == KIND_WRITES || role->kind == KIND_WRITES_MANY;
+    u8 kind = bytes == NO_TRANSFER ? KIND_USES : role->kind;
+    bool reads = kind == KIND_READS || kind == KIND_READS_MANY;
+    bool writes = kind == KIND_WRITES || kind == KIND_WRITES_MANY;
     if (call->descriptors[0])
-        count_traffic(image, call->descriptors[0], ns, reads && has_moved, writes && has_moved, bytes);
-    if (call->descriptors[1])
-        count_traffic(image, call->descriptors[1], ns, false, reads && has_moved, bytes);
+        count_traffic(image, call->descriptors[0], ns, reads, writes, bytes);
+    if (call->descriptors[1]) /* a copy's destination */
+        count_traffic(image, call->descriptors[1], ns, false, reads, bytes);
 }

@@ -43,7 +43,7 @@ struct event {
 };
 
 #ifndef EVENT_FLAGS /* BPF_RB_NO_WAKEUP, where news can wait for bpfsee's next tick */
-#define EVENT_FLAGS 0
+#define EVENT_FLAGS(kind) 0
 #endif
 #define SHORT_EVENT __builtin_offsetof(struct event, path)
 #define MAX_PROCESSES 65536
@@ -89,7 +89,7 @@ static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pi
     e->image = p->image;
     e->owner = p->owner;
     bpf_get_current_comm(e->comm, sizeof e->comm);
-    if (!events.ringbuf_output(e, size, EVENT_FLAGS))
+    if (!events.ringbuf_output(e, size, EVENT_FLAGS(kind)))
         return true;
     lose(LOSS_EVENT);
     return false;

@@ -69,8 +69,10 @@ static __always_inline void end_thread(struct thread *t);
 #if STACKS
 #include "hold.h"
 #else
-/* Waking bpfsee costs more than all of a short process's calls. An exit may end the trace. */
-#define EVENT_FLAGS (ENDS_AT_AN_EXIT && kind == EVENT_EXIT ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP)
+/* Waking bpfsee costs more than all of a short process's calls. But it must look a newcomer up
+ * while that still runs, and an exit may end the trace. */
+#define IS_URGENT(kind) ((kind) == EVENT_JOIN || (ENDS_AT_AN_EXIT && (kind) == EVENT_EXIT))
+#define EVENT_FLAGS(kind) (IS_URGENT(kind) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP)
 #endif
 #include "scope.h"
 #include "syscall_facts.h"
@@ -284,7 +286,7 @@ static __always_inline bool is_exec(u32 nr)
     return nr == NR_EXECVE || nr == NR_EXECVEAT;
 }
 
-/* Every process on the machine comes through here, so those that were turned away are remembered. */
+/* Every process on the machine comes through here, so those turned away are remembered. */
 static __always_inline struct thread *traced_thread(struct settings *set)
 {
     if (SCOPE != SCOPE_TREE)
@@ -332,7 +334,9 @@ static __always_inline bool begin_late(struct thread *t, struct settings *set, s
     if (t->process.waiting && !is_exec(nr))
         return false;
     if (nr == -1 && result != -ENOSYS) { /* a return from a signal handler wipes its number */
-        nr = !is_i386(task) ? NR_RT_SIGRETURN : s->handlers & 1 ? I386_RT_SIGRETURN : I386_SIGRETURN;
+        nr = NR_RT_SIGRETURN;
+        if (is_i386(task))
+            nr = s->handlers & 1 ? I386_RT_SIGRETURN : I386_SIGRETURN;
         s->handlers >>= 1;
     }
     u64 began_ns = 0;

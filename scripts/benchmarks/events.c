@@ -15,11 +15,12 @@
 static char *volatile text = "a short string";
 static void *volatile block;
 static volatile size_t sink;
-static int null_fd;
+static int null_fd, file_fd;
 
 static void call_strlen(void) { sink = strlen(text); }
 static void make_syscall(void) { syscall(SYS_getppid); }
 static void call_write(void) { sink = write(null_fd, text, 1); }
+static void read_byte(void) { sink = pread(file_fd, &(char){0}, 1, 0); }
 
 static void allocate_and_free(void)
 {
@@ -40,7 +41,7 @@ static const struct {
     void (*run)(void);
 } events[] = {
     {"strlen", call_strlen}, {"syscall", make_syscall},  {"write", call_write},
-    {"malloc", allocate_and_free}, {"process", start_process},
+    {"malloc", allocate_and_free}, {"process", start_process}, {"read", read_byte},
 };
 
 static double now_ns(void)
@@ -85,6 +86,7 @@ static __attribute__((noinline)) double descend(int depth, void (*run)(void))
 int main(int count, char **words)
 {
     null_fd = open("/dev/null", O_WRONLY);
+    file_fd = open("/proc/self/exe", O_RDONLY);
     for (size_t i = 0; count == 2 && i < sizeof events / sizeof *events; i++)
         if (!strcmp(words[1], events[i].name))
             return printf("cost %.2f\n", descend(8, events[i].run)) < 0;

@@ -37,6 +37,10 @@ _EVENTS = {
             *("beside bpfsee syscalls", "beside syscount -L"),
         ],
     ),
+    "read": (
+        "A 1-byte read of a file",
+        ["bpfsee syscalls", "bpfsee syscalls --by fd", "bpfsee syscalls --stacks", "strace -c"],
+    ),
     "malloc": ("A malloc and free, 14 frames deep", [*_LEAKS, "bpftrace, malloc"]),
     "write": ("A write that isn't faulted", _FAULTS),
     "process": ("A fork and exec", [name for name in _FAMILIES if name != "syscount -L"]),

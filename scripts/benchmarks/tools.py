@@ -75,6 +75,7 @@ def tools(scratch: Path) -> dict[str, Tool]:
         "bpfsee syscalls": bpfsee("syscalls"),
         "bpfsee syscalls --count-only": bpfsee("syscalls", "--count-only"),
         "bpfsee syscalls --by fd": bpfsee("syscalls", "--by", "fd"),
+        "bpfsee syscalls --stacks": bpfsee("syscalls", "--stacks"),
         "syscount -L": _syscount,
         "bpftrace, syscalls": bpftrace(_SYSCALL_SCRIPT),
         "perf trace -s": prefixed(*_TRACEFS, "perf", "trace", "-s", "-o", os.devnull, "--"),

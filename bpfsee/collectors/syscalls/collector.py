@@ -44,9 +44,8 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self.insight = Insight.STACKS if options.stacks else Insight.NONE
         self.max_overhead = options.max_overhead or 0
         self._by_process = options.by_process or options.by_thread or target.is_open
-        self._by_image = self._by_process or any(
-            (target.processes.include, target.processes.exclude)
-        )
+        self._is_filtered = bool(target.processes.include or target.processes.exclude)
+        self._by_image = self._by_process or self._is_filtered
         self._ratchet = Ratchet()
         self._last_records: NDArray[Any] | None = None
         self._swept_threads = 0
@@ -87,6 +86,8 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self._attach()
 
     def began(self, image: Image) -> None:
+        if image.origin == Event.EXEC and self._is_filtered:
+            image.real_exe = _real_exe(image)
         if image.origin == Event.JOIN:
             now_ns = time.monotonic_ns()
             self.trace.program["joined_ns"].put(image.number, now_ns)
@@ -199,6 +200,14 @@ class SyscallsCollector(Collector[SyscallsResult]):
             result.notes.append(
                 f"Ended threads after the first {MOST_PAST_THREADS:,} share rows without a TID."
             )
+
+
+def _real_exe(image: Image) -> str:
+    """Nothing holds a process here, so it may have ended or run another program by now."""
+    running = procfs.executable(image.pid)
+    if running and procfs.comm(image.pid) == image.comm:
+        return running
+    return os.path.realpath(image.exe) if os.path.isabs(image.exe) else ""
 
 
 def _call_ns() -> float:

@@ -180,3 +180,9 @@ def test_sctracer_format(bpfsee, cases, tmp_path):
         tuple(map(int, line.split("\t"))) for line in (tmp_path / "out").read_text().splitlines()
     ]
     assert lines == sorted(lines) and {(59, 1), (60, 4), (110, 10_000), (231, 1)} <= set(lines)
+
+
+def test_process_matches_the_target_of_a_link(syscalls, cases, tmp_path):
+    (tmp_path / "link").symlink_to(cases)
+    result = syscalls("--process", cases.name, "--", "sh", "-c", f"{tmp_path}/link threads; true")
+    assert counts(result)["getppid"] == 10_000 and counts(result)["execve"] == 1
