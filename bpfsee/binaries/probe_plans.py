@@ -35,13 +35,14 @@ class Plan(NamedTuple):
     exits: list[Site]
     sees_every_exit: bool
     jumps: list[Jump]
+    leaves_file: bool  # it can end in a jump to another library, and so by that one's exits
 
 
 class Handover(NamedTuple):
     """The file makes a pointer to one of its own functions, as mktime does to localtime_r."""
 
-    taker: int  # the function that does so
-    origins: list[int]  # those whose calls lead there
+    taker: int  # the instruction that does so
+    origins: list[int]  # the functions whose calls lead there; 0 for any
     returns: list[int]  # of the calls that may go through that pointer
 
 
@@ -82,9 +83,10 @@ class ProbePlans:
         answer = self._recall(repr(tuple(request)), lambda planner: planner.plan(request))
         if answer is None:
             return None
-        entry, exits, sees_every_exit, jumps = answer
+        entry, exits, sees_every_exit, jumps, leaves_file = answer
         jumps = [Jump(Site(*site), *rest) for site, *rest in jumps]
-        return Plan(Site(*entry), [Site(*site) for site in exits], sees_every_exit, jumps)
+        exits = [Site(*site) for site in exits]
+        return Plan(Site(*entry), exits, sees_every_exit, jumps, leaves_file)
 
     @functools.cached_property
     def functions(self) -> list[Function]:

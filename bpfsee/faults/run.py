@@ -90,7 +90,7 @@ class FaultedRun:
         if traced.kind == "syscalls" and (own := self.own_syscalls()):
             listed = ", ".join(f"{count:,} {name}" for name, count in own.items())
             traced.notes.append(f"The counts include the fault shim's own start-up, and {listed}.")
-        elif traced.kind in ("calls", "syscalls"):
+        elif traced.kind == "syscalls":
             traced.notes.append("The counts include the fault shim's own start-up in each process.")
 
     def _is_starting(self) -> bool:

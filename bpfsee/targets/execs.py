@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from bpfsee.linux import check, libc
 from bpfsee.targets import procfs
 
-_CLOEXEC, _NONBLOCK, _CLASS_CONTENT, _UNLIMITED_QUEUE = 1, 2, 4, 0x10
+_CLOEXEC, _NONBLOCK, _CLASS_CONTENT, _UNLIMITED_QUEUE, _REPORT_TID = 1, 2, 4, 0x10, 0x100
 _MARK_ADD, _MARK_MOUNT, _AT_FDCWD = 1, 0x10, -100
 _OPEN_EXEC_PERM, _ALLOW = 0x40000, 1
 _EVENT = struct.Struct("=16xii")
@@ -25,7 +25,7 @@ class ExecWatch:
     """Raises OSError where the kernel has no fanotify permission events."""
 
     def __init__(self, pid: int) -> None:
-        flags = _CLOEXEC | _NONBLOCK | _CLASS_CONTENT | _UNLIMITED_QUEUE
+        flags = _CLOEXEC | _NONBLOCK | _CLASS_CONTENT | _UNLIMITED_QUEUE | _REPORT_TID
         self.fd = check(libc.fanotify_init(flags, os.O_RDONLY | os.O_CLOEXEC))
         for line in procfs.read(pid, "mounts").splitlines():
             _, folder, kind, *_ = line.split()
@@ -35,14 +35,14 @@ class ExecWatch:
                 libc.fanotify_mark(self.fd, _MARK_ADD | _MARK_MOUNT, mask, _AT_FDCWD, path)
 
     def waiting(self) -> Iterator[tuple[int, int]]:
-        """A process, and the file that it is about to run. It goes on at the next step."""
+        """A thread, and the file that it is about to run. It goes on at the next step."""
         while True:
             try:
-                file, pid = _EVENT.unpack(os.read(self.fd, _EVENT.size))
+                file, tid = _EVENT.unpack(os.read(self.fd, _EVENT.size))
             except BlockingIOError:
                 return
             try:
-                yield pid, file
+                yield tid, file
             finally:
                 with contextlib.suppress(FileNotFoundError):  # it was killed meanwhile
                     os.write(self.fd, struct.pack("iI", file, _ALLOW))

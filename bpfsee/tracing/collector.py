@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -20,6 +21,8 @@ from bpfsee.tracing.modules import Module
 from bpfsee.tracing.stacks import Stacks
 
 R = TypeVar("R", bound=Result)
+
+_UNLINKING_SECONDS = 0.1
 
 
 class Insight(enum.IntEnum):
@@ -51,7 +54,8 @@ class Trace:
         if not self.avoids_return_probes:
             self.avoids_return_probes = True
             self.linker.swap_probes(probes)
-            self.linker.await_unlinking()
+            # A link's probes come out at once, but closing it waits for the thread that we hold.
+            time.sleep(_UNLINKING_SECONDS)
 
     @property
     def drops_events(self) -> bool:

@@ -88,7 +88,9 @@ static void exercise(unsigned long index)
             a[position] = argument(&dice, position, done);
         double x = numbers[roll(&dice, 7)], y = numbers[roll(&dice, 7)];
         progress->begun[index]++;
-        functions[index].call(a[0], a[1], a[2], a[3], a[4], a[5], x, y);
+        /* A callee may overwrite the arguments that it expects on the stack. */
+        long double s = x, t = y;
+        functions[index].call(a[0], a[1], a[2], a[3], a[4], a[5], x, y, s, t, s, t, s, t);
         progress->returned[index]++;
     }
 }

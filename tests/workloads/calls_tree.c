@@ -61,6 +61,7 @@ static void start_in_each_way(char *program)
     reap(pid);
     CHECK(!CALL(posix_spawn, &pid, program, NULL, NULL, ((char *[]){program, NULL}), environ));
     reap(pid);
+    CALL(execve, "/no/such/file", environ, environ); /* posix_spawn's call of it must not count */
     if (!(pid = CALL(fork))) {
         pthread_t thread;
         CALL(pthread_create, &thread, NULL, replace_when_told, program);

@@ -45,6 +45,7 @@ class _Body:
     tail_calls: set[int] = field(default_factory=set)
     likely_tail_calls: set[int] = field(default_factory=set)  # through tables
     has_switch: bool = False
+    leaves_file: bool = False  # by a tail call into another library
     escapes: bool = False  # by a jump to code that isn't known
 
     def is_in_loop(self, address: int) -> bool:
@@ -94,6 +95,9 @@ class Exits:
             waiting += fresh
             seen |= fresh
         return list(dict.fromkeys(sites)), is_whole
+
+    def leaves_file(self, entry: int) -> bool:
+        return self._body(entry).leaves_file
 
     def _return_probe(self, function: int, trusted: bool) -> Site | None:
         if not trusted and not self._minds_its_own_business(function):
@@ -163,6 +167,7 @@ class Exits:
                     waiting += cases
                 elif not targets:
                     body.escapes = True
+                    body.leaves_file |= targets is not None
                     if targets is None:
                         likely = table_targets(code, self._flow, instruction)
                         body.likely_tail_calls.update(filter(self._begins_a_frame, likely))

@@ -35,7 +35,7 @@ class Flow:
         return np.concatenate([self._tables["calls"], self._tables["jumps"]])
 
     def targets_from(self, start: int, end: int) -> list[int]:
-        """Of the calls and jumps between two addresses."""
+        """What the code between two addresses calls, jumps to or makes pointers of."""
         return _seconds(self._by_source, start, end - 1)
 
     def before(self, address: int) -> Instruction | None:
@@ -80,7 +80,7 @@ class Flow:
 
     @functools.cached_property
     def _by_source(self) -> NDArray[Any]:
-        return _sorted(self.calls()[:, ::-1])
+        return _sorted(np.concatenate([self.calls(), self._tables["takers"]])[:, ::-1])
 
     @functools.cached_property
     def _tables(self) -> dict[str, NDArray[Any]]:

@@ -6,6 +6,7 @@ from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.flow import Flow
 
 _RESERVED = ("__", "_IO_", "_dl_", "_nl_")
+_PRELUDE = ("_start", "_start_c", "_dl_relocate_static_pie", "frame_dummy")
 _MOST_LEADING_HELPERS = 32
 
 
@@ -22,7 +23,11 @@ def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
         return None
     first = scores.index(max(scores))
     start = addresses[first]
+    # The library refers to the start-up code too, which is linked ahead of the program.
+    prelude = max((s.address for s in code.elf.symbols if s.name in _PRELUDE), default=0)
     for address in addresses[first + 1 : first + 1 + _MOST_LEADING_HELPERS]:
+        if address <= prelude:
+            break
         jumps = flow.jumps_into(address, address)
         users = [each.ip for each in (*flow.calls_to(address), *jumps)] + flow.takers_of(address)
         # The library does call a program's own malloc.

@@ -38,7 +38,9 @@ class Planner:
                 return_probes=not request.debugged,
                 trusted=request.trusted,
             )
-        return Plan(sites[0], exits, is_whole, list(inner_jumps(code, flow, address, sites[0])))
+        jumps = list(inner_jumps(code, flow, address, sites[0]))
+        leaves_file = request.exits and self._exits.leaves_file(address)
+        return Plan(sites[0], exits, is_whole, jumps, leaves_file)
 
     def handovers(self, address: int) -> list[Handover]:
         return list(handovers(self._code, self._flow, address))

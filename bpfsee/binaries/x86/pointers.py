@@ -11,6 +11,8 @@ from bpfsee.binaries.x86.instructions import written_registers
 
 LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
 
+_FIRST_LOADER_METHOD = 0x100  # bytes into its table, at the least
+_ASSUMED_FUNCTION = 256  # bytes
 _FARTHEST_LOAD = 64  # instructions
 _FARTHEST_METHOD = 1 << 16  # bytes
 _MOST_TABLE_TARGETS = 24
@@ -31,21 +33,29 @@ def table_targets(code: Code, flow: Flow, jump: Instruction) -> list[int]:
 def calls_loader(code: Code, flow: Flow, call: Instruction) -> bool:
     """glibc reaches parts of its loader through a table."""
     load = _load_of_target(code, flow, call)
-    table = None if load is None else _last_write(code, flow, load, load.memory_base)
-    if table is None or not table.is_ip_rel_memory_operand:
+    function = code.function_at(call.ip)
+    if load is None or function is None or load.memory_displacement < _FIRST_LOADER_METHOD:
         return False
-    return code.slots.get(table.ip_rel_memory_address) in LOADER_TABLES
+    return any(
+        each.is_ip_rel_memory_operand
+        and each.op0_register == load.memory_base
+        and code.slots.get(each.ip_rel_memory_address) in LOADER_TABLES
+        for each in code.between(*function)
+    )
 
 
 def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
     def callers(start: int, end: int) -> list[int]:
         return [each.ip for each in (*flow.calls_to(start), *flow.jumps_into(start, start))]
 
-    for taker in set(filter(None, map(code.function_at, flow.takers_of(address)))):
+    for instruction in flow.takers_of(address):
+        # Stripped musl doesn't tell where its own functions are, nor so who calls them.
+        function = code.function_at(instruction)
+        taker = function or (instruction, instruction + _ASSUMED_FUNCTION)
         receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
         if returns := [call.next_ip for each in receivers for call in flow.pointer_calls(*each)]:
             origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]
-            yield Handover(taker[0], origins, returns)
+            yield Handover(instruction, origins if function else [0], returns)
 
 
 def _reach(

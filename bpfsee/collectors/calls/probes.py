@@ -84,7 +84,7 @@ class ProbeMaker:
         place = (library.module.number, plan.entry.address, *library.extent[:2])
         # A wrapper that ends in a jump leaves by the real function's exits.
         traits = (
-            bool(plan.exits) or kind == SiteKind.WRAPPER,
+            bool(plan.exits) or plan.leaves_file or kind == SiteKind.WRAPPER,
             function.in_tables,
             *volume,
             bool(library.extent.strays),

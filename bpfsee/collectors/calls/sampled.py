@@ -5,6 +5,7 @@ from collections import Counter
 
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.faults.shim import is_shim
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import CallSite, Stack
 from bpfsee.targets.target import Target
@@ -33,6 +34,7 @@ class SampleCollector(Collector[CallsResult]):
         self._owners = Owners(options.by_process or target.is_open, target.is_open)
         self._charge = functools.cache(self._find_entry)
         self._samples_seen = 0
+        self._modules: dict[Module, None] = {}
 
     def defines(self) -> dict[str, int]:
         return {"MAX_ROWS": self._options.max_rows, "MAX_STACKS": self._options.max_rows}
@@ -43,7 +45,8 @@ class SampleCollector(Collector[CallsResult]):
         trace.program.attach_cpu_clock("on_sample", PERIOD_NS)
 
     def notice(self, image: Image) -> None:
-        self._choice.take_in(image.modules, self.trace.gaps)
+        # Later: until this returns, the image's samples can't be placed.
+        self._modules.update(dict.fromkeys(image.modules))
 
     def retire(self, images: list[Image]) -> None:
         self._samples.retire(images)
@@ -54,6 +57,7 @@ class SampleCollector(Collector[CallsResult]):
     def result(self) -> CallsResult:
         stacks = self.trace.stacks
         assert stacks
+        self._choice.take_in(list(self._modules), self.trace.gaps)
         samples = [(owner, key, each["count"]) for owner, (key,), each in self._samples.rows()]
         charged = [(owner, n, *found) for owner, key, n in samples if (found := self._charge(key))]
         stacks.prepare(frame for *_, (frames, _) in charged for frame in frames)
@@ -101,7 +105,7 @@ class SampleCollector(Collector[CallsResult]):
             library = self._choice.libraries.get(module)
             if library and library.extent.holds(address):
                 entry = library, address
-            elif not module.is_loader and not module.is_vdso:
+            elif not (module.is_loader or module.is_vdso or is_shim(module.elf.path)):
                 caller = module, address
                 break
             in_vdso |= module.is_vdso

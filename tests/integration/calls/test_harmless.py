@@ -65,17 +65,18 @@ def test_go(profile, build):
 
 @needs("gdb")
 def test_gdb_as_the_target(profile, workload):
-    steps = ["break main", "run", "break qsort", "break getppid", "continue", "bt", "finish"]
-    steps += ["continue", "continue", "bt", "delete", "continue"]
+    steps = ["break main", "run", "break qsort", "continue", "bt", "finish", "delete"]
+    steps += ["break strdup", "continue", "bt", "delete", "handle SIGUSR1 noprint", "continue"]
     command = ["gdb", "-nx", "-batch", "-readnever", *(f"-ex={step}" for step in steps)]
     command.append(workload("calls_families"))
-    seen, plain = profile("-e", "qsort,getppid,strdup", "--", *command), untraced(*command)
+    seen, plain = profile("-e", "qsort,strdup,strlen", "--", *command), untraced(*command)
 
     def story(process):
-        return re.sub(r"0x\w+|(process|LWP) \d+", "", process.stdout).splitlines()
+        text = re.sub(r"0x\w+|(process|LWP) \d+", "", process.stdout)
+        return re.findall(r"^#.*|Breakpoint.*|exited normally", text, re.MULTILINE)
 
     assert "exited normally" in plain.stdout
-    assert sorted(story(seen.process)) == sorted(story(plain))
+    assert story(seen.process) == story(plain)
 
 
 @needs("strace")
