@@ -16,7 +16,8 @@ static bool by_chance(uint64_t chance, const struct call *call, uint64_t purpose
 
 void count(enum function function, enum outcome outcome, int amount)
 {
-    ADD(state->counts[thread.lineage % SHARDS][function][outcome], amount);
+    if (!(state->plan.options & UNCOUNTED))
+        ADD(state->counts[thread.lineage % SHARDS][function][outcome], amount);
 }
 
 static void log_fault(const struct call *call, enum outcome outcome, uint64_t given)
@@ -133,6 +134,23 @@ static size_t shorter(const struct call *call)
     return low + (dice >> 32) % (most - low + 1 < low ? most - low + 1 : low);
 }
 
+/* In a hunt's trial: whether a rule may still strike at this caller. Once none can strike
+ * anywhere, the function is left alone. */
+static inline bool may_strike(enum function function, const void *caller)
+{
+    bool live = false;
+    for (struct group *group = state->groups; group < state->groups + state->plan.groups; group++) {
+        if (group->function != function || group->hits >= group->last)
+            continue;
+        if (may_be(group->site, caller))
+            return true;
+        live = true;
+    }
+    if (!live)
+        idle[function] = true;
+    return false;
+}
+
 /* Returns the errno to fail with, or 0. A transfer that is to be cut has its size lowered. */
 int decide(struct call *call)
 {
@@ -145,6 +163,8 @@ int decide(struct call *call)
     call->ordinal = ++thread.calls[function];
     if (is_transfer(function))
         call->whole = reason_to_stay_whole(call, false);
+    if (state->plan.options & UNCOUNTED && !may_strike(function, call->caller))
+        return 0;
     if (state->plan.options & SURVEY) {
         add_traits(call);
         record_site(site_of(call), call);
@@ -189,6 +209,8 @@ void settle(const struct call *call, ssize_t result)
 /* For a call that has no file. */
 int plain_error(enum function function, void *caller)
 {
+    if (state->plan.options & UNCOUNTED && !may_strike(function, caller))
+        return 0;
     struct call call = {.function = function, .caller = caller, .fd = -1};
     return decide(&call);
 }

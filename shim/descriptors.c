@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -20,15 +21,18 @@ struct descriptor {
     uint32_t inode;
     bool known;
     uint8_t whole, traits;
-    bool promised; /* the program has been told what the next read will give */
-    enum { UNMATCHED, AIMED_AT, NOT_AIMED_AT } path : 8;
+    bool promised : 1; /* the program has been told what the next read will give */
+    bool in_epoll : 1;
+    enum { UNMATCHED, AIMED_AT, NOT_AIMED_AT } path : 2;
 };
 static struct descriptor descriptors[MAX_FDS];
 static int descriptors_end;
 
 /* What the program has done to a file that fstat doesn't show. It holds for duplicates too. */
 static struct mark {
-    uint32_t inode, whole;
+    uint32_t inode;
+    uint8_t whole;
+    bool writes_own_pipe;
 } marks[MAX_FDS];
 static int marks_end;
 
@@ -39,6 +43,11 @@ static const unsigned long pseudo_file_systems[] = {
 };
 
 static bool in_table(int fd) { return (unsigned)fd < MAX_FDS; }
+
+static bool only_binds_pipe_reads(enum outcome whole)
+{
+    return whole == PASSED || whole == PIPE_WORD || whole == SELF_PIPE;
+}
 
 static void raise_to(int *end, int value)
 {
@@ -107,12 +116,14 @@ __attribute__((noinline)) static struct descriptor examine(int fd)
     mode_t mode = status.st_mode;
     found.known = true;
     found.promised = cached->promised;
+    found.in_epoll = cached->in_epoll;
     found.whole = promise_of(fd, mode);
     found.traits = S_ISFIFO(mode) ? ON_PIPE : S_ISSOCK(mode) ? ON_SOCKET : 0;
     if (S_ISREG(mode) && found.whole != EVENT_FD)
         found.traits = ON_FILE;
     for (int index = 0; index < marks_end && found.traits != ON_FILE; index++)
-        if (marks[index].inode == found.inode && (found.whole == PASSED || found.whole == PIPE_WORD))
+        if (marks[index].inode == found.inode && only_binds_pipe_reads(found.whole) &&
+            marks[index].whole != PASSED && (marks[index].whole != PIPE_WORD || !found.whole))
             found.whole = marks[index].whole;
     raise_to(&descriptors_end, fd + 1);
     if (!in_vfork_child())
@@ -125,23 +136,33 @@ static struct descriptor describe(int fd)
     return likely(in_table(fd) && descriptors[fd].known) ? descriptors[fd] : examine(fd);
 }
 
+/* No more can come, so a short read would mean that all has been read. libuv relies on it. */
+static bool has_hung_up(int fd)
+{
+    struct pollfd asked = {.fd = fd};
+    return OWN(OWN_POLL, poll, &asked, 1, 0) == 1 && asked.revents & POLLHUP;
+}
+
 static enum outcome verdict(int fd, const struct call *call, bool recheck)
 {
     struct descriptor descriptor = recheck ? examine(fd) : describe(fd);
     bool reads = is_read(call->function), writes = !reads && !is_copy(call->function);
     if (descriptor.whole == TERMINAL) /* a read gives a line, but a signal can cut a write */
         return reads ? TERMINAL : PASSED;
-    if (descriptor.whole != PASSED && descriptor.whole != PIPE_WORD)
+    if (!only_binds_pipe_reads(descriptor.whole))
         return descriptor.whole;
     if (!writes && descriptor.promised)
         return descriptors[fd].promised = false, PEEKED;
+    if (reads && recheck && descriptor.in_epoll && has_hung_up(fd))
+        return HUNG_UP;
     if (!(descriptor.traits & ON_PIPE) || state->plan.options & SMALL_PIPE_WRITES)
         return PASSED;
     if (writes && call->size <= PIPE_BUF)
         return ATOMIC_WRITE;
-    /* An errno from a child, or a pointer from a thread: written atomically, so it arrives whole. */
+    /* What a program writes to itself atomically arrives whole: a child's errno, a thread's
+     * pointer, or a signal handler's record for the event loop. */
     bool word = call->size == sizeof(int) || call->size == sizeof(void *);
-    return reads && word ? descriptor.whole : PASSED;
+    return reads && (word || descriptor.whole == SELF_PIPE) ? descriptor.whole : PASSED;
 }
 
 enum outcome reason_to_stay_whole(const struct call *call, bool recheck)
@@ -192,11 +213,13 @@ static bool may_shorten(void)
 
 static void mark(int fd, enum outcome whole)
 {
-    if (!in_table(fd) || !may_shorten() || (descriptors[fd].known && descriptors[fd].whole == whole))
+    if (!in_table(fd) || !may_shorten())
+        return;
+    if (descriptors[fd].known && descriptors[fd].inode == marks[fd].inode && marks[fd].whole == whole)
         return;
     struct stat status;
     uint32_t inode = inode_of(fd, &status);
-    marks[fd] = (struct mark){inode, whole};
+    marks[fd] = (struct mark){inode, whole, false};
     raise_to(&marks_end, fd + 1);
     for (int other = 0; other < descriptors_end; other++)
         if (descriptors[other].inode == inode)
@@ -210,6 +233,8 @@ WRAP(int, epoll_ctl, int epoll, int operation, int fd, struct epoll_event *event
     /* A short transfer would say "drained", and no further event would come. */
     if (operation != EPOLL_CTL_DEL && event && event->events & EPOLLET)
         mark(fd, EDGE_TRIGGERED);
+    else if (operation == EPOLL_CTL_ADD && in_table(fd))
+        descriptors[fd].in_epoll = true;
     return NEXT(epoll_ctl)(epoll, operation, fd, event);
 }
 
@@ -228,6 +253,8 @@ static int made_pair(int result, int *fds, enum outcome whole)
         forget(fds[1]);
         if (whole != PASSED)
             mark(fds[0], whole);
+        if (whole == PIPE_WORD && in_table(fds[0]) && in_table(fds[1]))
+            marks[fds[1]] = (struct mark){marks[fds[0]].inode, PASSED, true};
     }
     return result;
 }
@@ -236,7 +263,8 @@ WRAP(int, pipe, int *fds) { return made_pair(NEXT(pipe)(fds), fds, PIPE_WORD); }
 
 WRAP(int, pipe2, int *fds, int flags)
 {
-    return made_pair(NEXT(pipe2)(fds, flags), fds, flags & O_DIRECT ? DATAGRAM : PIPE_WORD);
+    enum outcome whole = flags & O_DIRECT ? DATAGRAM : flags & O_NONBLOCK ? SELF_PIPE : PIPE_WORD;
+    return made_pair(NEXT(pipe2)(fds, flags), fds, whole);
 }
 
 WRAP(int, socketpair, int domain, int type, int protocol, int *fds)
@@ -273,6 +301,9 @@ static void flags_changed(int fd, long flags)
         mark(fd, DIRECT_IO);
     else if (in_table(fd) && descriptors[fd].whole == DIRECT_IO)
         forget(fd);
+    else if (flags & O_NONBLOCK && in_table(fd) && marks[fd].writes_own_pipe && may_shorten() &&
+             describe(fd).inode == marks[fd].inode)
+        mark(fd, SELF_PIPE);
 }
 FCNTL(fcntl)
 FCNTL(fcntl64)

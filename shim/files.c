@@ -103,6 +103,15 @@ static unsigned mode_traits(const char *mode)
 FOPEN(fopen)
 FOPEN(fopen64)
 
+#define FREOPEN(name)                                                    \
+    WRAP(FILE *, name, const char *path, const char *mode, FILE *stream) \
+    {                                                                    \
+        forget(fd_of(stream));                                           \
+        return NEXT(name)(path, mode, stream);                           \
+    }
+FREOPEN(freopen)
+FREOPEN(freopen64)
+
 /* A hunt tries only failures that can happen: not on a stream in memory, nor with nothing to do. */
 static unsigned stream_traits(FILE *stream, bool has_work)
 {

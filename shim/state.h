@@ -20,8 +20,8 @@ enum function {
 enum outcome {
     PASSED, SHORTENED, FAILED, SURPRISED,
     ONE_BYTE, LESS_THERE, DATAGRAM, EVENT_FD, DEVICE, TERMINAL, PSEUDO_FILE, ATOMIC_WRITE,
-    PIPE_WORD, WAITALL, PEEKED, EDGE_TRIGGERED, DIRECT_IO, ANCILLARY, UNKNOWN_FD, OTHER_PATH,
-    OUTCOMES
+    PIPE_WORD, SELF_PIPE, WAITALL, PEEKED, EDGE_TRIGGERED, HUNG_UP, DIRECT_IO, ANCILLARY,
+    UNKNOWN_FD, OTHER_PATH, OUTCOMES
 };
 
 enum quirk {
@@ -29,7 +29,9 @@ enum quirk {
     INEXACT_MATH = 32, MEMCPY_OVERLAP = 64
 };
 
-enum option { ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8, FIND_OUTPUT = 16 };
+enum option {
+    ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8, FIND_OUTPUT = 16, UNCOUNTED = 32
+};
 
 /* What decides which faults fit a call. Calls from one stack that differ in these are two sites. */
 enum trait {
@@ -37,7 +39,9 @@ enum trait {
     CANNOT_FAIL = 64
 };
 
-enum helper_call { OWN_FSTAT, OWN_FSTATFS, OWN_FCNTL, OWN_GETSOCKOPT, OWN_IOCTL, OWN_CALLS };
+enum own_call {
+    OWN_FSTAT, OWN_FSTATFS, OWN_FCNTL, OWN_GETSOCKOPT, OWN_IOCTL, OWN_POLL, OWN_CALLS
+};
 
 enum limit {
     MAX_GROUPS = 256, MAX_RULES = 4096, MAX_SITES = 32768, MAX_STACKS = 4, MAX_PIDS = 16384,

@@ -6,6 +6,7 @@ import click
 
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,5 +61,6 @@ def command(
     with output.open(launched=True) as sink:
         result = run_fault(Launch(argv, user), faults, processes=processes, wait_all=wait_all)
         sink.write(result)
+    repeat_verdict(result, output)
     assert result.exit is not None
     pass_on(result.exit)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bpfsee.commands.output import Command, OutputOptions, output_options
+from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def command(
             launch = Launch(argv, user, stdin=0)
             result = hunt(launch, options, on_progress=show, interrupted=lambda: bool(received))
         sink.write(result)
+    repeat_verdict(result, output)
     sys.exit(FOUND_STATUS if result.failed else 128 + received[0] if received else 0)
 
 

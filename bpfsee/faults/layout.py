@@ -9,7 +9,7 @@ MAX_GROUPS, MAX_RULES, MAX_SITES, MAX_STACKS, MAX_PIDS = 256, 4096, 32768, 4, 16
 MAX_STARTS, SHARDS, GLOBS_SIZE, STACK_TEXT, NAME_SIZE = 256, 4, 4096, 8192, 244
 ALWAYS = 1 << 32
 OUTCOMES = (*catalog.OUTCOMES, *catalog.REASONS)
-OWN_CALLS = ("fstat", "fstatfs", "fcntl", "getsockopt", "ioctl")
+OWN_CALLS = ("fstat", "fstatfs", "fcntl", "getsockopt", "ioctl", "poll")
 
 
 class Option(IntFlag):
@@ -18,6 +18,7 @@ class Option(IntFlag):
     SURVEY = 4  # record every site
     TRIAL = 8  # leave no core, and die with bpfsee
     FIND_OUTPUT = 16  # record the first write to a full stdout
+    UNCOUNTED = 32  # only the rules at sites matter, so other calls can pass at once
 
 
 class Trait(IntFlag):

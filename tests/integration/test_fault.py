@@ -124,7 +124,7 @@ def test_what_linux_promises_stays_whole(transfers):
     assert result.exit.code == 0
     assert len(lines) >= 21 and having(lines, "0") == set()
     assert row(result, "read").left_whole["event-fd"] == 5
-    assert row(result, "write").left_whole == {"edge-triggered": 1, "atomic-write": 1}
+    assert row(result, "write").left_whole == {"edge-triggered": 1, "atomic-write": 3}
 
 
 def test_all_fds_breaks_the_promises(transfers):
@@ -266,7 +266,9 @@ def test_a_setuid_program_is_refused(bpfsee, transfers, public_dir):
     assert process.returncode == 125 and "is setuid" in process.stderr
 
 
-def test_it_says_when_nothing_was_injected(bpfsee):
+def test_it_says_when_nothing_was_injected(bpfsee, result_of):
+    result, process = result_of("fault", "--", "true")
+    assert "Nothing was injected" in process.stderr and f"seed {result['seed']}" in process.stderr
     process = bpfsee("fault", "--", "sh", "-c", "exit 3")
     assert process.returncode == 3 and process.stderr.startswith("Nothing was injected")
 

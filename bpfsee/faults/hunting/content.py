@@ -34,7 +34,7 @@ class Content:
     def change_from(self, clean: "Content") -> str:
         if not self.size:
             return f"is empty, and had {counted(clean.size, 'byte')}"
-        at = self._common_start(clean)
+        at = len(os.path.commonprefix([self.head, clean.head]))  # noqa: RUF071 (not paths)
         sizes = f"has {counted(self.size, 'byte')}"
         sizes += "" if self.size == clean.size else f" instead of {clean.size:,}"
         if at == self.size:
@@ -43,13 +43,6 @@ class Content:
             return f"{sizes}, and differs after the first MiB"
         now, before = (repr(each.head[at : at + _SHOWN_BYTES])[1:] for each in (self, clean))
         return f"{sizes}; at offset {at:,} stands {now}, not {before}"
-
-    def only_lacks_part_of(self, clean: "Content") -> bool:
-        rest = self.head[self._common_start(clean) :]
-        return self.size < clean.size and (clean.head.endswith(rest) or clean.size > _KEPT_BYTES)
-
-    def _common_start(self, other: "Content") -> int:
-        return len(os.path.commonprefix([self.head, other.head]))  # noqa: RUF071 (not paths)
 
 
 # A file's content, or a word for why it has none.

@@ -85,8 +85,8 @@ class Runner:
         self._stage.__exit__()
 
     def run(self, plan: FaultPlan, limits: Limits, *, survey: bool = False) -> Run:
-        task = Option.SURVEY if survey else Option.FIND_OUTPUT if plan.stdout_full else Option(0)
-        self._prepare(plan, task)
+        task = Option.FIND_OUTPUT if plan.stdout_full else Option.UNCOUNTED
+        self._prepare(plan, Option.SURVEY if survey else task)
         watcher = Watcher(self._options.watch) if self._options.watch else None
         with ExitStack() as files:
             stdin, stdout, stderr = map(

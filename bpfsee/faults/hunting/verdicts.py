@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bpfsee.faults.hunting.content import MISSING, Content, Watched
+from bpfsee.faults import catalog
+from bpfsee.faults.hunting.content import MISSING, UNTOUCHED, Content, Watched
 from bpfsee.faults.hunting.runner import CHECK, Run, last_line
 from bpfsee.faults.hunting.trials import Trial
 from bpfsee.faults.shim import is_shim
@@ -26,6 +27,7 @@ _DAMAGE = re.compile(
     re.MULTILINE,
 )
 _FIGURES = re.compile(rb"\d+(?:[.,]\d+)*(?:e-?\d+)?(?: ?[kKMGmun]?i?[Bs]\b)?")
+_LOADING = (*catalog.READS, "fread", *catalog.ALLOCATORS)
 _SHOWN_CHANGES = 3
 
 _LeakKey = tuple[str, tuple[tuple[str | None, int | None], ...]]
@@ -107,19 +109,14 @@ class Baseline:
 
     def _does_without(self, trial: Trial, run: Run, changed: list[str]) -> bool:
         """A file that can't be opened is taken as optional, unless the command line names it and
-        output just goes missing. So is any other failure with the same effect."""
+        nothing at all comes out. A later failure in loading it may have the same effect."""
         if not trial.opens_for_reading:
-            return run.outputs in self._without_a_file
+            loads = trial.site is not None and trial.site.function in _LOADING
+            return loads and run.outputs in self._without_a_file
         named = any(stack.subject in self._named for stack in run.stacks)
-        if named and all(self._only_lost(name, run) for name in changed):
+        if named and all(_is_empty(run.outputs.get(name, MISSING)) for name in changed):
             return False
         self._without_a_file.append(run.outputs)
-        return True
-
-    def _only_lost(self, name: str, run: Run) -> bool:
-        now, before = run.outputs.get(name), self.run.outputs.get(name)
-        if isinstance(now, Content) and isinstance(before, Content):
-            return now.only_lacks_part_of(before)
         return True
 
     def _said(self, run: Run) -> Verdict | None:
@@ -162,6 +159,10 @@ class Baseline:
             return None
         new = (line for line in lines if _FIGURES.sub(b"0", line) not in self._messages)
         return next(filter(None, map(last_line, new)), None)
+
+
+def _is_empty(output: Watched) -> bool:
+    return output.size == 0 if isinstance(output, Content) else output in (MISSING, UNTOUCHED)
 
 
 def _paths_in(word: str) -> set[str]:

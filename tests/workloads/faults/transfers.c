@@ -95,6 +95,12 @@ static void promises(void)
     WHOLE("edge-write", 100, write(fd, data, 100));
     WHOLE("edge-twin", 100, read(twin, data, 100));
 
+    fd = loaded_socket(SOCK_STREAM, &other);
+    epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {0}});
+    assert(read(fd, data, 100) < 100); /* level-triggered */
+    close(other);
+    WHOLE("hung-up", 100, read(fd, data, 100));
+
     WHOLE("eventfd", 8, read(eventfd(1, 0), data, 8));
     timerfd_settime(fd = timerfd_create(CLOCK_MONOTONIC, 0), 0, &(struct itimerspec){{0, 0}, {0, 1}}, 0);
     WHOLE("timerfd", 8, read(fd, data, 8));
@@ -113,6 +119,10 @@ static void promises(void)
     assert(pipe(ends) == 0);
     WHOLE("pipe-write", 4096, write(ends[1], data, 4096));
     WHOLE("pipe-word", 8, read(ends[0], data, 8));
+    assert(pipe2(ends, O_NONBLOCK) == 0 && write(ends[1], data, 16) > 0);
+    WHOLE("self-pipe", 16, read(ends[0], data, 512));
+    assert(pipe(ends) == 0 && fcntl(ends[1], F_SETFL, O_NONBLOCK) == 0 && write(ends[1], data, 16));
+    WHOLE("self-pipe-by-fcntl", 16, read(ends[0], data, 512));
     assert(pipe2(ends, O_DIRECT) == 0);
     syscall(SYS_write, ends[1], data, 100);
     WHOLE("packet-pipe", 100, read(ends[0], data, 200));
