@@ -69,6 +69,8 @@ struct account {
     u64 live_blocks;
     u64 live_bytes;
     u64 peak_bytes;
+    u64 rowless_allocations; /* so that totals are exact, though `origins` is full */
+    u64 rowless_bytes;
     u64 reallocating; /* threads whose block is, for the moment, not in the table */
     u64 is_closed; /* its blocks stay as they were when it was scanned */
 };
@@ -150,16 +152,13 @@ static __always_inline void count_allocation(struct account *account, u32 image,
     struct origin_key key = {image, request->function, request->stack};
     struct origin empty = {};
     struct origin *origin = origins.lookup_or_try_init(&key, &empty);
-    if (!origin) { /* totals don't depend on stacks: fall back to the row without one */
-        lose(LOSS_STACK);
-        key.stack = 0;
-        origin = origins.lookup_or_try_init(&key, &empty);
-    }
     if (origin) {
         add(origin->allocations, 1);
         add(origin->bytes, request->size);
     } else {
         lose(LOSS_ROW);
+        add(account->rowless_allocations, 1);
+        add(account->rowless_bytes, request->size);
     }
     struct block block = {request->size, request->stack, request->function};
     if (!put_block(account, image, address, &block))

@@ -22,6 +22,7 @@ from bpfsee.binaries.worker import WorkerError, run_isolated
 ROW = np.dtype([("start", "<u4"), ("rule", "<u4")])
 SLOT_SHIFT = 3
 OFFSET_SHIFT = 9
+SIGNAL_RETURN = bytes.fromhex("48c7c00f000000 0f05")  # the code that a handler returns to
 
 
 class Kind(enum.IntEnum):

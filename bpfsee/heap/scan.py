@@ -24,7 +24,7 @@ from bpfsee.heap.graph import (
 from bpfsee.heap.interior import InteriorPointers
 from bpfsee.heap.memory import ProcessMemory, ScanError, ScanTimeoutError
 from bpfsee.heap.snapshot import Numbers, Range, Snapshot, snapshot
-from bpfsee.heap.stacks import ThreadRoots, dead_stack_ranges
+from bpfsee.heap.stacks import ThreadRoots, dead_stack_ranges, tls_tables
 
 __all__ = [
     "INDIRECT",
@@ -63,14 +63,12 @@ def classify(
     *,
     whole_history: bool,
     allocator_ranges: Sequence[Range] | None = None,
-    loader_blocks: NDArray[np.bool_] | None = None,
     other_roots: Sequence[int] = (),
 ) -> States:
     """For each block, in the order given, an index into STATES.
 
     `whole_history` says that no block is older than the trace. `allocator_ranges` is the memory
-    that an allocator other than glibc's has mapped. `loader_blocks` marks what ld.so allocated,
-    which it holds by interior pointers. `other_roots` are pointers from outside memory.
+    that an allocator other than glibc's has mapped. `other_roots` are pointers from outside memory.
     """
     states = np.empty(len(addresses), np.uint8)
     if not len(states):
@@ -85,23 +83,20 @@ def classify(
         *chunks.allocator_ranges(image, starts, lengths, whole_history),
         musl.unused_ranges(image, starts),
     ]
-    is_loaders = np.zeros(len(order), bool) if loader_blocks is None else loader_blocks[order]
-    finder = _PointerFinder(image, starts, lengths, is_loaders)
+    finder = _PointerFinder(image, starts, lengths)
     registers = [value for thread in threads for value in thread.registers]
-    roots = np.array([value % 2**64 for value in (*registers, *other_roots)], np.uint64)
+    held = (*registers, *tls_tables(image, threads), *other_roots)
+    roots = np.array([value % 2**64 for value in held], np.uint64)
     pointers = finder.find(roots.view(np.int64), np.concatenate(no_roots))
     states[order] = judge(len(order), pointers)
     return states
 
 
 class _PointerFinder:
-    def __init__(
-        self, image: Snapshot, starts: Numbers, sizes: Numbers, is_loaders: NDArray[np.bool_]
-    ) -> None:
+    def __init__(self, image: Snapshot, starts: Numbers, sizes: Numbers) -> None:
         self._image = image
         self._starts = starts
         self._sizes = sizes
-        self._is_loaders = is_loaders
         self._interior = InteriorPointers(image)
 
     def find(self, registers: Numbers, no_roots: Numbers) -> Pointers:
@@ -137,7 +132,7 @@ class _PointerFinder:
         starts, sizes = self._starts[targets], self._sizes[targets]
         offsets = values - starts
         hits = (targets >= 0) & ((offsets < sizes) | (offsets == 0)) & (targets != sources)
-        is_full = (offsets == 0) | self._is_loaders[targets]
+        is_full = offsets == 0
         unsure = np.flatnonzero(hits & ~is_full)
         if len(unsure):
             is_full[unsure] = self._interior.are_references(

@@ -1,4 +1,4 @@
-"""The parts of thread stacks that hold only leftovers."""
+"""Threads in a snapshot: the parts of their stacks that hold only leftovers, and their storage."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ _RED_ZONE = 128
 _TCB_BYTES = 2304
 _TCB_ALIGNMENT = 64
 _DTV, _SELF, _LIST, _TID = 8, 16, 704, 720
+_DTV_HEADER_BYTES = 16
 _JOINED = 0xFFFFFFFF
 _MAX_BYTES_ABOVE_TCB = 16 << 10
 
@@ -41,6 +42,12 @@ def dead_stack_ranges(image: Snapshot, threads: Sequence[ThreadRoots]) -> Iterat
             is_detached = image.array(tcb, _TCB_BYTES // 8).count(tcb) > 2  # its own joiner
             if tid == _JOINED or is_detached:  # nobody can get at its argument or result now
                 yield tcb + _DTV + 8, tcb + _TCB_BYTES
+
+
+def tls_tables(image: Snapshot, threads: Sequence[ThreadRoots]) -> list[int]:
+    """The start of each thread's table of thread-local storage, which glibc holds by its inside."""
+    tcbs = {*_control_blocks(image), *(thread.thread_pointer for thread in threads)}
+    return [image.word(tcb + _DTV) - _DTV_HEADER_BYTES for tcb in tcbs]
 
 
 def _stack_base(image: Snapshot, tcb: int) -> int | None:

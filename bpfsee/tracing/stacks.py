@@ -1,24 +1,29 @@
 """Gives bpf/stacks.h its tables, and turns the stacks that it records into named frames."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bpfsee.binaries.stack_rules import stack_rules
 from bpfsee.binaries.symbols import Symbolizer
-from bpfsee.binaries.unwind import ROW
+from bpfsee.binaries.unwind import ROW, SIGNAL_RETURN
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.range_trees import RangeTrees
-from bpfsee.results.common import Result, Stack
+from bpfsee.results.common import Frame, Result, Stack
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.modules import MappedCode, Module
 
 RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
 
 _ADDRESS_BITS = 32
+_SIGNAL = "<signal handler called>"
 _LONGEST_ENTRY_CODE = 96
+_MOST_SINGLE_READS = 20_000  # past this, reading the whole table is quicker
 
 
 class Stacks:
@@ -59,14 +64,15 @@ class Stacks:
 
     def raw(self, key: int) -> RawStack:
         """Empty for the key 0, which means that the table was full."""
-        if key not in self._recorded:
-            found = self._program["stacks"].get(key)
-            if found is None:
-                return [], False
-            frames = found["frames"][: found["depth"]].tolist()
-            is_whole = bool(found["whole"] or (frames and self._is_first_code(frames[-1])))
-            self._recorded[key] = frames, is_whole
-        return self._recorded[key]
+        if key not in self._recorded and (found := self._program["stacks"].get(key)) is not None:
+            self._keep(key, found["frames"][: found["depth"]].tolist(), found["whole"])
+        return self._recorded.get(key, ([], False))
+
+    def innermost(self, keys: NDArray[Any]) -> NDArray[Any]:
+        """Each stack's first frame, or 0."""
+        distinct, places = np.unique(keys, return_inverse=True)
+        stacks = self._raw_many(distinct.tolist()).values()
+        return np.array([frames[0] if frames else 0 for frames, _ in stacks], np.uint64)[places]
 
     def prepare(self, frames: Iterable[int]) -> None:
         """Optional: naming many frames at once is quicker."""
@@ -78,12 +84,12 @@ class Stacks:
 
     def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
         """Each recorded stack as far as `main`, and whether it was cut short."""
-        raw = {key: self.raw(key) for key in keys}
-        self.prepare(frame for frames, _ in raw.values() for frame in frames)
+        raw = self._raw_many(list(keys))
+        self.prepare(itertools.chain.from_iterable(frames for frames, _ in raw.values()))
         return {key: self.name(*stack) for key, stack in raw.items()}
 
     def name(self, frames: list[int], is_whole: bool) -> tuple[Stack, bool]:
-        stack = tuple(named for frame in frames for named in self.frames_at(frame))
+        stack = tuple(itertools.chain.from_iterable(map(self.frames_at, frames)))
         for depth in range(len(stack), max(len(stack) - 6, 0), -1):
             if stack[depth - 1].function == "main":
                 return stack[:depth], False
@@ -95,6 +101,19 @@ class Stacks:
     def close(self) -> None:
         self._symbolizer.close()
 
+    def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
+        missing = set(keys) - self._recorded.keys()
+        if len(missing) > _MOST_SINGLE_READS:
+            all_keys, found = self._program["stacks"].items()
+            columns = (all_keys.tolist(), found["depth"].tolist(), found["whole"].tolist())
+            for frames, key, depth, is_whole in zip(found["frames"], *columns, strict=True):
+                if key in missing:
+                    self._keep(key, frames[:depth].tolist(), is_whole)
+        return {key: self.raw(key) for key in keys}
+
+    def _keep(self, key: int, frames: list[int], is_whole: bool) -> None:
+        self._recorded[key] = frames, bool(is_whole or (frames and self._is_first_code(frames[-1])))
+
     def _is_first_code(self, frame: int) -> bool:
         """The loader's, which runs constructors, has no unwind rules to say that it is."""
         place = self.locate(frame)
@@ -102,7 +121,12 @@ class Stacks:
 
     def _frames_at(self, frame: int) -> Stack:
         place = self.locate(frame)
-        return self._symbolizer.frames(place[0].elf, place[1] + 1) if place else ()
+        if place is None:
+            return ()
+        elf, address = place[0].elf, place[1] + 1
+        if elf.read(address, len(SIGNAL_RETURN)) == SIGNAL_RETURN:  # no call comes before it
+            return (Frame(_SIGNAL, None, None, elf.name, address, module_path=elf.path),)
+        return self._symbolizer.frames(elf, address)
 
     def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""

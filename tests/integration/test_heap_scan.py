@@ -50,15 +50,10 @@ def verdict(command, preload="", is_seen=None):
             assert os.WIFSTOPPED(os.waitpid(child.pid, os.WUNTRACED)[1])
             latest = {row[0]: row for row in np.fromfile(log.name, "3i8").tolist()}
             live = [r for r in latest.values() if r[1] >= 0 and (not is_seen or is_seen(r[1]))]
-            addresses, sizes, callers = np.array(live, np.uint64).reshape(-1, 3).T
+            addresses, sizes, _ = np.array(live, np.uint64).reshape(-1, 3).T
             threads = [roots_of(int(each)) for each in os.listdir(f"/proc/{child.pid}/task")]
             with ProcessMemory(child.pid) as memory:
-                by_loader = np.zeros(len(live), bool)
-                for mapping in memory.mappings():
-                    if "/ld-linux" in mapping.path:
-                        by_loader |= (callers >= mapping.start) & (callers < mapping.end)
-                options = {"whole_history": not is_seen, "loader_blocks": by_loader}
-                states = scan(memory, addresses, sizes, threads, **options)
+                states = scan(memory, addresses, sizes, threads, whole_history=not is_seen)
     return {
         name: collections.Counter(sizes[states == index].tolist())
         for index, name in enumerate(STATES)

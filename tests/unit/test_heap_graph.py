@@ -73,8 +73,7 @@ def test_an_allocators_memory_is_a_root_only_if_it_may_hold_older_blocks():
     assert verdict(*heap, allocator_ranges=ranges, whole_history=False) == [REACHABLE]
 
 
-def test_the_loader_holds_its_blocks_by_the_middle():
+def test_a_pointer_into_the_middle_leaves_a_doubt():
     blocks = {BASE + SLOT: 32, BASE: 32}
     registers = [BASE + 16, BASE + SLOT + 16, 2**64 - 1]
-    found = verdict(blocks, {}, 2, registers, loader_blocks=np.array([True, False]))
-    assert found == [REACHABLE, POSSIBLE]
+    assert verdict(blocks, {}, 2, registers, other_roots=[BASE + SLOT]) == [REACHABLE, POSSIBLE]

@@ -188,7 +188,7 @@ APART static void family(const char *self)
     for (int child = 0; child < 3; child++) {
         if (!fork()) {
             free(inherited);
-            kept[2] = NULL;
+            kept[2] = inherited = NULL;
             block(1041 + child);
             wipe();
             if (child == 1)

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bpfsee.results.leaks import LeaksResult
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image
 from bpfsee.tracing.tally import Owner, Owners, Tally
+
+_SUMMED = ("frees", "rowless_allocations", "rowless_bytes")
 
 
 class Origin(NamedTuple):
@@ -41,7 +44,8 @@ class Accounts:
         self._images = trace.images
         self._accounts, self._origins = trace.program["accounts"], trace.program["origins"]
         self._volumes = Tally(self._origins, trace.images, _ByExecutable(False, False))
-        self._past_frees = self._past_peak_bytes = 0
+        self._past = dict.fromkeys(_SUMMED, 0)
+        self._past_peak_bytes = 0
 
     def live_blocks(self, image: Image) -> int:
         return int(self._of(image)["live_blocks"])
@@ -59,18 +63,19 @@ class Accounts:
     def end(self, image: Image) -> None:
         if self._images.is_reported(image):
             account = self._of(image)
-            self._past_frees += int(account["frees"])
+            self._past = {name: past + int(account[name]) for name, past in self._past.items()}
             self._past_peak_bytes = max(self._past_peak_bytes, int(account["peak_bytes"]))
         self._accounts.delete(image.number)
 
     def retire(self, images: list[Image]) -> None:
         self._volumes.retire(images)
 
-    def frees(self) -> int:
-        return self._past_frees + sum(self._running("frees"))
-
-    def peak_bytes(self) -> int:
-        return max([self._past_peak_bytes, *self._running("peak_bytes")])
+    def add_totals_to(self, result: LeaksResult) -> None:
+        frees, allocations, size = (self._past[name] + sum(self._running(name)) for name in _SUMMED)
+        result.frees = frees
+        result.allocations += allocations
+        result.allocated_bytes += size
+        result.peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
 
     def live_bytes(self) -> int:
         return sum(self._running("live_bytes"))

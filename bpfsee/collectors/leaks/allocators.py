@@ -51,13 +51,17 @@ _PREFIXED_MALLOCS = (
     *("je_malloc", "je_mallocx", "_rjem_malloc", "_rjem_mallocx"),
     *("tc_malloc", "mi_malloc", "mi_malloc_aligned"),
 )
+_SANITIZER = "a sanitizer"
 # Their messages give them away in a stripped file.
-_MESSAGES = {"jemalloc": b"<jemalloc>: Malformed conf", "mimalloc": b"mimalloc: warning: "}
+_MESSAGES = {
+    _SANITIZER: b"SanitizerTool\0",
+    "jemalloc": b"<jemalloc>: Malformed conf",
+    "mimalloc": b"mimalloc: warning: ",
+}
 _PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
 _CAN_THROW = re.compile(r"_Zn[wa]m|(?:tc|mi)_new")
 # These make or free blocks in ways that no probe here follows.
 _UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|strn?dup|xallocx")
-_SANITIZER = "__sanitizer_get_allocated_size"
 _HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
 
 
@@ -72,15 +76,23 @@ def has_foreign_allocator(module: Module) -> bool:
     return has_allocator(module) and not (is_glibc(module) or _is_musl(module))
 
 
-@functools.lru_cache(maxsize=4096)
+def is_allocator_library(module: Module) -> bool:
+    """All its code and variables are the allocator's."""
+    return any(word in (module.elf.soname or "") for word in ("jemalloc", "tcmalloc", "mimalloc"))
+
+
 def hidden_allocator(module: Module) -> str:
     """The name of one that is linked in, and has no symbols to probe."""
+    return "" if has_allocator(module) else _signed_by(module)
 
+
+@functools.lru_cache(maxsize=4096)
+def _signed_by(module: Module) -> str:
     def search() -> bytes:
         constants = module.elf.section_data(".rodata")
         return next((name for name, text in _MESSAGES.items() if text in constants), "").encode()
 
-    return "" if has_allocator(module) else module.elf.cached("allocator", search).decode()
+    return module.elf.cached("signature", search).decode()
 
 
 def is_go_program(module: Module) -> bool:
@@ -88,7 +100,7 @@ def is_go_program(module: Module) -> bool:
 
 
 def is_sanitizer(module: Module) -> bool:
-    return bool(module.addresses_of(_SANITIZER))
+    return has_allocator(module) and _signed_by(module) == _SANITIZER
 
 
 def is_glibc(module: Module) -> bool:

@@ -140,7 +140,7 @@ class LeaksCollector(Collector[LeaksResult]):
             self._rules,
             lambda: excuses_distribution and self._coverage.has_own_code(),
         )
-        result.frees, result.peak_bytes = accounts.frees(), accounts.peak_bytes()
+        accounts.add_totals_to(result)
         result.heap_over_time = self._history.heap()
         result.pause_ns = self._capturer.longest_pause_ns
         self._coverage.add_gaps_to(result, excuses_distribution)

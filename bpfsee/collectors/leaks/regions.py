@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.collectors.leaks.allocators import has_foreign_allocator
+from bpfsee.collectors.leaks.allocators import has_foreign_allocator, is_allocator_library
 from bpfsee.heap.memory import PAGE
 from bpfsee.heap.snapshot import Range
 from bpfsee.targets.mappings import Mapping
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image
-from bpfsee.tracing.modules import Module
 
 
 class Regions:
@@ -26,7 +25,7 @@ class Regions:
         program, stacks = self._trace.program, self._trace.stacks
         assert stacks
         for module in filter(has_foreign_allocator, image.modules):
-            if _is_only_an_allocator(module):
+            if is_allocator_library(module):
                 program["allocator_modules"].put(stacks.number_of(module), 1)
             if not self.is_watching:
                 self.is_watching = True
@@ -57,13 +56,9 @@ def allocator_ranges(
     return [*mapped, *_variables(image)]
 
 
-def _is_only_an_allocator(module: Module) -> bool:
-    return any(word in (module.elf.soname or "") for word in ("jemalloc", "tcmalloc", "mimalloc"))
-
-
 def _variables(image: Image) -> Iterator[Range]:
     for module, start, _, vaddr in image.code:
-        if _is_only_an_allocator(module):
+        if is_allocator_library(module):
             for segment in module.elf.segments:
                 if segment.writable:
                     first = start - vaddr + segment.vaddr

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.collectors.leaks.accounts import Origin
-from bpfsee.collectors.leaks.allocators import has_foreign_allocator
+from bpfsee.collectors.leaks.allocators import has_foreign_allocator, is_allocator_library
 from bpfsee.collectors.leaks.capture import Capture
 from bpfsee.collectors.leaks.regions import Regions, allocator_ranges
 from bpfsee.heap.scan import STATES, classify
@@ -48,7 +48,8 @@ class Verdicts:
     """Reading the table of blocks costs as much for one image as for many, so cases queue."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        assert trace.stacks
+        self._trace, self._stacks = trace, trace.stacks
         self._waiting: list[Case] = []
         self._due = 0.0
         self.regions = Regions(trace)
@@ -99,8 +100,12 @@ class Verdicts:
         if capture is None:
             return np.full(len(addresses), _STATES.index("unknown"), np.uint8)
         is_whole = case.has_whole_history and not capture.is_reallocating
-        stacks = np.unique(blocks["stack"])
-        by_loader = stacks[[self._is_loaders(stack) for stack in stacks.tolist()]]
+        is_in_use = blocks["was_in_use"] > 0
+        if any(map(is_allocator_library, image.modules)):
+            # Its variables are no roots, so they can't vouch for what it allocates for itself.
+            callers = self._stacks.innermost(blocks["stack"])
+            own = list(filter(self._is_in_allocator, np.unique(callers).tolist()))
+            is_in_use |= np.isin(callers, np.array(own, callers.dtype))
         states = classify(
             capture.memory,
             addresses,
@@ -108,8 +113,7 @@ class Verdicts:
             capture.threads,
             whole_history=is_whole,
             allocator_ranges=allocator_ranges(image, capture.memory.mappings, *mapped),
-            loader_blocks=np.isin(blocks["stack"], by_loader),
-            other_roots=[*capture.held_by_kernel, *addresses[blocks["was_in_use"] > 0].tolist()],
+            other_roots=[*capture.held_by_kernel, *addresses[is_in_use].tolist()],
         )
         if not is_whole and any(map(has_foreign_allocator, image.modules)):
             self._trace.gaps.add(
@@ -127,14 +131,9 @@ class Verdicts:
             )
         return states
 
-    def _is_loaders(self, stack: int) -> bool:
-        stacks = self._trace.stacks
-        assert stacks
-        frames, _ = stacks.raw(stack)
-        place = stacks.locate(frames[0]) if frames else None
-        if place and place[0].is_static_program:
-            return any("allocate_tls" in (f.function or "") for f in stacks.frames_at(frames[0]))
-        return bool(place and place[0].is_loader and not place[0].has_c_library)
+    def _is_in_allocator(self, frame: int) -> bool:
+        place = self._stacks.locate(frame)
+        return bool(place and is_allocator_library(place[0]))
 
     def _group(self, image: Image, blocks: NDArray[Any], states: NDArray[Any]) -> None:
         columns = [blocks["size"], blocks["stack"], blocks["function"], states]

@@ -91,9 +91,10 @@ def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
         return doc.Verdict(f"No verdict: {_amount(totals.unknown)} unfreed, not scanned", "warn")
     if not result.complete:
         return doc.Verdict("No verdict: the trace is incomplete", "warn")
-    if totals.possible.blocks:
-        return doc.Verdict(f"Nothing surely lost; {_amount(totals.possible)} possibly lost", "warn")
-    if foreign.blocks:
+    possible = _sum(s for s in result.sites if s.state == "possible" and not s.distribution)
+    if possible.blocks:
+        return doc.Verdict(f"Nothing surely lost; {_amount(possible)} possibly lost", "warn")
+    if foreign.blocks or totals.possible.blocks:
         return doc.Verdict("No leaks in your own programs", "good")
     if totals.suppressed.blocks:
         return doc.Verdict(f"No leaks, apart from {_amount(totals.suppressed)} suppressed", "good")

@@ -1,0 +1,72 @@
+"""Builds of the leak workloads, and a short way to read a result."""
+
+import collections
+import os
+
+import pytest
+
+LIBRARIES = "/usr/lib/x86_64-linux-gnu"
+_KEPT = "-Wl,--no-as-needed"
+# Each gives a compiler and flags.
+FLAVOURS = {
+    "glibc": (None, ()),
+    "static": (None, ("-static",)),
+    "musl": ("musl-gcc", ()),
+    "static musl": ("musl-gcc", ("-static",)),
+    "jemalloc": (None, (_KEPT, f"{LIBRARIES}/libjemalloc.so.2")),
+    "tcmalloc": (None, (_KEPT, f"{LIBRARIES}/libtcmalloc_minimal.so.4")),
+    "mimalloc": (None, (_KEPT, f"{LIBRARIES}/libmimalloc.so.2")),
+    "linked in": (None, (f"{LIBRARIES}/libjemalloc_pic.a", "-lm")),
+}
+
+
+@pytest.fixture(scope="session")
+def build_with(build):
+    def build_with(flavour, name="leaks_scenes.c", *flags):
+        compiler, own = FLAVOURS[flavour]
+        for path in own:
+            if path.startswith("/") and not os.path.exists(path):
+                pytest.skip(f"{path} is not installed")
+        return build(name, "-O2", *own, *flags, compiler=compiler)
+
+    return build_with
+
+
+@pytest.fixture(scope="session")
+def scenes(build_with):
+    return build_with("glibc")
+
+
+class Leaks(dict):
+    """A JSON result."""
+
+    def sizes(self, *states, pid=None):
+        counts = collections.Counter()
+        for site in self["sites"]:
+            if (not states or site["state"] in states) and pid in (None, site["pid"]):
+                counts.update(dict(site["sizes"]))
+        return counts
+
+    def site_of(self, size):
+        (site,) = (site for site in self["sites"] if size in dict(site["sizes"]))
+        return site
+
+    def functions_of(self, size):
+        return [frame["function"] for frame in self.site_of(size)["stack"]]
+
+    @property
+    def gap_text(self):
+        return "\n".join(f"{gap['cause']} {gap['advice']}" for gap in self["gaps"])
+
+
+@pytest.fixture(scope="session")
+def leaks(result_of):
+    """The result has the CompletedProcess as its `process`."""
+
+    def run(*args, **options):
+        found, process = result_of("leaks", *args, **options)
+        result = Leaks(found)
+        result.process = process
+        return result
+
+    return run
