@@ -18,7 +18,8 @@ struct open_call {
     u64 hits;      /* likewise */
     u64 queued_ns; /* likewise */
     u64 bytes_each;
-    u64 library;
+    u32 library;
+    u32 noise_ns; /* its own probes can be this much slower than usual, when caches are cold */
     struct total_key key;
 };
 
@@ -252,6 +253,7 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
     s->open_count = open_count + 1;
     call->key = key;
     call->library = role->library;
+    call->noise_ns = NOISE_NS + 3 * role->cost_ns;
     call->return_slot = return_slot;
     call->returns_to = returns_to;
     call->bytes_each = role->bytes_from_result ? bytes : 0;
@@ -288,7 +290,7 @@ static __always_inline void account(struct thread_state *s, struct open_call *ca
     add(total->probes_ns, probes_ns);
     if (queued_ns)
         add(total->queued_ns, queued_ns);
-    if (raw_ns > probes_ns + probes_ns / 2 + queued_ns + NOISE_NS)
+    if (raw_ns > probes_ns + probes_ns / 2 + queued_ns + call->noise_ns)
         add(total->long_calls, 1);
     if (s->hits - call->hits > 1)
         add(total->nested_calls, 1);

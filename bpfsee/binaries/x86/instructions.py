@@ -20,6 +20,7 @@ ARGUMENT_REGISTERS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX)
 JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
 
 _EMULATED = (Code.JMP_REL8_64, Code.JMP_REL32_64, Code.CALL_REL32_64)
+_LONGEST_PLAIN_CALL = 6
 _READS = (OpAccess.NONE, OpAccess.READ, OpAccess.COND_READ, OpAccess.NO_MEM_ACCESS)
 _IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
 _information = InstructionInfoFactory()
@@ -52,9 +53,16 @@ def is_emulated(instruction: Instruction) -> bool:
 
 
 def can_be_probed(instruction: Instruction) -> bool:
-    """The kernel refuses some prefixes, misreads vector encodings, and can't step the rest."""
+    """The kernel refuses some prefixes, misreads vector encodings, and can't step the rest.
+
+    A refusal is costly: it waits for every held thread.
+    """
+    is_padded_call = (
+        instruction.code == Code.CALL_REL32_64 and instruction.len > _LONGEST_PLAIN_CALL
+    )
     return (
-        instruction.encoding == EncodingKind.LEGACY
+        not is_padded_call  # of __tls_get_addr
+        and instruction.encoding == EncodingKind.LEGACY
         and instruction.segment_prefix in (Register.NONE, Register.FS, Register.GS)
         and instruction.flow_control not in (FlowControl.INTERRUPT, FlowControl.EXCEPTION)
         and not instruction.has_lock_prefix

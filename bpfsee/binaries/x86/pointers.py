@@ -12,7 +12,7 @@ from bpfsee.binaries.x86.instructions import written_registers
 LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
 
 _FIRST_LOADER_METHOD = 0x100  # bytes into its table, at the least
-_ASSUMED_FUNCTION = 256  # bytes
+_ASSUMED_REACH = 256  # bytes
 _FARTHEST_LOAD = 64  # instructions
 _FARTHEST_METHOD = 1 << 16  # bytes
 _MOST_TABLE_TARGETS = 24
@@ -51,7 +51,7 @@ def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
     for instruction in flow.takers_of(address):
         # Stripped musl doesn't tell where its own functions are, nor so who calls them.
         function = code.function_at(instruction)
-        taker = function or (instruction, instruction + _ASSUMED_FUNCTION)
+        taker = function or (max(instruction - _ASSUMED_REACH, 0), instruction + _ASSUMED_REACH)
         receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
         if returns := [call.next_ip for each in receivers for call in flow.pointer_calls(*each)]:
             origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]

@@ -19,7 +19,7 @@ from bpfsee.tracing.modules import Module
 SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
 
 _MOST_SINGLE_LOOKUPS = 32
-_DECORATION = re.compile(r"^__(?:isoc\d\d_)?|(?:64)?(?:_chk|_2)?$")
+_DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
 
 
 @dataclass(frozen=True)

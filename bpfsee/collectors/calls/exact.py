@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.binaries.probe_plans import Function
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.collectors.calls.origins import SHIM, Origins
 from bpfsee.collectors.calls.probes import ProbeMaker, SiteKind, volume_of
 from bpfsee.collectors.calls.rows import Counts
 from bpfsee.faults.shim import is_shim
@@ -28,7 +28,6 @@ from bpfsee.tracing.modules import Module
 from bpfsee.tracing.tally import Owner, Owners, Tally
 
 _DEFAULT_OVERHEAD_PERCENT = 10
-_SHIM = 0xFFFFFFFF  # in place of a module's number
 _TIMERS = frozenset(("alarm", "ualarm", "setitimer", "timer_create"))
 
 
@@ -75,7 +74,7 @@ class CallsCollector(Collector[CallsResult]):
             "CALLERS": options.callers,
             "HISTOGRAM": options.histogram,
             "INTERNAL": options.internal,
-            "SHIM": _SHIM,
+            "SHIM": SHIM,
             "FAULTS": self._has_faults,
             "RUN_DELAY_OFFSET": _run_delay_offset(),
             "MAX_ROWS": options.max_rows,
@@ -84,21 +83,19 @@ class CallsCollector(Collector[CallsResult]):
 
     def start(self, trace: Trace) -> None:
         super().start(trace)
+        self._origins = Origins(trace)
         self._totals = Tally(trace.program["totals"], trace.images, self._owners)
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
 
     def notice(self, image: Image) -> None:
         trace = self.trace
         for module in self._choice.take_in(image.modules, trace.gaps):
-            if (library := self._choice.libraries[module]) or module.is_loader:
-                returns = module.plans.callback_returns(is_loader=not library)
-                self._load_returns("callback_returns", module, module.number, returns)
-            if library and library.extent.strays:
-                calls_in = module.plans.returns_between
-                returns = [at for part in library.extent.strays for at in calls_in(*part)]
-                self._load_returns("stray_returns", module, module.number, returns)
+            self._origins.load(module, self._choice.libraries[module])
             if self._has_faults and not self._shim and is_shim(module.elf.path):
-                self._take_in_shim(module, image)
+                self._shim = module
+                module.is_private_copy = True  # each run has its own
+                libraries = {each: self._choice.libraries[each] for each in image.modules}
+                self._wrapped = self._origins.take_in_shim(module, libraries)
             if not trace.avoids_return_probes and self._may_switch_stacks(module):
                 trace.avoid_return_probes(self.probes)
 
@@ -209,25 +206,6 @@ class CallsCollector(Collector[CallsResult]):
         is_preemptive = "swapcontext" in imports and not _TIMERS.isdisjoint(imports)
         return is_preemptive or ("sigaltstack" in imports and not has_hook)
 
-    def _take_in_shim(self, shim: Module, image: Image) -> None:
-        """Its wrappers stand for the library's functions, since a faulted call ends there."""
-        self._shim, shim.is_private_copy = shim, True
-        libraries = {module: self._choice.libraries[module] for module in image.modules}
-        others = (m for m, library in libraries.items() if m is not shim and not library)
-        # What a sanitizer or an allocator passes on is counted as its call, as without faults.
-        taken_over = {each.name for module in others for each in module.elf.exports}
-        wrappers = {each.name for each in shim.elf.exports} - taken_over
-        assert self.trace.stacks
-        for module in (shim, *(module for module, library in libraries.items() if library)):
-            number = _SHIM if module is shim else module.number
-            self.trace.program["frame_modules"].put(self.trace.stacks.number_of(module), number)
-        self._wrapped = [
-            (library, function)
-            for library in filter(None, libraries.values())
-            for function in library.functions
-            if not function.in_vdso and not wrappers.isdisjoint(function.names)
-        ]
-
     def _number_of(self, library: Library, function: Function) -> int:
         key = (library.module, function.names[0])
         if key not in self._numbers:
@@ -253,7 +231,7 @@ class CallsCollector(Collector[CallsResult]):
             if not counted.is_planned and not (plans and all(plans)):
                 self._note_unseen(library, function)
             if function.is_taken:
-                self._load_own_returns(library, function, number, entered)
+                self._origins.load_handovers(library, function, number, entered)
             counted.is_planned = True
             counted.probes = [
                 probe
@@ -283,28 +261,6 @@ class CallsCollector(Collector[CallsResult]):
         else:
             cause = "functions have no instruction that can be probed, and aren't counted"
             self.trace.gaps.add(cause, "--sample sees their time.", name=name)
-
-    def _load_own_returns(
-        self, library: Library, function: Function, number: int, entered: set[int]
-    ) -> None:
-        returns = {
-            returns_to
-            for address in function.addresses
-            for handover in library.module.plans.handovers(address)
-            if library.extent.holds(handover.taker) and entered & set(handover.origins)
-            for returns_to in handover.returns
-        }
-        self._load_returns("own_returns", library.module, number, list(returns))
-
-    def _load_returns(self, name: str, module: Module, owner: int, addresses: list[int]) -> None:
-        table = self.trace.program[name]
-        keys = np.zeros(len(addresses), table.key)
-        keys["owner"], keys["address"] = owner, addresses
-        try:
-            table.put_many(keys, np.ones(len(keys), np.uint8))
-        except OSError:
-            cause = "calls that callbacks end with may be miscounted, as a table is full"
-            self.trace.gaps.add(cause, "Trace fewer libraries.", name=module.name)
 
 
 def _run_delay_offset() -> int:

@@ -13,28 +13,31 @@ if TYPE_CHECKING:
 
 # Globs over plain names, in which __printf_chk and fopen64 are printf and fopen.
 GROUPS = {
-    "memory": "mem* bcopy bzero bcmp explicit_bzero malloc* calloc realloc* free *_alloc *valloc"
-    " posix_memalign alloca mmap munmap mremap mprotect madvise brk sbrk",
-    "string": "str[!f]* strfry stp* index rindex rawmemchr ato[ifl]* is[a-z]* to[lu]* ctype_*",
+    "memory": "mem[acemrs]* memfrob rawmemchr bcopy bzero bcmp explicit_bzero malloc* calloc realloc*"
+    " free aligned_alloc valloc pvalloc posix_memalign mmap munmap mremap mprotect madvise brk sbrk",
+    "string": "str[!fe]* strfr* stp* index rindex ato[ifl]* isal* isascii isblank* iscntrl*"
+    " is*digit* isgraph* islower* isprint* ispunct* isspace* isupper* toascii to[lu]* ctype_[bt]*",
     "sort": "qsort* bsearch",
     "search": "[bhlt]search* hcreate* hdestroy* [lt]find tdelete twalk* tdestroy insque remque",
     "time": "time time[gls]* clock* gettimeofday *sleep [acgl]*time [acgl]*time_r mktime difftime"
     " str[fp]time* wcsftime* tzset timer_* [gs]etitimer",
-    "stdio": "*printf *scanf f*open fopencookie open_*memstream p[oc][pl]*[ne] fclose* fflush*"
-    " fread* fwrite* fget[cps]* fput[cs]* get[c] getc_* getchar* put[cs] putc_* putchar* ungetc"
-    " getline getdelim fseek* ftell* fsetpos rewind feof* ferror* clearerr* fileno* set*buf*"
-    " perror tmpfile f*lockfile uflow overflow fpending freading",
+    "stdio": "*printf *scanf fopen* f[dmr]*open open_*memstream popen pclose fclose* fflush*"
+    " fread* fwrite* fget[cs] fput[cs] fget[cs]_* fput[cs]_* getc getc_* getchar* put[cs] putc_*"
+    " putchar* ungetc getline getdelim fseek* ftell* f[gs]etpos rewind feof* ferror* clearerr*"
+    " fileno* set*buf* perror tmpfile f*lockfile uflow overflow fpending",
     "wide": "wc* wmem* mb* btowc isw* tow* *wprintf *wscanf *etw[cs]* *utw[cs]* fwide c[0-9]*rtomb"
     " iconv*",
     "thread": "pthread_* sem_* thrd_* mtx_* cnd_* tss_* call_once sched_yield",
     "errno": "errno_location strerror* perror error error_at_line",
-    "math": "abs labs llabs div ldiv lldiv *rand* frexp* ldexp* modf*",  # and all of libm
+    "math": "abs labs llabs imaxabs div ldiv lldiv rand* srand* ?rand48* arc4random* frexp* ldexp*"
+    " modf* scalbn* copysign* isinf* isnan* finite* signbit*",  # and all of libm
     "locale": "*locale localeconv nl_langinfo* *gettext *textdomain* strcoll* strxfrm* ctype_*",
-    "io": "open openat creat close *read *readv *write *writev lseek *stat fstatat statx *sync"
-    " fcntl ioctl dup dup[23] pipe* *poll* *select sendfile splice copy_file_range *truncate",
+    "io": "open openat creat close read write pread pwrite readv writev preadv* pwritev* lseek"
+    " stat [fl]stat *xstat fstatat statx sync f*sync fcntl ioctl dup dup[23] pipe* *poll* *select"
+    " sendfile splice copy_file_range *truncate",
     "network": "socket* bind listen accept* connect shutdown send send[mt]* recv* [gs]etsock*"
     " getpeername *addrinfo getnameinfo gethostby* inet_* [hn]to[hn][ls]",
-    "process": "*fork exec* posix_spawn* wait* exit _exit abort kill raise signal sig* system"
+    "process": "*fork exec* posix_spawn* wait* exit _exit abort kill raise signal* sig[!n]* system"
     " get*pid [gs]etenv putenv unsetenv dl*",
 }
 

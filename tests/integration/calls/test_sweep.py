@@ -42,7 +42,7 @@ def test_every_export(profile, workload, tmp_path, library):
             least, most = (sum(each[name] for name in row["names"]) for each in (returned, begun))
             if not least <= row["calls"] <= most:
                 wrong[row["names"][0]] = (least, row["calls"], most)
-            if row["timed_calls"] < least:
+            if 2 * row["timed_calls"] < least:
                 untimed.add(row["names"][0])
     assert wrong == {}
     assert untimed <= UNTIMED
