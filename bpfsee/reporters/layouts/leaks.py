@@ -3,7 +3,7 @@
 import functools
 import itertools
 import posixpath
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -25,6 +25,7 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
     "suppressed": ("Suppressed", "dim"),
 }
 _BUSIEST_SHOWN = 5
+_CODE_COLUMNS = (Column("ALLOCATED AT", numeric=False), Column("CALLED BY", numeric=False))
 ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
 _WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::", "__gnu_cxx::")
 
@@ -33,7 +34,6 @@ _WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::"
 class _Group:
     """The sites of one executable that share a stack and a state."""
 
-    key: Hashable
     site: LeakSite
     blocks: int = 0
     bytes: int = 0
@@ -108,7 +108,7 @@ def _grouped(sites: Iterable[LeakSite], sort: str | None) -> list[_Group]:
     texts = Memo(frame_text)  # the copies of one line in an unrolled loop are one site
     for site in sites:
         key = (site.exe, site.state, site.cut, *map(texts.__getitem__, site.stack))
-        group = groups.get(key) or groups.setdefault(key, _Group(key, site))
+        group = groups.get(key) or groups.setdefault(key, _Group(site))
         group.blocks += site.blocks
         group.bytes += site.bytes
         group.pids.add(site.pid)
@@ -213,43 +213,53 @@ def _telling_frames(stack: Stack) -> Stack:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _code_text(frames: Stack) -> str:
+def _code_texts(frames: Stack) -> tuple[str, str]:
+    """Apart, so that a narrow terminal never cuts the line's number out."""
     if not frames:
-        return "[unknown]"
+        return "[unknown]", ""
     callers = (brief_name(frame.function) for frame in frames[1:] if frame.function)
-    return " ← ".join([parts.brief_frame_text(frames[0]), *callers])
+    return parts.brief_frame_text(frames[0]), next(callers, "")
 
 
 def allocating_code(stack: Stack) -> str:
-    return _code_text(_telling_frames(stack))
+    return " ← ".join(filter(None, _code_texts(_telling_frames(stack))))
+
+
+def _by_code(sites: Iterable[LeakSite]) -> dict[tuple[str, str], Amount]:
+    amounts: defaultdict[tuple[str, str], Amount] = defaultdict(Amount)
+    for site in sites:
+        amount = amounts[_code_texts(_telling_frames(site.stack))]
+        amount.blocks += site.blocks
+        amount.bytes += site.bytes
+    return amounts
 
 
 def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     assert isinstance(view.previous, LeaksResult)
     seconds = max(result.wall_ns - view.previous.wall_ns, 1) / 1e9
-    earlier = {group.key: group.bytes for group in _grouped(view.previous.sites, None)}
-    groups = _grouped(result.sites, view.sort)
-    shown = view.first_rows(groups)
-    columns = [Column("LIVE"), Column("BLOCKS"), Column("GROWTH"), Column("ALLOCATED AT", False)]
+    earlier, now = _by_code(view.previous.sites), _by_code(result.sites)
+    ranked = sorted(now, key=lambda c: -(now[c].blocks if view.sort == "blocks" else now[c].bytes))
+    shown = view.first_rows(ranked)
     rows = []
-    for group in shown:
-        growth = (group.bytes - earlier.get(group.key, 0)) / seconds
+    for code in shown:
+        growth = (now[code].bytes - earlier.get(code, Amount()).bytes) / seconds
         rows.append(
             [
-                parts.size_cell(group.bytes),
-                parts.count_cell(group.blocks),
+                parts.size_cell(now[code].bytes),
+                parts.count_cell(now[code].blocks),
                 Cell(_growth(growth), growth, "warn" if growth > 0 else "dim"),
-                Cell(allocating_code(group.site.stack)),
+                *map(Cell, code),
             ]
         )
-    yield doc.Table(columns, rows)
-    yield doc.Hidden(len(groups) - len(shown), "stack")
+    yield doc.Table([Column("LIVE"), Column("BLOCKS"), Column("GROWTH"), *_CODE_COLUMNS], rows)
+    yield doc.Hidden(len(ranked) - len(shown), "site")
 
 
 def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    allocations, volume = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    allocations: Counter[tuple[str, tuple[str, str]]] = Counter()
+    volume = allocations.copy()
     for site in result.busiest:
-        place = posixpath.basename(site.exe), allocating_code(site.stack)
+        place = posixpath.basename(site.exe), _code_texts(_telling_frames(site.stack))
         allocations[place] += site.allocations
         volume[place] += site.bytes
     if not allocations:
@@ -262,7 +272,7 @@ def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         Column("ALLOCATIONS"),
         Column("BYTES"),
         Column("PROGRAM", numeric=False),
-        Column("ALLOCATED AT", numeric=False),
+        *_CODE_COLUMNS,
     ]
     # Where the result holds only the busiest stacks, others may lead through the same line.
     mark = "≥" if allocations.total() < result.allocations else ""
@@ -271,7 +281,7 @@ def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
             parts.count_cell(allocations[program, code], mark),
             parts.size_cell(volume[program, code], mark),
             Cell(program if several else ""),
-            Cell(code),
+            *map(Cell, code),
         ]
         for program, code in shown
     ]
