@@ -215,7 +215,8 @@ static void mark(int fd, enum outcome whole)
 {
     if (!in_table(fd) || !may_shorten())
         return;
-    if (descriptors[fd].known && descriptors[fd].inode == marks[fd].inode && marks[fd].whole == whole)
+    bool is_marked = descriptors[fd].known && descriptors[fd].inode == marks[fd].inode;
+    if (is_marked && marks[fd].whole == whole)
         return;
     struct stat status;
     uint32_t inode = inode_of(fd, &status);

@@ -52,8 +52,8 @@ WRAP(int, posix_memalign, void **block, size_t alignment, size_t size)
 {
     if (!watching(F_POSIX_MEMALIGN))
         return NEXT(posix_memalign)(block, alignment, size);
-    int error = plain_error(F_POSIX_MEMALIGN, CALLER) ?: NEXT(posix_memalign)(block, alignment, size);
-    if (!error)
+    int error = plain_error(F_POSIX_MEMALIGN, CALLER);
+    if (!error && !(error = NEXT(posix_memalign)(block, alignment, size)))
         fresh(F_POSIX_MEMALIGN, *block);
     return error;
 }

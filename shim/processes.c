@@ -193,8 +193,8 @@ static long start_program(const struct starter *starter, char *const *environmen
         append(list + (ours - theirs), end, rest + (*rest != 0));
     }
     uint64_t lineage = next_child();
-    char name[sizeof LINEAGE_VARIABLE + 16];
-    append_number(append(name, name + sizeof name, LINEAGE_VARIABLE), name + sizeof name, lineage, 16);
+    char name[sizeof LINEAGE_VARIABLE + 16], *name_end = name + sizeof name;
+    append_number(append(name, name_end, LINEAGE_VARIABLE), name_end, lineage, 16);
 
     size_t count = 0;
     while (environment && environment[count])
@@ -269,7 +269,8 @@ static int execute_at(void *caller, int fd, PROGRAM, char *const *environment, i
 {
     char name[NAME_SIZE];
     locate(fd, path, name, sizeof name);
-    struct starter starter = {run_execveat, name, arguments, .first = path, .fd = fd, .flags = flags};
+    struct starter starter = {run_execveat, name, arguments, .first = path, .fd = fd,
+                              .flags = flags};
     return execute(caller, starter, environment);
 }
 

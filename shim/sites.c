@@ -52,7 +52,8 @@ static const char *place(uintptr_t *address)
 {
 #if __GLIBC_PREREQ(2, 35)
     struct dl_find_object found;
-    struct link_map *module = _dl_find_object((void *)*address, &found) ? NULL : found.dlfo_link_map;
+    bool is_mapped = _dl_find_object((void *)*address, &found) == 0;
+    struct link_map *module = is_mapped ? found.dlfo_link_map : NULL;
 #else
     Dl_info found;
     struct link_map *module = NULL;

@@ -97,7 +97,7 @@ bool matches(const char *globs, const char *path)
     return false;
 }
 
-/* Writes the absolute name of `path` in the directory `fd`, or of `fd` itself if there's no path. */
+/* Writes the absolute name of `path` in the directory `fd`, or with no path, of `fd` itself. */
 void locate(int fd, const char *path, char *out, size_t size)
 {
     long used = 0;

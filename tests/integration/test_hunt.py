@@ -234,6 +234,12 @@ def test_a_leak_on_an_error_path(result_of, planted, mended):
     assert hunt_bug(mended, "leak", leaks=True).findings == []
 
 
+@pytest.mark.kernel
+def test_tracing_for_leaks_leaves_the_sites_as_they_are(planted):
+    """A return probe on the shim's malloc would hide every caller."""
+    assert hunt_bug(planted, "leak", leaks=True).sites == hunt_bug(planted, "leak").sites == 3
+
+
 def test_less_drops_data_on_a_short_write(bpfsee):
     if not shutil.which("less"):
         pytest.skip("less is not installed")

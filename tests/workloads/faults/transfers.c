@@ -102,7 +102,8 @@ static void promises(void)
     WHOLE("hung-up", 100, read(fd, data, 100));
 
     WHOLE("eventfd", 8, read(eventfd(1, 0), data, 8));
-    timerfd_settime(fd = timerfd_create(CLOCK_MONOTONIC, 0), 0, &(struct itimerspec){{0, 0}, {0, 1}}, 0);
+    fd = timerfd_create(CLOCK_MONOTONIC, 0);
+    timerfd_settime(fd, 0, &(struct itimerspec){{0, 0}, {0, 1}}, 0);
     WHOLE("timerfd", 8, read(fd, data, 8));
     sigset_t signals;
     sigemptyset(&signals);
