@@ -30,13 +30,14 @@ struct region_key {
 struct region {
     u64 end;
     u64 at_ns;
-    u64 is_allocators;
+    u64 is_in_request;
+    /* An allocator's constructor and its own threads map memory too, through libc or directly. */
+    u64 frame, calling_frame;
 };
 
 BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 << 14,
             BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", struct region_key, struct region, regions, 1 << 16, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", u32, u8, allocator_modules, 1024, BPF_F_NO_PREALLOC);
 
 static __always_inline void keep_registers(u32 image, u32 tid, struct last_registers *last,
                                            bool replaces)
@@ -81,13 +82,6 @@ static __always_inline void note_killed_thread(struct thread *t)
     keep_registers(t->process.image, t->tid, &last, is_by_signal);
 }
 
-static __always_inline bool is_allocator_code(u32 layout, u64 pc)
-{
-    u64 rule;
-    u32 module = frame_at(layout, pc, &rule) >> 32;
-    return allocator_modules.lookup(&module);
-}
-
 /* On sys_exit, and only once such an allocator has been seen. */
 int on_mapped(struct bpf_raw_tracepoint_args *ctx)
 {
@@ -103,14 +97,15 @@ int on_mapped(struct bpf_raw_tracepoint_args *ctx)
     u64 length = regs->si, new_length = regs->dx;
     opaque(length);
     opaque(new_length);
+    u64 rule;
     struct region region = {
         .end = result + (number == SYS_BRK ? 0 : number == SYS_MMAP ? length : new_length),
         .at_ns = bpf_ktime_get_ns(),
-        /* Its constructor and its own threads map memory too, through libc or directly. */
-        .is_allocators = t->state.request.return_slot || is_allocator_code(image->layout, regs->ip) ||
-                         is_allocator_code(image->layout, user_word(regs->sp) - 1),
+        .is_in_request = t->state.request.return_slot != 0,
+        .frame = frame_at(image->layout, regs->ip, &rule),
+        .calling_frame = frame_at(image->layout, user_word(regs->sp) - 1, &rule),
     };
-    if ((region.is_allocators || number != SYS_BRK) && regions.update(&key, &region))
+    if ((region.is_in_request || number != SYS_BRK) && regions.update(&key, &region))
         lose(LOSS_ROW);
     return 0;
 }

@@ -1,5 +1,6 @@
 """The memory of allocators whose layout the scan doesn't know. They are watched as they map it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,47 +14,59 @@ from bpfsee.targets.mappings import Mapping
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image
 
+# The functions that map memory for jemalloc, mimalloc and tcmalloc, inside a program.
+_MAPPERS = re.compile(r"(?:os|je)_pages_map|unix_mmap|_mi_prim_alloc|SysAllocator::|tcmalloc::")
+
 
 class Regions:
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        assert trace.stacks
+        self._program, self._stacks = trace.program, trace.stacks
         self.table = trace.program["regions"]
         self.is_watching = False
 
     def watch(self, image: Image) -> None:
         """Only on need, since every system call on the machine pays a little for it."""
-        program, stacks = self._trace.program, self._trace.stacks
-        assert stacks
-        for module in filter(has_foreign_allocator, image.modules):
-            if is_allocator_library(module):
-                program["allocator_modules"].put(stacks.number_of(module), 1)
-            if not self.is_watching:
-                self.is_watching = True
-                program.attach_tracepoint("sys_exit", "on_mapped")
+        if not self.is_watching and any(map(has_foreign_allocator, image.modules)):
+            self.is_watching = True
+            self._program.attach_tracepoint("sys_exit", "on_mapped")
 
+    def are_allocators(self, frames: NDArray[Any]) -> NDArray[np.bool_]:
+        own = list(filter(self._is_allocators, np.unique(frames).tolist()))
+        return np.isin(frames, np.array(own, frames.dtype))
 
-def allocator_ranges(
-    image: Image, mappings: Sequence[Mapping], starts: NDArray[Any], regions: NDArray[Any]
-) -> list[Range]:
-    """From the image's rows in the table of regions."""
-    if not any(map(has_foreign_allocator, image.modules)):
-        return []
-    order = np.argsort(regions["at_ns"])
-    starts, regions = starts[order].astype(np.int64), regions[order]
-    ends = regions["end"].astype(np.int64) + PAGE - 1 & -PAGE
-    # A static program's first thread has its variables at the start of the brk heap.
-    is_static = any(module.is_static_program for module in image.modules)
-    heaps = [mapping.start for mapping in mappings if mapping.path == "[heap]" and not is_static]
-    starts[starts == 0] = heaps[0] if heaps else ends[starts == 0]
-    edges = np.unique([starts, ends])
-    is_allocators = np.zeros(len(edges), bool)  # from each edge to the next
-    for first, stop, owner in zip(
-        edges.searchsorted(starts), edges.searchsorted(ends), regions["is_allocators"], strict=True
-    ):
-        is_allocators[first:stop] = owner  # a later mapping replaces an earlier one
-    firsts = np.flatnonzero(is_allocators)
-    mapped = zip(edges[firsts].tolist(), edges[firsts + 1].tolist(), strict=True)
-    return [*mapped, *_variables(image)]
+    def allocator_ranges(
+        self, image: Image, mappings: Sequence[Mapping], starts: NDArray[Any], regions: NDArray[Any]
+    ) -> list[Range]:
+        """From the image's rows in the table."""
+        if not any(map(has_foreign_allocator, image.modules)):
+            return []
+        order = np.argsort(regions["at_ns"])
+        starts, regions = starts[order].astype(np.int64), regions[order]
+        ends = regions["end"].astype(np.int64) + PAGE - 1 & -PAGE
+        # A static program's first thread has its variables at the start of the brk heap.
+        is_static = any(module.is_static_program for module in image.modules)
+        heaps = [mapping.start for mapping in mappings if mapping.path == "[heap]"]
+        starts[starts == 0] = heaps[0] if heaps and not is_static else ends[starts == 0]
+        owners = regions["is_in_request"] > 0
+        for field in ("frame", "calling_frame"):
+            owners[~owners] = self.are_allocators(regions[field][~owners])
+        edges = np.unique([starts, ends])
+        is_allocators = np.zeros(len(edges), bool)  # from each edge to the next
+        spans = zip(edges.searchsorted(starts), edges.searchsorted(ends), owners, strict=True)
+        for first, stop, owner in spans:
+            is_allocators[first:stop] = owner  # a later mapping replaces an earlier one
+        firsts = np.flatnonzero(is_allocators)
+        mapped = zip(edges[firsts].tolist(), edges[firsts + 1].tolist(), strict=True)
+        return [*mapped, *_variables(image)]
+
+    def _is_allocators(self, frame: int) -> bool:
+        place = self._stacks.locate(frame)
+        if place is None or not has_foreign_allocator(place[0]):
+            return False
+        return is_allocator_library(place[0]) or any(
+            _MAPPERS.search(named.function or "") for named in self._stacks.frames_at(frame)
+        )
 
 
 def _variables(image: Image) -> Iterator[Range]:

@@ -1,6 +1,7 @@
 """Takes the blocks of finished images out of the kernel, judges them, and groups them."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from bpfsee.collectors.leaks.accounts import Origin
 from bpfsee.collectors.leaks.allocators import has_foreign_allocator, is_allocator_library
 from bpfsee.collectors.leaks.capture import Capture
-from bpfsee.collectors.leaks.regions import Regions, allocator_ranges
+from bpfsee.collectors.leaks.regions import Regions
 from bpfsee.heap.scan import STATES, classify
 from bpfsee.results.leaks import State
 from bpfsee.tracing.collector import Trace
@@ -20,6 +21,7 @@ _STATES: tuple[State, ...] = (*STATES, "unknown")
 _MOST_WAITING_BYTES = 256 << 20
 _MOST_WAITING_BLOCKS = 50_000
 _MOST_WAITING_IMAGES = 200
+_MOST_PAST_SITES = 50_000
 
 
 class Unfreed(NamedTuple):
@@ -52,6 +54,7 @@ class Verdicts:
         self._trace, self._stacks = trace, trace.stacks
         self._waiting: list[Case] = []
         self._due = 0.0
+        self._pool_at = _MOST_PAST_SITES
         self.regions = Regions(trace)
         self.unfreed: list[Unfreed] = []
 
@@ -87,6 +90,13 @@ class Verdicts:
             if make_room:
                 blocks.delete_many(keys[is_own])
                 regions.delete_many(region_keys[is_own_region])
+        if (
+            self._trace.target.is_open
+            and self._trace.is_running
+            and len(self.unfreed) > self._pool_at
+        ):
+            self.unfreed = _pooled(self.unfreed)
+            self._pool_at = 2 * len(self.unfreed) + _MOST_PAST_SITES
         self._due = time.monotonic() + max(10 * (time.monotonic() - began), 0.5)
 
     def _judge(
@@ -103,16 +113,14 @@ class Verdicts:
         is_in_use = blocks["was_in_use"] > 0
         if any(map(is_allocator_library, image.modules)):
             # Its variables are no roots, so they can't vouch for what it allocates for itself.
-            callers = self._stacks.innermost(blocks["stack"])
-            own = list(filter(self._is_in_allocator, np.unique(callers).tolist()))
-            is_in_use |= np.isin(callers, np.array(own, callers.dtype))
+            is_in_use |= self.regions.are_allocators(self._stacks.innermost(blocks["stack"]))
         states = classify(
             capture.memory,
             addresses,
             blocks["size"],
             capture.threads,
             whole_history=is_whole,
-            allocator_ranges=allocator_ranges(image, capture.memory.mappings, *mapped),
+            allocator_ranges=self.regions.allocator_ranges(image, capture.memory.mappings, *mapped),
             other_roots=[*capture.held_by_kernel, *addresses[is_in_use].tolist()],
         )
         if not is_whole and any(map(has_foreign_allocator, image.modules)):
@@ -131,10 +139,6 @@ class Verdicts:
             )
         return states
 
-    def _is_in_allocator(self, frame: int) -> bool:
-        place = self._stacks.locate(frame)
-        return bool(place and is_allocator_library(place[0]))
-
     def _group(self, image: Image, blocks: NDArray[Any], states: NDArray[Any]) -> None:
         columns = [blocks["size"], blocks["stack"], blocks["function"], states]
         order = np.lexsort(columns)
@@ -150,3 +154,17 @@ class Verdicts:
             amount = sum(count for _, count in pairs), sum(size * count for size, count in pairs)
             origin = Origin(function, stack)
             self.unfreed.append(Unfreed(*who, _STATES[state], origin, *amount, pairs))
+
+
+def _pooled(unfreed: list[Unfreed]) -> list[Unfreed]:
+    """Processes that have gone share the PID 0, so that their sites can't pile up for ever."""
+    pools: dict[tuple[str, str, State, Origin], Counter[int]] = {}
+    for each in unfreed:
+        key = (each.exe, each.real_exe, each.state, each.origin)
+        pools.setdefault(key, Counter()).update(dict(each.sizes))
+    return [
+        Unfreed(
+            0, *key, sizes.total(), sum(size * n for size, n in sizes.items()), [*sizes.items()]
+        )
+        for key, sizes in pools.items()
+    ]
