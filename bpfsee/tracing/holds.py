@@ -29,7 +29,7 @@ class Holds:
         self._parked: dict[int, contextlib.ExitStack] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._parker = threading.Thread(target=self._park_long_holds, daemon=True)
-        if is_launch and not has_multi_links():
+        if limit_ms > _SERVICE_EXIT_MS and not has_multi_links():
             self._parker.start()
 
     def is_waiting(self, news: News) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -30,6 +31,11 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return outcome
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def status(pid, field):
@@ -104,7 +110,7 @@ class Tracer:
             start_new_session=True,
         )
         self.pid = self.process.pid
-        self._lines = queue.Queue()
+        self._results, self._last, self._began_ns = queue.Queue(), None, 2**63
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         if wait:
@@ -112,37 +118,43 @@ class Tracer:
 
     def _read(self):
         for line in self.process.stdout:
-            self._lines.put(line)
-        self._lines.put("")
+            with contextlib.suppress(ValueError):  # it was killed in mid-line
+                self._last = json.loads(line)
+                self._began_ns = min(self._began_ns, time.monotonic_ns() - self._last["wall_ns"])
+                self._results.put(self._last)
+        self._results.put(None)
 
     def await_probes(self):
-        line = self.process.stderr.readline()
-        assert line.startswith("bpfsee: tracing"), line + self.process.stderr.read()
+        said = ""
+        while not (line := self.process.stderr.readline()).startswith("bpfsee: tracing"):
+            assert line, said
+            said += line
 
     def fresh(self):
         """A result that was begun after this call."""
-        while self._lines.qsize() > 1:
-            self._lines.get()
-        for _ in range(4):
-            line = self._lines.get(timeout=PATIENCE_SECONDS)
-            assert line, self.process.stderr.read()
-        return json.loads(line)
+        asked_ns, newer = time.monotonic_ns(), 0
+        while newer < 2:  # the second makes up for a start that is known only roughly
+            result = self._results.get(timeout=PATIENCE_SECONDS)
+            assert result, self.process.stderr.read()
+            newer += self._began_ns + result["wall_ns"] > asked_ns
+        return result
 
     def last(self, stop=signal.SIGINT):
         if stop:
             self.process.send_signal(stop)
         assert self.process.wait(PATIENCE_SECONDS) == 0, self.process.stderr.read()
         self._reader.join()
-        return json.loads(self._lines.queue[-2])
+        return self._last
 
-    def counts_exactly(self, puppet, pid=None):
+    def assert_counts_once(self, puppet, pid=None):
         """Waits for probes that are linked late, and checks that they then count each unit once."""
         pid = pid or puppet.pid
         before = units(self.fresh(), pid)
         eventually(lambda: puppet("work", 1) and units(self.fresh(), pid) > before)
         before = units(self.fresh(), pid)
         puppet("work", 100)
-        return units(self.fresh(), pid) - before == 100
+        result = self.fresh()
+        assert units(result, pid) - before == 100, result["gaps"]
 
     def links(self):
         return sum("bpf_link" in target for target in self.descriptors())
@@ -155,7 +167,11 @@ class Tracer:
         return targets
 
     def close(self):
-        if self.process.poll() is None:
+        if self.process.poll() is None:  # it takes its links out quicker than the kernel would
+            os.killpg(self.pid, signal.SIGTERM)
+        try:
+            self.process.wait(5)
+        except subprocess.TimeoutExpired:
             os.killpg(self.pid, signal.SIGKILL)
         self.process.wait()
         self._reader.join()

@@ -15,10 +15,9 @@ def row_of(result, name):
 def test_hot_probes_are_lifted_and_the_rest_stay_exact(per_probe, puppet, trace):
     options = ["-p", puppet.pid, "-e", "strlen,getppid", "--count-only"]
     tracer = trace("calls", *options, plain=True, BPFSEE_PER_PROBE=per_probe)
-    puppet("work", 1)
+    rounds = puppet("mix", 1)
     assert tracer.fresh()["complete"]
     puppet("spin")  # libc's own calls to strlen cost as much as the program's
-    rounds = 0
     while not gap(tracer.fresh(), "lifted"):
         rounds += puppet("mix", 10)
     puppet("rest")
@@ -28,7 +27,7 @@ def test_hot_probes_are_lifted_and_the_rest_stay_exact(per_probe, puppet, trace)
     assert row_of(result, "strlen")["lower_bound"]
     assert row_of(result, "strlen")["calls"] < rounds * 100
     assert not row_of(result, "getppid")["lower_bound"]
-    assert units(result) == rounds + 1
+    assert units(result) == rounds
     assert result["overhead_ns"] > 0 and not result["complete"]
 
 

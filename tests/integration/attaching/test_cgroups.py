@@ -32,7 +32,7 @@ def test_processes_move_in_and_out(tool, start, trace, cgroups):
 
     for _ in range(2):
         below.add(visitor.pid)
-        assert tracer.counts_exactly(visitor)
+        tracer.assert_counts_once(visitor)
         elsewhere.add(visitor.pid)
         visitor("work", 1000)
         child = visitor("fork")
@@ -59,7 +59,7 @@ def test_nothing_piles_up_under_churn(tool, puppet, trace, cgroups):
         puppet("churn", 100, program)
         assert tracer.links() < links + 100
     eventually(lambda: tracer.links() == links and len(tracer.descriptors()) < descriptors + 10)
-    assert tracer.counts_exactly(puppet)
+    tracer.assert_counts_once(puppet)
     result = tracer.last()
     if tool == "syscalls":
         assert units(result) - units(result, puppet.pid) == 300 and result["complete"]
@@ -85,7 +85,7 @@ def test_a_large_cgroup_is_refused_or_left_out(bpfsee, puppet, trace, cgroups):
     last = puppet("fork")
     for pid in sleepers[:10]:
         os.kill(pid, 9)
-    assert tracer.counts_exactly(puppet, last)
+    tracer.assert_counts_once(puppet, last)
     assert gap(tracer.last(), "100 had them")["count"] == 6
 
 

@@ -54,7 +54,7 @@ def test_bpfsee_in_a_pid_namespace(tool, start, trace, program, plugin):
     puppet("dlopen", 2, plugin)
     result = tracer.fresh()
     assert (units(result, 1), units(result, 1, plugin=True), result["complete"]) == (8, 2, True)
-    assert tracer.counts_exactly(puppet, puppet("fork"))
+    tracer.assert_counts_once(puppet, puppet("fork"))
 
 
 @pytest.mark.parametrize("tool", PROBING_TOOLS)

@@ -48,7 +48,7 @@ def test_probes_follow_forks_and_the_loss_of_the_main_thread(tool, puppet, trace
     tracer = trace(tool, "-p", puppet.pid)
     puppet("work", 5)
     child = puppet("fork")
-    assert tracer.counts_exactly(puppet, child)
+    tracer.assert_counts_once(puppet, child)
     assert puppet("exit") == 0
     result = tracer.fresh()
     assert units(result, puppet.pid) == 5
@@ -58,10 +58,10 @@ def test_probes_follow_forks_and_the_loss_of_the_main_thread(tool, puppet, trace
         assert gap(result, "before their probes")["count"] == 1
 
     puppet("thread-exec", 0, program)
-    assert tracer.counts_exactly(puppet)
+    tracer.assert_counts_once(puppet)
     for _ in range(2):
         puppet("retire")
-        assert tracer.counts_exactly(puppet)
+        tracer.assert_counts_once(puppet)
     result = tracer.last(signal.SIGTERM)
     if tool == "calls":
         assert late_pids(result) == {child, puppet.pid}
@@ -87,7 +87,7 @@ def test_exec_of_a_program_with_another_libc(puppet, trace, build):
     tracer = trace("calls", "-p", puppet.pid)
     for flags in ((), ("-static",)):
         puppet("exec", 0, build("puppet.c", "-fno-builtin", *flags, compiler="musl-gcc"))
-        assert tracer.counts_exactly(puppet)
+        tracer.assert_counts_once(puppet)
     assert late_pids(tracer.last()) == {puppet.pid}
 
 
