@@ -51,6 +51,7 @@ struct site_role {
     u8 bytes_argument;
     u8 bytes_from_result;
     u8 has_strays;
+    u8 is_exit; /* too: two probes on one instruction would run in no known order */
 };
 
 struct thread;
@@ -330,7 +331,7 @@ int on_site(struct pt_regs *ctx)
         begin_call(ctx, t, &site->role, return_slot);
     else if (kind == SITE_JUMP && is_on_path(site, ctx))
         mark_jump(s, return_slot, site->role.function);
-    else if (TIMING && kind == SITE_EXIT && is_on_path(site, ctx))
+    if (TIMING && (kind == SITE_EXIT ? is_on_path(site, ctx) : site->role.is_exit))
         end_call(s, return_slot, ctx->ax);
     s->probes_ns += site->role.cost_ns;
     s->hits++;

@@ -72,13 +72,14 @@ class ProbePlans:
         self.elf = elf
         self._answers: dict[str, Any] = json.loads(cache.load("plans", elf.digest) or "{}")
         self._saved = len(self._answers)
+        self.plan = functools.cache(self._plan)
 
     def save(self) -> None:
         if len(self._answers) > self._saved and not self.elf.has_changed():
             cache.store("plans", self.elf.digest, json.dumps(self._answers).encode())
             self._saved = len(self._answers)
 
-    def plan(self, request: Request) -> Plan | None:
+    def _plan(self, request: Request) -> Plan | None:
         """None if the function has no instruction that can be probed."""
         answer = self._recall(repr(tuple(request)), lambda planner: planner.plan(request))
         if answer is None:

@@ -82,15 +82,6 @@ static void load(const char *path)
     TIMES(4) SAY("cbrt"), function(8);
     int (*compare)(const char *, const char *) = CALL(dlsym, RTLD_NEXT, "strverscmp");
     TIMES(5) SAY("strverscmp"), compare(text, text);
-    /* Past a few dozen names, bpfsee stops linking for each. */
-    static const char *const many[] = {
-#define FORMS(name) #name, #name "f", #name "l", #name "f128"
-        FORMS(sin), FORMS(cos), FORMS(tan), FORMS(asin), FORMS(acos), FORMS(atan), FORMS(sinh),
-        FORMS(cosh), FORMS(tanh), "erf",
-    };
-    void *maths = CALL(dlopen, "libm.so.6", RTLD_LAZY);
-    TIMES(37) CHECK(function = CALL(dlsym, maths, many[round_]));
-    TIMES(2) SAY("erf"), function(8);
     CHECK(!CALL(dlsym, RTLD_DEFAULT, "no_such_function") && CALL(dlerror));
     DO(free, CALL(malloc, 1));
 }

@@ -12,7 +12,7 @@ from bpfsee.binaries.x86.instructions import written_registers
 LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
 
 _FIRST_LOADER_METHOD = 0x100  # bytes into its table, at the least
-_ASSUMED_REACH = 256  # bytes
+_ASSUMED_REACH = 1024  # bytes
 _FARTHEST_LOAD = 64  # instructions
 _FARTHEST_METHOD = 1 << 16  # bytes
 _MOST_TABLE_TARGETS = 24

@@ -18,7 +18,6 @@ from bpfsee.tracing.modules import Module
 
 SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
 
-_MOST_SINGLE_LOOKUPS = 32
 _DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
 
 
@@ -57,7 +56,6 @@ class Choice:
         self._grouped = _matcher([glob for name in options.groups for glob in GROUPS[name].split()])
         self._unmatched_libraries = set(options.libraries)
         self._names_seen: set[str] = set()
-        self._lookups = 0
         self._unread_interposers: list[Module] = []
         self._interposed: set[str] = set()
         self.imported: set[str] = set()
@@ -88,9 +86,8 @@ class Choice:
         if name in self._interposed:
             self.callable |= self._interposed
             return self._interposed
-        self._lookups += name in known and name not in self.callable
         self.imported.add(name)
-        self.callable |= {name, *(known if self._lookups > _MOST_SINGLE_LOOKUPS else ())}
+        self.callable.add(name)
         return set()
 
     def _library_in(self, module: Module, gaps: Gaps) -> Library | None:

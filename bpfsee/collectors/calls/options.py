@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 # Globs over plain names, in which __printf_chk and fopen64 are printf and fopen.
 GROUPS = {
-    "memory": "mem[acemrs]* memfrob rawmemchr bcopy bzero bcmp explicit_bzero malloc* calloc realloc*"
-    " free aligned_alloc valloc pvalloc posix_memalign mmap munmap mremap mprotect madvise brk sbrk",
+    "memory": "mem[acemrs]* memfrob rawmemchr bcopy bzero bcmp explicit_bzero malloc* calloc free"
+    " realloc* aligned_alloc valloc pvalloc posix_memalign mmap munmap mremap mprotect madvise brk"
+    " sbrk",
     "string": "str[!fe]* strfr* stp* index rindex ato[ifl]* isal* isascii isblank* iscntrl*"
     " is*digit* isgraph* islower* isprint* ispunct* isspace* isupper* toascii to[lu]* ctype_[bt]*",
     "sort": "qsort* bsearch",

@@ -83,12 +83,10 @@ class ProbeMaker:
         volume = volume_of(library, function) or Volume()
         place = (library.module.number, plan.entry.address, *library.extent[:2])
         # A wrapper that ends in a jump leaves by the real function's exits.
-        traits = (
-            bool(plan.exits) or plan.leaves_file or kind == SiteKind.WRAPPER,
-            function.in_tables,
-            *volume,
-            bool(library.extent.strays),
-        )
+        is_timed = bool(plan.exits) or plan.leaves_file or kind == SiteKind.WRAPPER
+        exits = [site for site in plan.exits if site != plan.entry]
+        has_strays, is_exit = bool(library.extent.strays), exits != plan.exits
+        traits = (is_timed, function.in_tables, *volume, has_strays, is_exit)
         jumps = [
             jump.site
             for jump in plan.jumps
@@ -98,7 +96,7 @@ class ProbeMaker:
         return [
             self._probe(plan.entry, kind, number, place, traits),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
-            *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
+            *(self._probe(site, SiteKind.EXIT) for site in exits),
         ]
 
     def _needs(self, library: Library, function: Function) -> tuple[int, bool, bool]:
@@ -113,7 +111,7 @@ class ProbeMaker:
         kind: SiteKind,
         number: int = 0,
         place: tuple[int, ...] = (0, 0, 0, 0),
-        traits: tuple[int, ...] = (0, 0, 0, 0, 0),
+        traits: tuple[int, ...] = (0, 0, 0, 0, 0, 0),
     ) -> Probe:
         cost_ns = self._costs.of(site) + _HANDLER_NS
         return Probe(site, cost_ns, (kind, number, *place, cost_ns, *traits))

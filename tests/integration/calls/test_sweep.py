@@ -11,6 +11,7 @@ pytestmark = pytest.mark.kernel
 SEED = 1
 # The program's start-up code calls these.
 NOT_SWEPT = {"__libc_start_main", "__cxa_finalize"}
+SPOIL_RETURN_PROBES = {"ptrace", "swapcontext", "sigaltstack"}
 # These end in a jump into the loader.
 UNTIMED = {"_dl_mcount_wrapper", "_dl_find_object"}
 
@@ -24,9 +25,13 @@ def public_functions(library):
     return sorted(names - NOT_SWEPT)
 
 
-@pytest.mark.parametrize("library", ["libc.so.6", "libm.so.6"])
-def test_every_export(profile, workload, tmp_path, library):
-    names = public_functions(library)
+@pytest.mark.parametrize(
+    ("library", "left_out"),
+    [("libc.so.6", set()), ("libc.so.6", SPOIL_RETURN_PROBES), ("libm.so.6", set())],
+    ids=["plain probes", "return probes", "libm"],
+)
+def test_every_export(profile, workload, tmp_path, library, left_out):
+    names = [name for name in public_functions(library) if name not in left_out]
     (tmp_path / "names.h").write_text("".join(f"F({name})\n" for name in names))
     seen = profile("--", workload("calls_sweep", "-w", f"-DSEED={SEED}", f"-I{tmp_path}"))
     lines = [map(int, line.split()) for line in seen.process.stdout.splitlines()]
@@ -42,7 +47,7 @@ def test_every_export(profile, workload, tmp_path, library):
             least, most = (sum(each[name] for name in row["names"]) for each in (returned, begun))
             if not least <= row["calls"] <= most:
                 wrong[row["names"][0]] = (least, row["calls"], most)
-            if 2 * row["timed_calls"] < least:
+            if row["timed_calls"] < least:
                 untimed.add(row["names"][0])
     assert wrong == {}
     assert untimed <= UNTIMED
