@@ -11,6 +11,7 @@ import numpy as np
 
 from bpfsee.binaries.files import open_regular
 from bpfsee.errors import BpfseeError
+from bpfsee.targets.keeper import copy_from
 from bpfsee.targets.mappings import Mapping, parse_maps
 
 PAGE = 4096
@@ -39,6 +40,7 @@ class ProcessMemory:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.stopped_thread = 0  # one that surely has this address space, if any
         self._descriptors: list[int] = []
         self._regions = (ctypes.c_uint64 * (3 * _REGIONS_PER_SCAN))()
         try:
@@ -87,6 +89,10 @@ class ProcessMemory:
 
     def read_into(self, address: int, buffer: memoryview) -> None:
         """Pages that can't be read, such as guards, are left as they are in the buffer."""
+        if self.stopped_thread:  # twice as quick, but it stops at the first protected page
+            start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            count = copy_from(self.stopped_thread, address, start, len(buffer))
+            address, buffer = address + count, buffer[count:]
         while buffer:
             try:
                 count = os.preadv(self._mem, [buffer], address)

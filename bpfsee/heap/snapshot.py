@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.heap.memory import ProcessMemory, ScanError, ScanTimeoutError
+from bpfsee.heap.memory import PAGE, ProcessMemory, ScanError, ScanTimeoutError
 from bpfsee.targets.mappings import Mapping
 
 # Addresses and words are signed throughout, since numpy mixes uint64 with int into floats.
@@ -18,6 +18,7 @@ Range = tuple[int, int]
 
 _BYTES_PER_READ = 16 << 20
 _MOST_SHARED_BYTES = 64 << 20  # that are read though they may not be resident
+_MOST_OF_MEMORY = 0.75  # of what is available
 _FIXED_ADDRESSES_END = 1 << 31
 _DEVICES = ("/dev/", "/sys/", "/proc/", "anon_inode:", "socket:", "/dmabuf:", "[v", "[uprobes")
 _SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "[anon_shmem:")
@@ -78,7 +79,18 @@ class Snapshot:
         return self.mappings[index] if index >= 0 and address < self.mappings[index].end else None
 
 
-def snapshot(memory: ProcessMemory, max_seconds: float = math.inf) -> Snapshot:
+def room_for(size: int) -> Numbers | None:
+    """Memory for a snapshot, to get ahead of a pause: page faults cost more than copying does."""
+    if size > _available_memory() * _MOST_OF_MEMORY:
+        return None
+    room = np.zeros(size // 8, np.int64)
+    room[:: PAGE // 8] = 0
+    return room
+
+
+def snapshot(
+    memory: ProcessMemory, max_seconds: float = math.inf, room: Numbers | None = None
+) -> Snapshot:
     """Raises ScanError if the memory is gone, or takes too long or too much room to copy."""
     deadline = time.monotonic() + max_seconds
 
@@ -108,9 +120,11 @@ def snapshot(memory: ProcessMemory, max_seconds: float = math.inf) -> Snapshot:
     size = _size_of(ranges)
     if not size:
         raise ScanError(f"the memory of process {memory.pid} is gone.")
-    if size > _BYTES_PER_READ and size > _available_memory() * 0.75:
-        raise ScanError(f"there is no room to copy the {size >> 20} MB of process {memory.pid}.")
-    words = np.zeros(size // 8, np.int64)
+    if room is None or room.nbytes < size:
+        if size > _BYTES_PER_READ and size > _available_memory() * _MOST_OF_MEMORY:
+            raise ScanError(f"there is no room to copy {size >> 20} MB of process {memory.pid}.")
+        room = np.zeros(size // 8, np.int64)
+    words = room[: size // 8]
     rest = words.data.cast("B")
     for start, length in _pieces(ranges):
         check_deadline()

@@ -51,8 +51,13 @@ class MemoryKeeper:
             self.release = undo.pop_all().close
 
 
-def _read(tid: int, address: int, page: int, ended: int) -> None:
-    ours, theirs = struct.pack("2Q", page, 1), struct.pack("2Q", address, 1)
+def copy_from(tid: int, address: int, ours: int, size: int) -> int:
+    """To an address of ours. Gives how many bytes came."""
+    to, from_ = struct.pack("2Q", ours, size), struct.pack("2Q", address, size)
     one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    libc.process_vm_readv(tid, ours, one, theirs, one, no_flags)
+    return max(int(libc.process_vm_readv(tid, to, one, from_, one, no_flags)), 0)
+
+
+def _read(tid: int, address: int, page: int, ended: int) -> None:
+    copy_from(tid, address, page, 1)
     os.eventfd_write(ended, 1)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bpfsee.collectors.leaks.accounts import Accounts
 from bpfsee.heap.scan import ProcessMemory, ScanError, Snapshot, ThreadRoots, snapshot
+from bpfsee.heap.snapshot import Numbers, room_for
 from bpfsee.kernel.program import Program
 from bpfsee.targets import procfs, ptrace
 from bpfsee.targets.keeper import MemoryKeeper
@@ -63,6 +64,7 @@ class Capturer:
     def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
         """Its thread `tid` is held at _exit."""
         with ProcessMemory(image.pid) as memory:
+            memory.stopped_thread = tid
             if procfs.threads(image.pid) == [tid]:
                 return self._capture(image, memory, self._noted(image, tid))
             limit = _LONGEST_EXIT_PAUSE_SECONDS
@@ -87,6 +89,7 @@ class Capturer:
     def _while_paused(self, image: Image, memory: ProcessMemory, limit_seconds: float) -> Capture:
         tid = procfs.live_thread(image.pid) or image.pid
         polls = procfs.epoll_descriptors(tid)
+        room = room_for(_written_bytes(tid) * 9 // 8)
         began = time.monotonic()
         try:
             with ptrace.paused(image.pid, limit_seconds, self._holds.delete) as threads:
@@ -95,7 +98,8 @@ class Capturer:
                 # An event loop may keep its only pointer to a connection with the kernel.
                 held = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
                 seconds = max(began + limit_seconds - time.monotonic(), 0)
-                capture = self._capture(image, memory, self._stopped(image, threads), seconds)
+                memory.stopped_thread = threads[0].tid
+                capture = self._capture(image, memory, self._stopped(image, threads), seconds, room)
                 capture.held_by_kernel = held
                 return capture
         finally:
@@ -139,10 +143,16 @@ class Capturer:
         memory: ProcessMemory,
         threads: list[ThreadRoots],
         seconds: float = np.inf,
+        room: Numbers | None = None,
     ) -> Capture:
-        copy = snapshot(memory, seconds)
+        copy = snapshot(memory, seconds, room)
         self._accounts.close(image)  # no thread is running to change it
         return Capture(copy, threads, self._accounts.is_reallocating(image))
+
+
+def _written_bytes(tid: int) -> int:
+    sizes = (procfs.status(tid, field) for field in ("RssAnon", "RssShmem", "VmSwap"))
+    return sum(int(size.removesuffix("kB") or 0) for size in sizes) << 10
 
 
 def _roots_of(last: Any) -> ThreadRoots:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -61,14 +62,12 @@ def test_intervals_and_growth_without_a_scan(bpfsee, build_with):
 def test_a_pause_gives_up_at_its_limit(leaks):
     script = "import time\nheld = [b'x' * (400 << 20)]\nprint()\n"
     script += "while True: held.append(bytes(1000)); time.sleep(0.01)"
-    with running("python3", "-uc", script) as process:
+    with running(sys.executable, "-uc", script) as process:
         process.stdout.readline()
         result = leaks("-p", process.pid, "-d", 0.3, "--max-pause", 0.01)
         assert process.poll() is None
-    assert (result["complete"], result.sizes().keys() - result.sizes("unknown").keys()) == (
-        False,
-        set(),
-    )
+    assert not result["complete"]
+    assert {site["state"] for site in result["sites"]} == {"unknown"}
     assert "were not scanned" in result.gap_text
 
 
