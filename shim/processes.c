@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/auxv.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -117,12 +116,11 @@ static struct start *announce(uint64_t lineage, const char *path)
 
 void report_arrival(void)
 {
-    const char *path = (const char *)getauxval(AT_EXECFN) ?: "";
     for (unsigned probe = 0; probe < PROBES; probe++) {
         struct start *slot = &state->starts[(process.lineage + probe) % MAX_STARTS];
         if (slot->lineage == process.lineage) {
             slot->passed_on = true;
-            if (same(base_name(path), base_name(slot->path)))
+            if (same(base_name(process.started_as), base_name(slot->path)))
                 slot->lineage = 0;
         }
     }

@@ -52,7 +52,7 @@ struct process {
     bool managed; /* run by bpfsee, not preloaded by hand */
     bool threaded;
     unsigned quirks;
-    const char *shim;
+    const char *shim, *started_as;
     char exe[PATH_MAX];
 };
 extern struct process process;

@@ -5,6 +5,7 @@
 #include <link.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -92,6 +93,12 @@ static void prepare_trial(bool is_command)
         KERNEL(prctl, PR_SET_PDEATHSIG, SIGKILL);
 }
 
+/* By the executable, or by the link or script that was run: `sh` as well as `dash`. */
+static bool is_named(const char *globs)
+{
+    return matches(globs, process.exe) || matches(globs, process.started_as);
+}
+
 static bool join(void)
 {
     const struct link_map *self = own_module();
@@ -106,6 +113,7 @@ static bool join(void)
     process.pid = KERNEL(getpid, 0);
     process.lineage = thread.lineage = number_in(LINEAGE_VARIABLE, 16, 1);
     KERNEL(readlink, "/proc/self/exe", process.exe, sizeof process.exe - 1);
+    process.started_as = (const char *)getauxval(AT_EXECFN) ?: process.exe;
     bool is_command = KERNEL(getppid, 0) == plan->parent;
     state->totals.command_loaded |= is_command;
     if (plan->options & TRIAL)
@@ -114,8 +122,8 @@ static bool join(void)
     report_arrival();
     follow_forks();
 
-    bool chosen = (!*plan->processes || matches(plan->processes, process.exe)) &&
-                  !matches(plan->skipped_processes, process.exe);
+    bool chosen = (!*plan->processes || is_named(plan->processes)) &&
+                  !is_named(plan->skipped_processes);
     ADD(state->totals.images, 1);
     ADD(state->totals.skipped_images, !chosen);
     process.quirks = chosen ? plan->quirks : 0;

@@ -21,6 +21,7 @@ from bpfsee.targets.launch import Launch, caller_environment
 from bpfsee.targets.selection import ProcessFilter
 
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
+_START_TIME_FIELD = 18  # in /proc/PID/stat, after the state
 _KILL_SECONDS = 5  # one that is stuck in the kernel dies when it comes out
 
 
@@ -30,6 +31,7 @@ class Stage:
     def __init__(self) -> None:
         library = shim_path()
         self._state: SharedState | None = None
+        self._armed_at = 0  # in clock ticks since boot
         self._folder = _make_folder()
         try:
             secret = Path(self._folder, os.urandom(12).hex())
@@ -54,6 +56,7 @@ class Stage:
     ) -> SharedState:
         """A new file for each run, so that nothing left of an earlier one writes to it."""
         self._retire()
+        self._armed_at = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
         self._state = SharedState(self._shim + ".state", plan, processes, options or Option(0))
         return self._state
 
@@ -86,9 +89,19 @@ class Stage:
 
     def _is_ours(self, pid: int) -> bool:
         """PIDs are reused, and the program can write any into the list."""
-        with suppress(OSError):
-            name = os.fsencode(self._shim)
+        name = os.fsencode(self._shim)
+        try:
             return any(name in Path(f"/proc/{pid}/{f}").read_bytes() for f in ("environ", "maps"))
+        except PermissionError:  # ssh-agent and its like hide both, even from their own user
+            return os.geteuid() != 0 and self._is_new_and_own(pid)
+        except OSError:
+            return False
+
+    def _is_new_and_own(self, pid: int) -> bool:
+        with suppress(OSError):
+            os.kill(pid, 0)
+            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return state != b"Z" and int(fields[_START_TIME_FIELD]) >= self._armed_at
         return False
 
     def _retire(self) -> None:

@@ -94,7 +94,7 @@ def _why_nothing(
 ) -> list[str]:
     totals = state.totals()
     if (processes.include or processes.exclude) and totals.images == totals.skipped_images:
-        return ["No process matched --process and --skip-process, which go by the executable."]
+        return ["No process matched --process and --skip-process."]
     notes = []
     calls = {row.name: row.calls for row in rows}
     for rule in plan.rules:

@@ -238,6 +238,13 @@ def test_processes_are_chosen_by_executable(family, transfers):
         assert lines == {"family": "1," * 12, "pread": "8192"}
 
 
+def test_a_process_goes_by_its_links_name_too(family, tmp_path):
+    (tmp_path / "alias").symlink_to(family)
+    script = f"{family} report plain; {tmp_path}/alias report link"
+    _, lines = run("sh", "-c", script, seed=0, processes=ProcessFilter(["alias"]))
+    assert lines == {"plain": "1000," * 12, "link": "1," * 12}
+
+
 def test_a_static_program_is_refused_or_named(bpfsee, build):
     static = build("faults/transfers.c", "-static")
     process = bpfsee("fault", "--", static, "sizes", 1)
