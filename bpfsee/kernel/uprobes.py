@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from bpfsee.kernel import loading
+from bpfsee.kernel.apart import Apart
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
@@ -25,6 +26,7 @@ _ENOTSUPP = 524
 _RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 _MOST_CLOSERS = 64
 _MOST_PROBES_TO_WAIT_FOR = 4
+_MOST_LINKS_TOGETHER = 8
 _CLOSE_AT_END_OF_INPUT = "import os, sys; os.read(0, 1); [os.close(int(n)) for n in sys.argv[1:]]"
 
 Probe = tuple[int, int]  # an offset in the file, and a cookie
@@ -59,6 +61,8 @@ class Uprobes:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._closers: dict[threading.Thread, int] = {}  # with how many descriptors each has
+        self._together: set[int] = set()  # the open multi links, but for those kept apart
+        self._apart: dict[int, Apart] = {}
 
     @property
     def backlog(self) -> int:
@@ -95,6 +99,8 @@ class Uprobes:
                         else _multi(fd, path, batch, pid, on_return)
                     )
                     link.descriptors[descriptor] = batch[0][1]
+                    if not link.is_per_probe:
+                        self._keep(descriptor)
                 except OSError as error:
                     if error.errno not in (_ENOTSUPP, errno.ENOEXEC, errno.EINVAL):
                         raise
@@ -112,6 +118,8 @@ class Uprobes:
         Perf events can only go one at a time, which they do in the order given."""
         slow = [fd for link in links if link.is_per_probe for fd in link.descriptors]
         quick = [fd for link in links if not link.is_per_probe for fd in link.descriptors]
+        self._together.difference_update(quick)
+        quick = [fd for fd in quick if not self._let_go(fd)]
         if len(slow) > _MOST_PROBES_TO_WAIT_FOR:
             self._start_closer(_close_in_orphan(slow), len(slow), is_left_behind=True)
         else:
@@ -124,10 +132,25 @@ class Uprobes:
             self._start_closer(functools.partial(_close_all, share), len(share))
 
     def finish(self) -> None:
+        for fd in list(self._apart):
+            self._let_go(fd)
         while self._closers:
             closer, _ = self._closers.popitem()
             if not closer.daemon:
                 closer.join()
+
+    def _keep(self, fd: int) -> None:
+        if len(self._together) < _MOST_LINKS_TOGETHER:
+            self._together.add(fd)
+        else:
+            with contextlib.suppress(RuntimeError):  # no more threads are allowed
+                self._apart[fd] = Apart(fd)
+
+    def _let_go(self, fd: int) -> bool:
+        if keeper := self._apart.pop(fd, None):
+            keeper.let_go()
+            self._closers[keeper] = 1
+        return bool(keeper)
 
     def _start_closer(
         self, close: Callable[[], object], count: int, is_left_behind: bool = False

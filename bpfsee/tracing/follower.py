@@ -140,9 +140,10 @@ class Follower:
         is_launch = bool(self._trace.target.launch)
         until = time.monotonic() + _LINKING_SLICE_SECONDS
         while queue := self._crowded_out or self._deferred or self._unlinked:
-            if not is_launch and (time.monotonic() > until or not self._linker.has_room):
+            oldest = next(iter(queue))
+            if not (is_launch or (time.monotonic() < until and self._linker.has_room_for(oldest))):
                 break
-            self._examine_running(next(iter(queue)))
+            self._examine_running(oldest)
         for image in self._unlinked:
             self.mark_late(image)
         self._deferred |= self._unlinked

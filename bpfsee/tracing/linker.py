@@ -22,6 +22,7 @@ from bpfsee.tracing.modules import Module
 MOST_LINKED_PROCESSES = 100
 _OTHER_LINK_NS = 35
 _MOST_CLOSING = 32
+_YOUTH_NS = 100_000_000
 _INDEX_MASK = 0xFFFF  # of a cookie: see bpf/sites.h
 
 
@@ -79,10 +80,13 @@ class Linker:
     def is_full(self) -> bool:
         return self.owners >= MOST_LINKED_PROCESSES
 
-    @property
-    def has_room(self) -> bool:
-        """For another process. Links can be made far faster than the kernel takes them out."""
-        return self._share_all or not (self.is_full or self._uprobes.backlog > _MOST_CLOSING)
+    def has_room_for(self, image: Image) -> bool:
+        """Links can be made far faster than the kernel takes them out, and making one slows every
+        fork. So while processes come and go quickly, only those that stay are linked."""
+        if self._share_all:
+            return True
+        is_young = time.monotonic_ns() - image.began_ns < _YOUTH_NS
+        return not self.is_full and self._uprobes.backlog <= (0 if is_young else _MOST_CLOSING)
 
     def hooks_from_start(self, module: Module, image: Image) -> set[HookSite]:
         for early in self._thread_hooks.get(image.pid, ()):

@@ -139,8 +139,8 @@ static void *serve(void *announces)
         } else if (IS("dlopen")) {
             ((void (*)(long))dlsym(dlopen(argument, RTLD_NOW), "plugin_work"))(number);
         } else if (IS("fork")) { /* the child takes over until it is told to exit */
-            int status = 0;
-            number = fork() ? (wait(&status), status) : getpid();
+            int status = 0, child = fork();
+            number = child ? (waitpid(child, &status, 0), status) : getpid();
         } else if (IS("exit")) {
             exit(0);
         } else if (IS("exec")) {

@@ -10,6 +10,7 @@ from integration.attaching.rig import (
     eventually,
     gap,
     late_pids,
+    status,
     units,
 )
 
@@ -57,7 +58,7 @@ def test_nothing_piles_up_under_churn(tool, puppet, trace, cgroups):
     links, descriptors = tracer.links(), len(tracer.descriptors())
     for program in ("", "/bin/true") * 3:
         puppet("churn", 100, program)
-        assert tracer.links() < links + 100
+        assert tracer.links() + int(status(tracer.pid, "Threads")) < links + 100
     eventually(lambda: tracer.links() == links and len(tracer.descriptors()) < descriptors + 10)
     tracer.assert_counts_once(puppet)
     result = tracer.last()
@@ -86,7 +87,10 @@ def test_a_large_cgroup_is_refused_or_left_out(bpfsee, puppet, trace, cgroups):
     for pid in sleepers[:10]:
         os.kill(pid, 9)
     tracer.assert_counts_once(puppet, last)
-    assert gap(tracer.last(), "100 had them")["count"] == 6
+    assert gap(tracer.fresh(), "100 had them")["count"] == 6
+    tracer.process.kill()
+    tracer.process.wait()
+    assert not any(map(altered_code, [puppet.pid, last, *sleepers[10:]]))
 
 
 def test_paths_that_are_no_cgroup_of_processes(bpfsee, cgroups):
