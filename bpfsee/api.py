@@ -1,166 +1,103 @@
-"""bpfsee from Python. Each function returns the result that its command reports.
+"""bpfsee from Python. Each function returns the result that its command reports."""
 
-from bpfsee import api
-
-assert api.leaks(["./app", "input.txt"]).passes
-assert sum(row.calls for row in api.syscalls(["./app"]).syscalls) <= 100
-"""
-
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator, Sequence
+import gc
+import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.leaks.options import LeaksOptions
+from bpfsee.collectors.syscalls.options import SyscallsOptions
+from bpfsee.comparing.diff import compare as diff
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.faults import hunt as _hunt
+from bpfsee.faults.hunt import HuntOptions
+from bpfsee.faults.plan import FaultPlan, parse_failure
+from bpfsee.faults.run import run_fault
+from bpfsee.reporters.formats import render
 from bpfsee.results.calls import CallsResult
-from bpfsee.results.common import Result
+from bpfsee.results.codec import decode
+from bpfsee.results.fault import FaultResult
+from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
-from bpfsee.targets.launch import Child, Launch
-from bpfsee.targets.privileges import ensure_root
+from bpfsee.runs import Options, R, start
+from bpfsee.targets.launch import Launch
+from bpfsee.targets.selection import ProcessFilter
 from bpfsee.targets.target import Target
-
-if TYPE_CHECKING:
-    from bpfsee.collectors.syscalls.options import SyscallsOptions
-    from bpfsee.faults.plan import FaultPlan
-    from bpfsee.faults.run import FaultedRun
-    from bpfsee.kernel.program import Program
-    from bpfsee.tracing.collector import Collector
-    from bpfsee.tracing.observer import Observer
-    from bpfsee.tracing.session import Session
+from bpfsee.tracing.observer import Observer
 
 __all__ = [
     "BpfseeError",
     "CallsOptions",
+    "FaultPlan",
+    "HuntOptions",
     "Launch",
-    "LeakChecker",
     "LeaksOptions",
+    "Observer",
+    "ProcessFilter",
     "SyscallsOptions",
     "Target",
     "calls",
+    "decode",
+    "diff",
+    "fault",
+    "hunt",
     "leaks",
+    "parse_failure",
+    "render",
     "start",
     "syscalls",
 ]
 
-R = TypeVar("R", bound=Result)
-Traceable = Target | Launch | Sequence[str]
-
-
-class Options(Protocol[R]):
-    def collector(self, target: Target) -> "Collector[R]": ...
+Command = Launch | Sequence[str | os.PathLike[str]]
 
 
 def calls(
-    target: Traceable, options: CallsOptions | None = None, faults: "FaultPlan | None" = None
+    target: Target | Command, options: CallsOptions | None = None, faults: FaultPlan | None = None
 ) -> CallsResult:
     return _trace(options or CallsOptions(), target, faults)
 
 
 def syscalls(
-    target: Traceable, options: "SyscallsOptions | None" = None, faults: "FaultPlan | None" = None
+    target: Target | Command,
+    options: SyscallsOptions | None = None,
+    faults: FaultPlan | None = None,
 ) -> SyscallsResult:
-    from bpfsee.collectors.syscalls.options import SyscallsOptions
-
     return _trace(options or SyscallsOptions(), target, faults)
 
 
 def leaks(
-    target: Traceable, options: LeaksOptions | None = None, faults: "FaultPlan | None" = None
+    target: Target | Command, options: LeaksOptions | None = None, faults: FaultPlan | None = None
 ) -> LeaksResult:
     return _trace(options or LeaksOptions(), target, faults)
 
 
-class Run(Generic[R]):
-    """A trace that is ready to begin. Its command, if it has one, waits just before execve."""
-
-    def __init__(self, session: "Session[R]", faults: "FaultedRun | None") -> None:
-        self._session, self._faults = session, faults
-        self.child: Child | None = session.child
-
-    def watch(self, observer: "Observer[R] | None" = None) -> R:
-        """Traces to the end. A command may outlive a trace that has a duration or a budget."""
-        result = self._session.run(observer)
-        if self._faults:
-            self._faults.add_summary_to(result)
-        return result
+def fault(command: Command, plan: FaultPlan | None = None) -> FaultResult:
+    return run_fault(_in_background(command), plan)
 
 
-@contextlib.contextmanager
-def start(
-    options: Options[R],
-    target: Traceable,
-    faults: "FaultPlan | None" = None,
-    program: "Program | None" = None,
-) -> Iterator[Run[R]]:
-    """For following a trace as it runs, as the command line does."""
-    target = _as_target(target)
-    if faults and not target.launch:
-        raise UsageError("faults can be injected only into `-- COMMAND`.")
-    ensure_root("tracing with BPF")
-    from bpfsee.tracing.session import Session
-
-    with contextlib.ExitStack() as cleanup:
-        faulted_run = None
-        if faults and target.launch:
-            from bpfsee.faults.run import faulted
-
-            faulted_run = cleanup.enter_context(faulted(faults, target.launch, target.processes))
-            target = replace(target, launch=faulted_run.launch)
-        session = cleanup.enter_context(Session(options.collector(target), target, program))
-        yield Run(session, faulted_run)
+def hunt(command: Command, options: HuntOptions | None = None) -> HuntResult:
+    return _hunt.hunt(_in_background(command), options)
 
 
-class LeakChecker:
-    """A context manager that compiles once, and then checks any number of commands in turn."""
-
-    def __init__(self, options: LeaksOptions | None = None) -> None:
-        self._options = options or LeaksOptions()
-        self._program: Program | None = None
-        self._turn = threading.Lock()
-
-    def __enter__(self) -> "LeakChecker":
-        ensure_root("checking for leaks")
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._program:
-            self._program.close()
-
-    def run(self, command: Launch | Sequence[str], timeout: float | None = None) -> LeaksResult:
-        """A command that outlasts the timeout is killed, and its result's `exit` is None."""
-        from bpfsee.tracing.session import compile_for
-
-        target = replace(_as_target(command), duration=timeout)
-        with self._turn:
-            if self._program is None:
-                self._program = compile_for(self._options.collector(target), target)
-            self._program.clear()
-            with start(self._options, target, program=self._program) as run:
-                try:
-                    return run.watch()
-                finally:
-                    if run.child and run.child.poll() is None:
-                        run.child.send_signal(signal.SIGKILL)
-                        run.child.wait()
-
-
-def _trace(options: Options[R], target: Traceable, faults: "FaultPlan | None") -> R:
+def _trace(options: Options[R], target: Target | Command, faults: FaultPlan | None) -> R:
+    if not isinstance(target, Target):
+        target = Target(launch=_in_background(target))
+    elif target.launch:
+        target = replace(target, launch=_in_background(target.launch))
     with start(options, target, faults) as run:
         result = run.watch()
         if run.child:
             run.child.wait()
+    del run
+    gc.collect()  # closes the files that the trace examined
     return result
 
 
-def _as_target(target: Traceable) -> Target:
-    if isinstance(target, Target):
-        return target
-    if isinstance(target, str | bytes):
-        raise UsageError(f"give the command as a list of words, not as {target!r}.")
-    launch = target if isinstance(target, Launch) else Launch(tuple(map(str, target)))
-    return Target(launch=replace(launch, foreground=False))
+def _in_background(command: Command) -> Launch:
+    """A library must leave its caller's signals alone."""
+    if isinstance(command, str | bytes):
+        raise UsageError(f"give the command as a list of words, not as {command!r}.")
+    launch = command if isinstance(command, Launch) else Launch(tuple(map(str, command)))
+    return replace(launch, foreground=False)

@@ -146,7 +146,7 @@ def _private_mounts() -> str:
 def _ptrace() -> str:
     with Child(Launch(("/bin/cat",), foreground=False)) as child:
         try:
-            with ptrace.paused(child.pid, limit_seconds=10):
+            with ptrace.paused(child.pid, limit_seconds=10, release=lambda tid: None):
                 return "a process can be paused for the leak scan"
         except ptrace.PauseError as error:
             raise BpfseeError(

@@ -5,7 +5,7 @@ import functools
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,16 +13,15 @@ from bpfsee.collectors.limits import LARGEST_TABLE
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.output import Command, OutputOptions
 from bpfsee.errors import UsageError
-from bpfsee.results.common import Result
+from bpfsee.runs import Options, R, start
 from bpfsee.targets.launch import Launch, pass_on
 from bpfsee.targets.selection import ProcessFilter
 from bpfsee.targets.target import Target
+from bpfsee.tracing.observer import Observer
 
 if TYPE_CHECKING:
-    from bpfsee.api import Options
     from bpfsee.faults.plan import FaultPlan
 
-R = TypeVar("R", bound=Result)
 
 # Whatever follows the first word that isn't an option belongs to the command.
 SETTINGS = {"allow_interspersed_args": False}
@@ -116,19 +115,17 @@ def target_options(command: Command) -> Command:
 
 
 def run_trace(
-    options: "Options[R]",
+    options: Options[R],
     target: Target,
     output: OutputOptions,
     faults: "FaultPlan | None",
     failure_status: Callable[[R], int | None] = lambda result: None,
 ) -> None:
     """Traces and reports, then ends as the command did, unless `failure_status` says otherwise."""
-    from bpfsee import api
     from bpfsee.commands.progress import Progress
-    from bpfsee.tracing.observer import Observer
 
     with (
-        api.start(options, target, faults) as run,
+        start(options, target, faults) as run,
         output.open(launched=bool(target.launch)) as sink,
         _stop_requests(bool(target.launch)) as stop_requests,
     ):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout
@@ -30,9 +29,7 @@ from bpfsee.reporters.text import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
 from bpfsee.targets.launch import Launch
-
-if TYPE_CHECKING:
-    from bpfsee.api import LeakChecker
+from bpfsee.targets.privileges import ensure_root
 
 __all__ = ["HuntOptions", "Progress", "hunt"]
 
@@ -64,6 +61,8 @@ def hunt(
     """
     launch = command if isinstance(command, Launch) else Launch(tuple(command))
     options = options or HuntOptions()
+    if options.leaks:
+        ensure_root("checking for leaks")
     started = time.monotonic()
     result = HuntResult(target=shell_line(launch.argv))
 
@@ -73,10 +72,9 @@ def hunt(
 
     with ExitStack() as cleanup:
         stdin = cleanup.enter_context(RecordedInput())
-        checker = _leak_checker(cleanup) if options.leaks else None
 
         def new_runner() -> Runner:
-            return cleanup.enter_context(Runner(launch, options, stdin, should_stop, checker))
+            return cleanup.enter_context(Runner(launch, options, stdin, should_stop))
 
         runner, survey = new_runner(), _Survey()
         with suppress(StoppedError):
@@ -112,12 +110,6 @@ def hunt(
     result.notes += _notes(survey.baseline.run, options)
     result.wall_ns = round((time.monotonic() - started) * 1e9)
     return result
-
-
-def _leak_checker(cleanup: ExitStack) -> "LeakChecker":
-    from bpfsee.api import LeakChecker
-
-    return cleanup.enter_context(LeakChecker())
 
 
 def _run_clean(runner: Runner, argv: Sequence[str], options: HuntOptions, survey: _Survey) -> None:

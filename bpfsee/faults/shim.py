@@ -11,10 +11,6 @@ from bpfsee.sources import source_dir
 RUN_NAME = "libbpfsee_run.so"  # of the copy that a run loads; see shim/start.c
 
 
-def is_shim(path: str) -> bool:
-    return os.path.basename(path) in (RUN_NAME, build.LIBRARY_NAME)
-
-
 @functools.cache
 def shim_path() -> Path:
     sources = source_dir("shim")

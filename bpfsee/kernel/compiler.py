@@ -24,6 +24,8 @@ _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z0-9_]*\b")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
 
+_compiled: dict[str, bytes] = {}
+
 
 class MapDeclaration(NamedTuple):
     name: str
@@ -54,8 +56,9 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
     flags = [f"-D{name}={int(value)}" for name, value in numbers.items()]
     makers = [Path(__file__), *sorted(source_dir("bpf").glob("headers/**/*.h"))]
     key = repr((text, flags, load_bcc().__version__, [path.read_bytes() for path in makers]))
-    data = cache.cached("bpf", key, lambda: repr(_compile(text, flags)).encode())
-    functions, maps = ast.literal_eval(data.decode())
+    if key not in _compiled:  # in case the cache can't be written
+        _compiled[key] = cache.cached("bpf", key, lambda: repr(_compile(text, flags)).encode())
+    functions, maps = ast.literal_eval(_compiled[key].decode())
     return Compiled(functions, callbacks, [MapDeclaration(*each) for each in maps])
 
 

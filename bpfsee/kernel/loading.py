@@ -50,7 +50,8 @@ def create_map(name: str, kind: int, key: int, value: int, capacity: int, flags:
 
 def assemble(compiled: Compiled, name: str, fds: Mapping[int, int]) -> tuple[bytes, list[int]]:
     """A function followed by its callbacks, and where each starts. `fds` renumbers the maps."""
-    names, parts, starts = [name], [], [0]
+    names, starts = [name], [0]
+    parts: list[bytes] = []
     for function in names:
         code = np.frombuffer(compiled.functions[function], _INSTRUCTION).copy()
         for index in np.flatnonzero(code["opcode"] == _LOAD_WIDE).tolist():

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from bpfsee.errors import BpfseeError
@@ -17,7 +16,7 @@ from bpfsee.kernel.compiler import compile_source
 from bpfsee.kernel.maps import Map
 from bpfsee.kernel.syscall import Command, attributes, bpf
 
-_HASH, _ARRAY, _PER_CPU_HASH, _PER_CPU_ARRAY = 1, 2, 5, 6
+_PER_CPU_HASH, _PER_CPU_ARRAY = 5, 6
 _PERF_TYPE_SOFTWARE, _PERF_COUNT_SW_CPU_CLOCK = 1, 0
 
 
@@ -120,16 +119,6 @@ class Program:
 
     def consume(self) -> None:
         load_bcc().lib.bpf_consume_ringbuf(self._ring)
-
-    def clear(self) -> None:
-        """Empties the maps, for another trace."""
-        for declared in self._compiled.maps:
-            table = self[declared.name]
-            if declared.kind in (_HASH, _PER_CPU_HASH):
-                table.delete_many(table.items()[0])
-            elif declared.kind in (_ARRAY, _PER_CPU_ARRAY):
-                keys, values = table.items()
-                table.put_many(keys, np.zeros_like(values))
 
     def detach(self) -> None:
         while self._attachments:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
 
@@ -35,19 +35,11 @@ _TICK_NS = 50_000_000
 _RETIRE_AFTER_IMAGES = 128
 
 
-def compile_for(collector: Collector[Any], target: Target) -> Program:
-    scope = Scope.ALL if target.everything else Scope.CGROUP if target.cgroup else Scope.TREE
-    return Program(collector.source, {**collector.defines(), "SCOPE": scope})
-
-
 class Session(Generic[R]):
-    """A context manager. A command is forked on entry, while bpfsee is small and has one thread.
+    """A context manager. A command is forked on entry, while bpfsee is still small."""
 
-    `program` is one that an earlier session compiled for the same options.
-    """
-
-    def __init__(self, collector: Collector[R], target: Target, program: Program | None = None):
-        self._collector, self._target, self._program = collector, target, program
+    def __init__(self, collector: Collector[R], target: Target) -> None:
+        self._collector, self._target = collector, target
         self._cleanup = contextlib.ExitStack()
         self._news: collections.deque[News] = collections.deque()
         self._ended: list[Image] = []
@@ -80,8 +72,9 @@ class Session(Generic[R]):
     def _set_up(self, teardown: contextlib.ExitStack) -> None:
         collector, target = self._collector, self._target
         teardown.enter_context(_room_to_work())
-        program = self._program or teardown.enter_context(compile_for(collector, target))
-        teardown.callback(program.detach)
+        scope = Scope.ALL if target.everything else Scope.CGROUP if target.cgroup else Scope.TREE
+        defines = {**collector.defines(), "SCOPE": scope}
+        program = teardown.enter_context(Program(collector.source, defines))
         self._uprobes = Uprobes(program)
         self._cleanup.callback(self._uprobes.finish)  # after the report, which it then overlaps
 
@@ -235,6 +228,8 @@ class Session(Generic[R]):
             for image in vanished:
                 if image.is_alive:
                     self._end(image, None)
+        for image in self._members.newcomers(trace):
+            self._began(image)
         if self._follower:
             self._follower.tick()
         self._collector.tick()

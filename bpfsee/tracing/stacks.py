@@ -15,6 +15,7 @@ from bpfsee.binaries.unwind import ROW, SIGNAL_RETURN
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.range_trees import RangeTrees
 from bpfsee.results.common import Frame, Result, Stack
+from bpfsee.sources import is_shim
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.modules import MappedCode, Module
 
@@ -121,7 +122,7 @@ class Stacks:
 
     def _frames_at(self, frame: int) -> Stack:
         place = self.locate(frame)
-        if place is None:
+        if place is None or is_shim(place[0].elf.path):
             return ()
         elf, address = place[0].elf, place[1] + 1
         if elf.read(address, len(SIGNAL_RETURN)) == SIGNAL_RETURN:  # no call comes before it

@@ -228,7 +228,7 @@ def test_a_leak_on_an_error_path(result_of, planted, mended):
     result, process = result_of("hunt", "--leaks", "--", planted, "leak", "input")
     (finding,) = result["findings"]
     assert (finding["outcome"], finding["function"], process.returncode) == ("leak", "open", 1)
-    assert finding["leaked_at"][0]["function"] == "load"
+    assert [frame["function"] for frame in finding["leaked_at"][:2]] == ["malloc", "load"]
     assert "4,000 bytes in 1 block" in finding["detail"]
     assert result_of(*finding["replay"])[0]["totals"]["lost"] == {"blocks": 2, "bytes": 4077}
     assert hunt_bug(mended, "leak", leaks=True).findings == []

@@ -11,7 +11,7 @@ from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.probe_plans import Extent, Function
 from bpfsee.collectors.calls.options import GROUPS, CallsOptions
 from bpfsee.errors import UsageError
-from bpfsee.faults.shim import is_shim
+from bpfsee.sources import is_shim
 from bpfsee.targets.copies import system_library
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.modules import Module

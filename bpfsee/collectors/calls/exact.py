@@ -14,11 +14,11 @@ from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.calls.origins import SHIM, Origins
 from bpfsee.collectors.calls.probes import ProbeMaker, SiteKind, volume_of
 from bpfsee.collectors.calls.rows import Counts
-from bpfsee.faults.shim import is_shim
 from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.shared import Hook, macros
 from bpfsee.kernel.uprobes import has_multi_links
 from bpfsee.results.calls import CallsResult, FunctionRow
+from bpfsee.sources import is_shim
 from bpfsee.targets.target import Target
 from bpfsee.tracing.collector import Collector, Insight, Trace
 from bpfsee.tracing.gaps import Gaps

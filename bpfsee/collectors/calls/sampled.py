@@ -5,9 +5,9 @@ from collections import Counter
 
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
-from bpfsee.faults.shim import is_shim
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import CallSite, Stack
+from bpfsee.sources import is_shim
 from bpfsee.targets.target import Target
 from bpfsee.tracing.collector import Collector, Insight, Trace
 from bpfsee.tracing.gaps import Gaps

@@ -10,6 +10,7 @@ from bpfsee.binaries.names import demangle
 from bpfsee.binaries.probe_plans import Request
 from bpfsee.binaries.x86.site import Site
 from bpfsee.results.common import Frame
+from bpfsee.sources import is_shim
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.linker import Probe
 from bpfsee.tracing.modules import Module
@@ -66,6 +67,8 @@ _HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150,
 
 
 def has_allocator(module: Module) -> bool:
+    if is_shim(module.elf.path):  # it only passes calls on, and must see its callers
+        return False
     return any(map(module.addresses_of, ("malloc", *_PREFIXED_MALLOCS)))
 
 

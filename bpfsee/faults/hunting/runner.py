@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from bpfsee.faults.hunting.content import Content, Watched, Watcher
+from bpfsee.faults.hunting.leaks import check_leaks
 from bpfsee.faults.hunting.options import HuntOptions
 from bpfsee.faults.hunting.stdin import RecordedInput
 from bpfsee.faults.layout import Option
@@ -21,9 +22,6 @@ from bpfsee.faults.surroundings import ending, scratch_file, setup_failure, shel
 from bpfsee.results.common import Exit
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.launch import Child, Launch
-
-if TYPE_CHECKING:
-    from bpfsee.api import LeakChecker
 
 NO_FAULTS = FaultPlan(seed=0, short=False)
 CHECK = "--check"
@@ -69,11 +67,9 @@ class Runner:
         options: HuntOptions,
         stdin: RecordedInput,
         should_stop: Callable[[], bool],
-        leak_checker: "LeakChecker | None",
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
-        self._leak_checker = leak_checker
         self._stage = Stage()
         self._preloaded = self._stage.preloaded(self._launch)
         self.state: SharedState  # of the last run
@@ -131,13 +127,11 @@ class Runner:
 
     def _run_program(self, launch: Launch, limits: Limits) -> Run:
         try:
-            if self._leak_checker is None:
-                return self._wait_for(launch, limits)
-            return self._trace(self._leak_checker, launch, limits)
+            return (self._trace if self._options.leaks else self._wait_for)(launch, limits)
         finally:
             self._stage.kill_survivors()
 
-    def _trace(self, checker: "LeakChecker", launch: Launch, limits: Limits) -> Run:
+    def _trace(self, launch: Launch, limits: Limits) -> Run:
         """The checker blocks and keeps the time, so a thread looks after the other limits."""
         ended = threading.Event()
         floods: list[str] = []
@@ -151,7 +145,7 @@ class Runner:
         guardian = threading.Thread(target=guard)
         guardian.start()
         try:
-            leaks = checker.run(launch, limits.seconds)
+            leaks = check_leaks(launch, limits.seconds)
         finally:
             ended.set()
             guardian.join()

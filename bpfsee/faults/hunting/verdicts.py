@@ -11,7 +11,6 @@ from bpfsee.faults import catalog
 from bpfsee.faults.hunting.content import MISSING, UNTOUCHED, Content, Watched
 from bpfsee.faults.hunting.runner import CHECK, Run, last_line
 from bpfsee.faults.hunting.trials import Trial
-from bpfsee.faults.shim import is_shim
 from bpfsee.faults.surroundings import ending
 from bpfsee.reporters.text import counted
 from bpfsee.results.common import Exit, Stack
@@ -132,7 +131,7 @@ class Baseline:
         size = sum(extra[key] * site.bytes // site.blocks for key, site in _by_key(new).items())
         worst = max(new, key=lambda site: (site.state == "lost", site.bytes))
         lost = f"{counted(size, 'byte')} in {counted(extra.total(), 'block')}"
-        return Verdict("leak", f"{lost} lost on the way out, with {ending(run.exit)}", _own(worst))
+        return Verdict("leak", f"{lost} lost on the way out, with {ending(run.exit)}", worst.stack)
 
     def _changed(self, run: Run) -> list[str]:
         names = dict.fromkeys([*self.run.outputs, *run.outputs])
@@ -174,12 +173,8 @@ def _lost_sites(run: Run) -> list[LeakSite]:
     return [s for s in sites if s.state in ("lost", "indirect") and s.blocks and not s.distribution]
 
 
-def _own(site: LeakSite) -> Stack:
-    return tuple(frame for frame in site.stack if not is_shim(frame.module or ""))
-
-
 def _leak_key(site: LeakSite) -> _LeakKey:
-    return site.exe, tuple((frame.module, frame.offset) for frame in _own(site))
+    return site.exe, tuple((frame.module, frame.offset) for frame in site.stack)
 
 
 def _by_key(sites: Iterable[LeakSite]) -> dict[_LeakKey, LeakSite]:
