@@ -37,7 +37,8 @@ struct region {
 
 BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 << 14,
             BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", struct region_key, struct region, regions, 1 << 16, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", struct region_key, struct region, regions, (MAX_ROWS + 3) / 4,
+            BPF_F_NO_PREALLOC);
 
 static __always_inline void keep_registers(u32 image, u32 tid, struct last_registers *last,
                                            bool replaces)

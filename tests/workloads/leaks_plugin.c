@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 static void *volatile sink;
+static __thread void *volatile kept;
 
 __attribute__((constructor)) static void plugin_start(void)
 {
@@ -11,6 +12,7 @@ __attribute__((constructor)) static void plugin_start(void)
 
 void plugin_work(void)
 {
+    kept = malloc(4201);
     sink = malloc(1202);
     sink = NULL;
 }

@@ -109,6 +109,8 @@ class Capturer:
 
     def after_death(self, image: Image) -> Capture:
         if image not in self._kept:
+            if procfs.live_thread(image.pid) and not procfs.is_dying(image.pid):
+                raise ScanError("they were moved out of the cgroup.")
             raise ScanError("they ended without passing _exit, and their memory is gone.")
         _wait_until(lambda: len(procfs.threads(image.pid)) <= 1)
         _, lasts = self._last_registers([image])

@@ -1,5 +1,6 @@
 """Follows each image's heap from its first allocation to its verdict."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -49,6 +50,7 @@ class LeaksCollector(Collector[LeaksResult]):
         self._coverage = Coverage()
         self._has_unseen_blocks: set[Image] = set()
         self._closed: set[Image] = set()
+        self._cleanup = contextlib.ExitStack()
 
     def defines(self) -> dict[str, int]:
         options = self._options
@@ -65,6 +67,7 @@ class LeaksCollector(Collector[LeaksResult]):
         self._accounts = Accounts(trace)
         self._allocators = allocators.Allocators(trace)
         self._capturer = Capturer(trace.program, self._accounts)
+        self._cleanup.callback(self._capturer.close)
         self._history = History(self._accounts, self._counts_live)
         self._verdicts = Verdicts(trace)
 
@@ -126,8 +129,7 @@ class LeaksCollector(Collector[LeaksResult]):
             time.sleep(_GRACE_SECONDS)
 
     def close(self) -> None:
-        if "_capturer" in vars(self):  # setting up may have failed
-            self._capturer.close()
+        self._cleanup.close()
 
     def result(self) -> LeaksResult:
         trace, accounts = self.trace, self._accounts

@@ -33,6 +33,7 @@ def test_from_a_librarys_first_instruction_until_after_dlclose(leaks, build_with
     plugin = build_with(flavour, "leaks_plugin.c", "-shared", "-fPIC")
     result = leaks(build_with(flavour), "plugin", plugin)
     assert result.functions_of(1202) == ["malloc", "plugin_work", "plugin", "main"]
+    assert result.sizes("lost", "indirect", "possible") == {1201: 1, 1202: 1}
     at_load = result.functions_of(1201)
     assert (at_load[1], at_load[-2:]) == ("plugin_start", ["plugin", "main"])
 
