@@ -2,7 +2,6 @@
 
 import abc
 import enum
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -21,8 +20,6 @@ from bpfsee.tracing.modules import Module
 from bpfsee.tracing.stacks import Stacks
 
 R = TypeVar("R", bound=Result)
-
-_UNLINKING_SECONDS = 0.1
 
 
 class Insight(enum.IntEnum):
@@ -50,12 +47,10 @@ class Trace:
     avoids_return_probes: bool = False
 
     def avoid_return_probes(self, probes: Callable[[Module], Sequence[Probe]]) -> None:
-        """From now on. When this returns, those that could be removed at once are gone."""
+        """From now on. Those that are in place come out in the background."""
         if not self.avoids_return_probes:
             self.avoids_return_probes = True
             self.linker.swap_probes(probes)
-            # A link's probes come out at once, but closing it waits for the thread that we hold.
-            time.sleep(_UNLINKING_SECONDS)
 
     @property
     def drops_events(self) -> bool:

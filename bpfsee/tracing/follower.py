@@ -22,9 +22,10 @@ from bpfsee.tracing.holds import Holds
 from bpfsee.tracing.hooks import hook_sites
 from bpfsee.tracing.images import Image, News
 from bpfsee.tracing.linker import MOST_LINKED_PROCESSES
-from bpfsee.tracing.modules import MappedCode, Module, Modules
+from bpfsee.tracing.modules import Module, Modules
 
 _LONGEST_FORK_SECONDS = 2
+_UNLINKING_SECONDS = 0.1
 _LINKING_SLICE_SECONDS = 0.02  # then held threads and the clock get a turn
 _DEBUGGER_POLL_SECONDS = 0.25
 
@@ -169,7 +170,8 @@ class Follower:
         self._unexamined.discard(image)
 
     def tick(self) -> None:
-        """Catches programs whose start has no hook after all."""
+        """Catches programs whose start has no hook after all, and changes that no event tells."""
+        self._drop_rewritten()
         for image in list(self._unexamined):
             code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
             if not any(self._will_stop_in(module, image) for module, *_ in code):
@@ -194,7 +196,10 @@ class Follower:
         elif news.detail == Hook.SYMBOL:
             self._look_up(image, news)
         elif news.detail == Hook.SIGNAL_STACK:
-            self._trace.avoid_return_probes(self._collector.probes)
+            if not self._trace.avoids_return_probes:
+                self._trace.avoid_return_probes(self._collector.probes)
+                # A link's probes come out quickly, but its close waits for the thread that we hold.
+                time.sleep(_UNLINKING_SECONDS)
         elif news.detail != Hook.FORK:
             self.examine(image)
         else:
@@ -265,7 +270,7 @@ class Follower:
         if not code:
             return False
         if code != image.code:
-            self._drop_rewritten(code)
+            self._drop_rewritten()
             if not image.code:
                 self._linker.drop_thread_hooks(image.pid)
             image.code = code
@@ -301,14 +306,13 @@ class Follower:
         for keys in self._symbols.pop(owner, ()):
             self._trace.program["symbols"].delete_many(keys)
 
-    def _drop_rewritten(self, code: list[MappedCode]) -> None:
-        """Their probes are still on the file, but no longer where they were meant to be."""
-        for module, *_ in code:
-            if old := module.replaces:
-                module.replaces = None
-                self._linker.drop_module(old)
+    def _drop_rewritten(self) -> None:
+        """A file's probes stay on it, where they would now break whichever code is there."""
+        for module in self._linker.modules:
+            if module.elf.was_rewritten():
+                self._linker.drop_module(module)
                 for image in self._trace.images:
-                    if old in image.modules:
+                    if module in image.modules:
                         self.mark_late(image)
 
     def close(self) -> None:
@@ -350,8 +354,7 @@ class Follower:
         """A debugger would see them in its backtraces, and strace their system calls."""
         trace = self._trace
         if self._collector.has_probes and not trace.avoids_return_probes and is_debugged():
-            trace.avoids_return_probes = True
-            self._linker.swap_probes(self._collector.probes)
+            trace.avoid_return_probes(self._collector.probes)
 
 
 def _first_to_run(child: Child) -> str:

@@ -24,7 +24,9 @@ def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
     first = scores.index(max(scores))
     start = addresses[first]
     # The library refers to the start-up code too, which is linked ahead of the program.
-    prelude = max((s.address for s in code.elf.symbols if s.name in _PRELUDE), default=0)
+    prelude = max(
+        (s.address for s in code.elf.symbols if s.name in _PRELUDE and s.address < start), default=0
+    )
     for address in addresses[first + 1 : first + 1 + _MOST_LEADING_HELPERS]:
         if address <= prelude:
             break

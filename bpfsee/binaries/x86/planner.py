@@ -57,7 +57,9 @@ class Planner:
         calls = flow.calls()
         outer = calls[calls[:, 1] < start].tolist()
         used = {target for target, source in outer if not extent.holds(source)}
-        used |= flow.taken_in_code
+        used.update(
+            at for at in flow.taken_in_code if not all(map(extent.holds, flow.takers_of(at)))
+        )
         symbols = [s for s in code.elf.symbols if s.name in names and extent.holds(s.address)]
         functions = [
             function

@@ -6,7 +6,14 @@ import re
 
 import pytest
 
+from bpfsee.binaries.elf import open_elf
+from bpfsee.collectors.calls.choice import Choice
+from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.faults.shim import shim_path
 from bpfsee.linux import check, libc
+from bpfsee.targets.copies import system_library
+from bpfsee.tracing.gaps import Gaps
+from bpfsee.tracing.modules import Modules
 
 pytestmark = pytest.mark.kernel
 
@@ -70,7 +77,9 @@ def test_process_trees(profile, tree, first):
 
 def test_one_cpu(profile, tree):
     cpu = min(os.sched_getaffinity(0))
-    seen = profile("--", *tree("lazy", "static"), preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
+    seen = profile(
+        "--", *tree("lazy", "static-pie"), preexec_fn=lambda: os.sched_setaffinity(0, {cpu})
+    )
     seen.assert_exact()
 
 
@@ -94,6 +103,16 @@ def test_a_faulted_call_counts_once(profile, built):
     assert {site["stack"][0]["function"] for site in seen["write"]["callers"]} == {
         "clocks_and_streams"
     }
+
+
+def test_a_lookup_by_an_interposer_takes_in_its_other_names():
+    """So that a sanitizer's hundreds of lookups cost one hold and one link."""
+    choice, modules = Choice(CallsOptions()), Modules(Gaps())
+    files = [open_elf(path) for path in (system_library("libc.so.6"), str(shim_path()))]
+    choice.take_in([modules.of_file(elf.fd, elf.path) for elf in files], Gaps())
+    assert {"write", "malloc", "fopen"} <= choice.look_up("read") <= choice.callable
+    assert choice.look_up("strverscmp") == set()
+    assert choice.imported & {"read", "getauxval", "strverscmp"} == {"strverscmp"}
 
 
 def test_parallel_make(profile, built, tmp_path):

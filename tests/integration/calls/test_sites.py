@@ -9,10 +9,11 @@ from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.instructions import can_be_probed
 from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.kernel.program import Program
+from bpfsee.kernel.shared import Scope
 from bpfsee.kernel.uprobes import Uprobes, has_multi_links
 from bpfsee.targets.copies import system_library
 from bpfsee.targets.target import Target
-from bpfsee.tracing.session import compile_for
 
 pytestmark = pytest.mark.kernel
 
@@ -33,9 +34,9 @@ def test_no_kind_of_instruction_is_refused():
     chosen = [(each, code) for each, code in kinds.values() if can_be_probed(each)]
     assert len(chosen) > 1000
 
-    target = Target(pids=(os.getpid(),))
+    collector = CallsOptions().collector(Target(pids=(os.getpid(),)))
     with (
-        compile_for(CallsOptions().collector(target), target) as program,
+        Program(collector.source, {**collector.defines(), "SCOPE": Scope.TREE}) as program,
         open(os.memfd_create("instructions"), "wb", buffering=0) as file,
     ):
         file.write(b"".join(code.elf.read(each.ip, ROOM) for each, code in chosen))
