@@ -3,7 +3,6 @@
 import codecs
 import dataclasses
 import functools
-import gc
 import importlib
 import re
 from typing import Any
@@ -12,6 +11,7 @@ import msgspec
 
 from bpfsee.errors import BpfseeError
 from bpfsee.results.common import Frame, Result
+from bpfsee.results.garbage import no_collections
 from bpfsee.results.kinds import KINDS
 
 SCHEMA = 1
@@ -68,14 +68,13 @@ def _field_names(dataclass: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(dataclass)]
 
 
+@no_collections()
 def decode(data: bytes, source: str = "the input") -> Result:
     """Reads a saved result. Of the lines that `-i` writes it takes the last, which has it all."""
     data = data.removeprefix(codecs.BOM_UTF8)
     start = max((match.end() for match in _NEXT_OBJECT.finditer(data)), default=0)
     if not data or data.isspace():
         raise BpfseeError(f"{source} is empty. `-o FILE.json` saves a result.")
-    collecting = gc.isenabled()
-    gc.disable()  # nothing here makes a cycle, and collections would take most of the time
     try:
         return _decode_object(memoryview(data)[start:], source)
     except msgspec.ValidationError as error:
@@ -86,9 +85,6 @@ def decode(data: bytes, source: str = "the input") -> Result:
         raise BpfseeError(
             f"{source} is not JSON in UTF-8 ({error}). `-o FILE.json` saves a result."
         ) from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _decode_object(data: memoryview, source: str) -> Result:

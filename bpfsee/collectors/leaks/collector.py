@@ -16,6 +16,7 @@ from bpfsee.collectors.leaks.verdicts import Case, Unfreed, Verdicts
 from bpfsee.heap import suppressions
 from bpfsee.heap.scan import ScanError, ScanTimeoutError
 from bpfsee.kernel.shared import Event, Hook, macros
+from bpfsee.results.garbage import no_collections
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.privileges import as_caller
 from bpfsee.targets.ptrace import PauseError
@@ -131,6 +132,7 @@ class LeaksCollector(Collector[LeaksResult]):
     def close(self) -> None:
         self._cleanup.close()
 
+    @no_collections()
     def result(self) -> LeaksResult:
         trace, accounts = self.trace, self._accounts
         self._verdicts.settle(make_room=trace.is_running)

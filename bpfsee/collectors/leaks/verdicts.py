@@ -126,7 +126,9 @@ class Verdicts:
         if not is_whole and any(map(has_foreign_allocator, image.modules)):
             self._trace.gaps.add(
                 "lost blocks may count as reachable, as an allocator's own pointers are roots",
-                "Its memory is known only when it is watched from the program's start.",
+                "A thread was in the middle of realloc."
+                if case.has_whole_history
+                else "Its memory is known only when it is watched from the program's start.",
                 name=image.comm,
                 incomplete=False,
             )
