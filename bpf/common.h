@@ -11,6 +11,7 @@ struct control {
     u64 held_ns;
     u32 is_away;    /* a hold has run out, and bpfsee hasn't answered since */
     u32 changes;    /* to `processes` that threads must take up */
+    u32 has_multi_links;
     u32 pid_level;
     u32 tracer;     /* bpfsee's PID */
     u32 armed;      /* cleared when the trace ends, or bpfsee dies */

@@ -295,6 +295,16 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     return 0;
 }
 
+static __always_inline bool ends_perf_events(void *exec, struct control *c)
+{
+    if (c->has_multi_links)
+        return false;
+    void *who = kernel_field(void *, bpf_get_current_task_btf(), task_struct__cred);
+    return kernel_field(u32, who, cred__uid) != kernel_field(u32, who, cred__euid) ||
+           kernel_field(u32, who, cred__gid) != kernel_field(u32, who, cred__egid) ||
+           kernel_field(u32, exec, linux_binprm__interp_flags) & 1; /* the file is unreadable */
+}
+
 int on_exec(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
@@ -308,7 +318,8 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     u32 before = p->image;
     u32 image = p->image = new_image(c);
     /* A link is bound to the main thread, which an exec from another thread has just replaced. */
-    if ((u32)ctx->args[1] != (u32)bpf_get_current_pid_tgid())
+    if ((u32)ctx->args[1] != (u32)bpf_get_current_pid_tgid() ||
+        ends_perf_events((void *)ctx->args[2], c))
         p->owner = image;
     p->waiting = false;
     struct image unknown = {};

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.program import Program
-from bpfsee.kernel.uprobes import Link, Uprobes
+from bpfsee.kernel.uprobes import Link, Uprobes, has_multi_links
 from bpfsee.targets import procfs
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.hooks import HookSite
@@ -52,6 +52,7 @@ class Linker:
     def __init__(self, program: Program, uprobes: Uprobes, gaps: Gaps, share_all: bool) -> None:
         self._program, self._uprobes, self._gaps = program, uprobes, gaps
         self._share_all = share_all
+        program["control"].share()["has_multi_links"] = has_multi_links()
         self._attachments: dict[int, dict[Module, _Attachment]] = {}  # by owner; 0 for shared
         self._thread_hooks: dict[int, list[_Attachment]] = {}  # by process
         self._indexes: dict[tuple[Module, Probe], int] = {}
@@ -75,6 +76,10 @@ class Linker:
     @property
     def owners(self) -> int:
         return len(self._attachments) - (0 in self._attachments)
+
+    @property
+    def modules(self) -> set[Module]:
+        return set().union(*self._attachments.values())
 
     @property
     def is_full(self) -> bool:

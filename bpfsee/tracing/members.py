@@ -20,6 +20,7 @@ class Members:
         self._target, self._child = target, child
         self._pids = [child.pid] if child else list(dict.fromkeys(map(process_of, target.pids)))
         self._cgroup = cgroup_folder(target.cgroup) if target.cgroup else None
+        self._cgroup_id = 0
         self._is_enrolled = False
 
     def prepare(self, trace: Trace, uses_uprobes: bool) -> None:
@@ -27,12 +28,7 @@ class Members:
         if uses_uprobes and not (target.everything or target.allow_bystanders):
             self._refuse_crowd(len(self._present()))
         if self._cgroup:
-            folder = os.open(self._cgroup, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                trace.program["cgroup"].put(0, folder)
-                trace.program["control"].share()["cgroup_id"] = os.fstat(folder).st_ino
-            finally:
-                os.close(folder)
+            self._point_at(trace, self._cgroup)
             trace.program.attach_tracepoint("cgroup_attach_task", "on_move")
 
     def enrol(self, trace: Trace) -> list[Image]:
@@ -50,6 +46,18 @@ class Members:
             self._note_unnamed(trace, self._cgroup)
         return images
 
+    def newcomers(self, trace: Trace) -> list[Image]:
+        """A service's restart removes its cgroup, and makes another of the same name."""
+        try:
+            if not self._cgroup or os.stat(self._cgroup).st_ino == self._cgroup_id:
+                return []
+            self._point_at(trace, self._cgroup)
+        except FileNotFoundError:
+            return []
+        cause = "the cgroup was removed and made again, and its first moments were missed"
+        trace.gaps.add(cause, "The cgroup above it sees a restart whole.")
+        return self.enrol(trace)
+
     def are_done(self, trace: Trace) -> bool:
         if self._child:
             waits = self._target.wait_all and len(trace.images) and not self._child.interrupted
@@ -61,6 +69,15 @@ class Members:
             for image in trace.images:
                 cause = "processes outlived the command, and were traced only until it ended"
                 trace.gaps.add(cause, "--wait-all waits for them.", name=str(image))
+
+    def _point_at(self, trace: Trace, cgroup: str) -> None:
+        folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            trace.program["cgroup"].put(0, folder)
+            self._cgroup_id = os.fstat(folder).st_ino
+            trace.program["control"].share()["cgroup_id"] = self._cgroup_id
+        finally:
+            os.close(folder)
 
     def _present(self) -> list[int]:
         if self._cgroup:

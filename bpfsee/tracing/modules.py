@@ -28,7 +28,6 @@ class Module:
     number: int
     elf: Elf
     is_private_copy: bool = False
-    replaces: "Module | None" = None  # the same file, before it was rewritten in place
 
     @property
     def name(self) -> str:
@@ -121,7 +120,7 @@ class Modules:
         if module is None or module.elf.was_rewritten():
             if len(self._all) >= _MOST_MODULES:
                 raise OSError(errno.EMFILE, f"One trace takes {_MOST_MODULES:,} files at most")
-            module = self._by_file[key] = Module(len(self._all) + 1, elf, replaces=module)
+            module = self._by_file[key] = Module(len(self._all) + 1, elf)
             self._all.append(module)
         return module
 

@@ -1,6 +1,7 @@
 """--cgroup, and processes that come and go."""
 
 import os
+import shutil
 
 import pytest
 from integration.attaching.rig import (
@@ -91,6 +92,21 @@ def test_a_large_cgroup_is_refused_or_left_out(bpfsee, puppet, trace, cgroups):
     tracer.process.kill()
     tracer.process.wait()
     assert not any(map(altered_code, [puppet.pid, last, *sleepers[10:]]))
+
+
+@pytest.mark.parametrize("tool", ["calls", "syscalls"])
+def test_a_restarted_service_and_a_filter(tool, start, trace, cgroups, program, tmp_path):
+    service = cgroups.child()
+    tracer = trace(tool, "--cgroup", service.path, "--skip-process", "other")
+    service.path.rmdir()
+    service.path.mkdir()
+    puppet, other = start(), start(shutil.copy(program, tmp_path / "other"))
+    service.add(other.pid)
+    service.add(puppet.pid)
+    tracer.assert_counts_once(puppet)
+    other("work", 5)
+    result = tracer.last()
+    assert gap(result, "made again") and not units(result, other.pid)
 
 
 def test_paths_that_are_no_cgroup_of_processes(bpfsee, cgroups):

@@ -1,6 +1,7 @@
 """-p: everything that a process does after bpfsee has attached."""
 
 import os
+import shutil
 import signal
 import subprocess
 
@@ -59,7 +60,7 @@ def test_probes_follow_forks_and_the_loss_of_the_main_thread(tool, puppet, trace
 
     puppet("thread-exec", 0, program)
     tracer.assert_counts_once(puppet)
-    for _ in range(2):
+    for _ in range(1 if tool == "leaks" else 2):  # its many perf events are slow to close
         puppet("retire")
         tracer.assert_counts_once(puppet)
     result = tracer.last(signal.SIGTERM)
@@ -89,6 +90,26 @@ def test_exec_of_a_program_with_another_libc(puppet, trace, build):
         puppet("exec", 0, build("puppet.c", "-fno-builtin", *flags, compiler="musl-gcc"))
         tracer.assert_counts_once(puppet)
     assert late_pids(tracer.last()) == {puppet.pid}
+
+
+def test_setuid_exec_ends_perf_events(puppet, trace, program):
+    setuid = shutil.copy(program, program.with_name("setuid"))
+    os.chown(setuid, 65534, -1)
+    os.chmod(setuid, 0o4700)
+    tracer = trace("calls", "-p", puppet.pid, BPFSEE_PER_PROBE="1")
+    puppet("exec", 0, setuid)
+    tracer.assert_counts_once(puppet)
+
+
+def test_a_program_that_is_overwritten_in_place(puppet, trace, build, program, tmp_path):
+    tracer = trace("calls", "-p", puppet.pid)
+    for level in ("-O0", "-O2"):
+        static = build("puppet.c", "-fno-builtin", "-static", level, compiler="musl-gcc")
+        shutil.copy(static, tmp_path / "static")
+        tracer.fresh(), tracer.fresh()
+        puppet("exec", 0, tmp_path / "static")
+        tracer.assert_counts_once(puppet)
+        puppet("exec", 0, program)
 
 
 def test_present_children_are_named_or_taken_in(puppet, trace):

@@ -8,7 +8,6 @@ import sys
 import urllib.request
 
 import pytest
-
 from integration.attaching.rig import eventually, free_port
 
 pytestmark = pytest.mark.kernel

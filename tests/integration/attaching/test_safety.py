@@ -127,3 +127,13 @@ def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, tmp_pa
     result = tracer.last()
     assert (units(result), units(result, plugin=True), result["complete"]) == (9, 2, True)
     assert_unharmed(debugged)
+
+
+def test_a_launch_while_the_last_runs_perf_events_are_closing(result_of):
+    """Those wait for every held thread, and keep new probes out meanwhile."""
+    options = ["-e", "str[lc]*,malloc,free", "--", "sh", "-c", "ls / | wc -l"]
+    environment = {**os.environ, "BPFSEE_PER_PROBE": "1"}
+    first, second = (result_of("calls", *options, env=environment)[0] for _ in range(2))
+    assert first["complete"] and second["complete"]
+    counts = [{r["names"][0]: r["calls"] for r in each["functions"]} for each in (first, second)]
+    assert counts[0] == counts[1] and counts[0]["malloc"] > 0

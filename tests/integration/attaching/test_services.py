@@ -6,7 +6,6 @@ import socket
 import subprocess
 
 import pytest
-
 from integration.attaching.rig import TOOLS, children_of, eventually, free_port, gap
 
 pytestmark = pytest.mark.kernel
