@@ -70,9 +70,7 @@ class Choice:
             if not module.is_loader and not is_shim(module.elf.path):
                 self.imported |= module.elf.imports
                 self.callable |= module.elf.imports
-            if not self.libraries[module] and not {"dlsym", "dlvsym"}.isdisjoint(
-                module.elf.imports
-            ):
+            if not self.libraries[module] and "dlsym" in module.elf.imports:
                 self._unread_interposers.append(module)
         return fresh
 

@@ -3,13 +3,13 @@
 import ctypes
 import os
 import re
+import subprocess
 
 import pytest
 
 from bpfsee.binaries.elf import open_elf
 from bpfsee.collectors.calls.choice import Choice
 from bpfsee.collectors.calls.options import CallsOptions
-from bpfsee.faults.shim import shim_path
 from bpfsee.linux import check, libc
 from bpfsee.targets.copies import system_library
 from bpfsee.tracing.gaps import Gaps
@@ -108,11 +108,12 @@ def test_a_faulted_call_counts_once(profile, built):
 def test_a_lookup_by_an_interposer_takes_in_its_other_names():
     """So that a sanitizer's hundreds of lookups cost one hold and one link."""
     choice, modules = Choice(CallsOptions()), Modules(Gaps())
-    files = [open_elf(path) for path in (system_library("libc.so.6"), str(shim_path()))]
+    sanitizer = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    files = [open_elf(os.path.realpath(path)) for path in (system_library("libc.so.6"), sanitizer)]
     choice.take_in([modules.of_file(elf.fd, elf.path) for elf in files], Gaps())
     assert {"write", "malloc", "fopen"} <= choice.look_up("read") <= choice.callable
     assert choice.look_up("strverscmp") == set()
-    assert choice.imported & {"read", "getauxval", "strverscmp"} == {"strverscmp"}
+    assert choice.imported & {"read", "strverscmp"} == {"strverscmp"}
 
 
 def test_parallel_make(profile, built, tmp_path):
