@@ -21,7 +21,9 @@ def assert_states(result):
     assert result.sizes("reachable").keys() >= {4001, 4002}
 
 
-@pytest.mark.parametrize("flavour", ["static", "musl", "jemalloc", "mimalloc", "linked in"])
+@pytest.mark.parametrize(
+    "flavour", ["static", "musl", "jemalloc", "tcmalloc", "mimalloc", "linked in"]
+)
 def test_each_state_under_each_allocator(leaks, build_with, flavour):
     result = leaks(build_with(flavour), "hideouts", "states")
     assert_states(result)
