@@ -21,12 +21,11 @@ from bpfsee.tracing.collector import Collector, Trace
 from bpfsee.tracing.holds import Holds
 from bpfsee.tracing.hooks import hook_sites
 from bpfsee.tracing.images import Image, News
-from bpfsee.tracing.linker import MOST_LINKED_PROCESSES
 from bpfsee.tracing.modules import Module, Modules
+from bpfsee.tracing.waitlist import Waitlist
 
 _LONGEST_FORK_SECONDS = 2
 _UNLINKING_SECONDS = 0.1
-_LINKING_SLICE_SECONDS = 0.02  # then held threads and the clock get a turn
 _DEBUGGER_POLL_SECONDS = 0.25
 
 
@@ -46,10 +45,8 @@ class Follower:
         self._held: collections.deque[News] = collections.deque()
         self._symbols: dict[int, list[Any]] = {}  # the keys that each owner has in the kernel
         self._debuggers_polled = 0.0
-        self._unlinked: dict[Image, None] = {}  # running, and won't stop at a hook; oldest first
-        self._deferred: dict[Image, None] = {}  # those of them that have had to wait
-        self._crowded_out: dict[Image, None] = {}  # and to wait for a linked process to end
-        self._unexamined: set[Image] = set()  # expected to stop at one
+        self._unlinked = Waitlist(trace)
+        self._unexamined: set[Image] = set()  # expected to stop at a hook
         self._unreadable: set[int] = set()  # processes whose program is a gap already
         self.execs: ExecWatch | None = None
 
@@ -103,7 +100,7 @@ class Follower:
         if not self._hooks:
             return
         if image.origin == Event.FORK and (image.has_own_links or not image.is_examined):
-            self._unlinked[image] = None
+            self._unlinked.add(image)
             if image.has_own_links and not self._trace.target.launch:
                 self.mark_late(image)
         elif not image.is_examined:
@@ -111,7 +108,7 @@ class Follower:
             if image.origin == Event.EXEC and has_hooks:
                 self._unexamined.add(image)
             else:
-                self._unlinked[image] = None
+                self._unlinked.add(image)
 
     def queue_hold(self, news: News) -> None:
         self._held.append(news)
@@ -131,42 +128,17 @@ class Follower:
             finally:
                 release()
         holds.resume()
-        self._link_newcomers()
+        for image in self._unlinked.take_turns():
+            self._examine_running(image)
+        for image in self._unlinked.pass_over():
+            self.mark_late(image)
 
     def hold_expired(self, image: Image, news: News) -> None:
         if news.detail in (Hook.START, Hook.LOADER, Hook.SYMBOL):
             self.mark_late(image)
 
-    def _link_newcomers(self) -> None:
-        is_launch = bool(self._trace.target.launch)
-        until = time.monotonic() + _LINKING_SLICE_SECONDS
-        while queue := self._crowded_out or self._deferred or self._unlinked:
-            oldest = next(iter(queue))
-            if not (is_launch or (time.monotonic() < until and self._linker.has_room_for(oldest))):
-                break
-            self._examine_running(oldest)
-        for image in self._unlinked:
-            self.mark_late(image)
-        self._deferred |= self._unlinked
-        self._unlinked.clear()
-        if self._linker.is_full:
-            for image in filter(self._trace.images.is_reported, self._deferred):
-                self._note_crowded_out(image)
-            self._crowded_out |= self._deferred
-            self._deferred.clear()
-
-    def _note_crowded_out(self, image: Image) -> None:
-        other_way = "add --allow-bystanders" if self._trace.target.cgroup else "use --all"
-        self._trace.gaps.add(
-            f"processes were left without probes while {MOST_LINKED_PROCESSES} had them",
-            f"Trace fewer processes, or {other_way}.",
-            name=image.comm,
-        )
-
     def _dequeue(self, image: Image) -> None:
-        self._unlinked.pop(image, None)
-        self._deferred.pop(image, None)
-        self._crowded_out.pop(image, None)
+        self._unlinked.discard(image)
         self._unexamined.discard(image)
 
     def tick(self) -> None:
@@ -235,7 +207,7 @@ class Follower:
         ):
             self._collector.lost_track(image)
             self.mark_late(image)
-            self._unlinked[image] = None
+            self._unlinked.add(image)
 
     def ended(self, image: Image, successor: Image | None) -> None:
         is_missed = image in self._unlinked or not image.is_examined

@@ -244,7 +244,8 @@ class Linker:
                 self._gaps.add(cause, "Choose fewer functions.", name=module.name)
                 return None
             described = self._sites[["return_slot", "condition", "role"]]
-            role = probe.role + (0,) * (len(described["role"].dtype) - len(probe.role))  # padding
+            padding = len(described["role"].dtype.names or ()) - len(probe.role)
+            role = probe.role + (0,) * padding
             described[len(self._costs)] = probe.site.return_slot, probe.site.condition, role
             self._indexes[module, probe] = len(self._costs)
             self._costs.append(probe.cost_ns)
