@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BURST_NS = 500_000_000  # how much quiet time can be saved up
+_MARGIN = 0.8  # probes cost a real service more than they do in the loop that measures them
 
 
 class Budget:
     """A token bucket. `percent` is time added for each 100 of the target's own."""
 
     def __init__(self, percent: float, now_ns: int) -> None:
-        self._share = percent / (100 + percent)
+        self._share = _MARGIN * percent / (100 + percent)
         self._credit_ns = self._capacity_ns = self._share * _BURST_NS
         self._checked_ns = self._mark_ns = now_ns
         self._total_ns = 0
