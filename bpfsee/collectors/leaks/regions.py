@@ -1,7 +1,7 @@
 """The memory of allocators whose layout the scan doesn't know. They are watched as they map it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image
 
 # The functions that map memory for jemalloc, mimalloc and tcmalloc, inside a program.
-_MAPPERS = re.compile(r"(?:os|je)_pages_map|unix_mmap|_mi_prim_alloc|SysAllocator::|tcmalloc::")
+_MAPPERS = re.compile(r"(?:os|je)_pages_map|unix_mmap|_mi_prim_alloc|SysAllocator::")
 
 
 class Regions:
@@ -32,8 +32,7 @@ class Regions:
             self._program.attach_tracepoint("sys_exit", "on_mapped")
 
     def are_allocators(self, frames: NDArray[Any]) -> NDArray[np.bool_]:
-        own = list(filter(self._is_allocators, np.unique(frames).tolist()))
-        return np.isin(frames, np.array(own, frames.dtype))
+        return _select(frames, self._is_allocators)
 
     def allocator_ranges(
         self, image: Image, mappings: Sequence[Mapping], starts: NDArray[Any], regions: NDArray[Any]
@@ -50,7 +49,7 @@ class Regions:
         starts[starts == 0] = heaps[0] if heaps and not is_static else ends[starts == 0]
         owners = regions["is_in_request"] > 0
         for field in ("frame", "calling_frame"):
-            owners[~owners] = self.are_allocators(regions[field][~owners])
+            owners[~owners] = _select(regions[field][~owners], self._maps_for_itself)
         edges = np.unique([starts, ends])
         is_allocators = np.zeros(len(edges), bool)  # from each edge to the next
         spans = zip(edges.searchsorted(starts), edges.searchsorted(ends), owners, strict=True)
@@ -62,11 +61,20 @@ class Regions:
 
     def _is_allocators(self, frame: int) -> bool:
         place = self._stacks.locate(frame)
+        return bool(place and is_allocator_library(place[0]))
+
+    def _maps_for_itself(self, frame: int) -> bool:
+        place = self._stacks.locate(frame)
         if place is None or not has_foreign_allocator(place[0]):
             return False
-        return is_allocator_library(place[0]) or any(
-            _MAPPERS.search(named.function or "") for named in self._stacks.frames_at(frame)
-        )
+        # tcmalloc has an mmap of its own, which the program's calls go through too.
+        if is_allocator_library(place[0]) and not place[0].addresses_of("mmap"):
+            return True
+        return any(_MAPPERS.search(each.function or "") for each in self._stacks.frames_at(frame))
+
+
+def _select(frames: NDArray[Any], test: Callable[[int], bool]) -> NDArray[np.bool_]:
+    return np.isin(frames, np.array([*filter(test, np.unique(frames).tolist())], frames.dtype))
 
 
 def _variables(image: Image) -> Iterator[Range]:
