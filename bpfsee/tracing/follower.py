@@ -205,6 +205,8 @@ class Follower:
             and not is_leaving
             and not all(map(procfs.is_dying, procfs.threads(image.pid)))
         ):
+            if self._holds:
+                self._holds.expect_perf_events()
             self._collector.lost_track(image)
             self.mark_late(image)
             self._unlinked.add(image)

@@ -29,7 +29,13 @@ class Holds:
         self._parked: dict[int, contextlib.ExitStack] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._parker = threading.Thread(target=self._park_long_holds, daemon=True)
-        if limit_ms > _SERVICE_EXIT_MS and not has_multi_links():
+        self._are_long = limit_ms > _SERVICE_EXIT_MS
+        if not has_multi_links():
+            self.expect_perf_events()
+
+    def expect_perf_events(self) -> None:
+        """Any kernel needs them for a process whose main thread has exited."""
+        if self._are_long and not self._parker.ident:
             self._parker.start()
 
     def is_waiting(self, news: News) -> bool:
