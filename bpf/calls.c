@@ -2,6 +2,10 @@
 
 #define MAX_OPEN_CALLS 16
 #define NOISE_NS 700
+/* A pure function that has been too short to time this often is then timed on one call in 32. */
+#define CALLS_BEFORE_THINNING 65536
+#define THINNING_BITS 5
+#define MOST_BYTES_THINNED 1024
 #define WRAPPED (1ULL << 32) /* marks a jump from the fault shim */
 
 struct total_key {
@@ -18,6 +22,7 @@ struct open_call {
     u64 hits;      /* likewise */
     u64 queued_ns; /* likewise */
     u64 bytes_each;
+    u64 weight; /* how many calls it is timed for */
     u32 library;
     u32 noise_ns; /* its own probes can be this much slower than usual, when caches are cold */
     struct total_key key;
@@ -51,6 +56,7 @@ struct site_role {
     u8 bytes_argument;
     u8 bytes_from_result;
     u8 has_strays;
+    u8 is_pure; /* it can't block or call back */
     u8 is_exit; /* too: two probes on one instruction would run in no known order */
 };
 
@@ -70,6 +76,7 @@ struct total {
     u64 doubtful_calls; /* not counted, as they may be the library's own */
     u64 bytes;
     u64 timed_calls;
+    u64 thinned_calls; /* those of them that stand for others too */
     u64 long_calls;   /* those that stand out from the probes' noise */
     u64 nested_calls; /* those inside which other probes fired */
     u64 raw_ns;
@@ -88,6 +95,12 @@ struct return_place {
     u32 address;
 };
 
+/* The returns that entries have armed, which have no sites of their own. */
+struct paired_returns {
+    u64 hits;
+    u64 cost_ns;
+};
+
 enum origin { INSIDE, OUTSIDE, DOUBTFUL };
 
 BPF_F_TABLE("hash", struct total_key, struct total, totals, MAX_ROWS, BPF_F_NO_PREALLOC);
@@ -98,6 +111,7 @@ BPF_F_TABLE("hash", struct return_place, u8, callback_returns, 1 << 17, BPF_F_NO
 BPF_F_TABLE("hash", struct return_place, u8, own_returns, 1 << 17, BPF_F_NO_PREALLOC);
 /* In a static program: the calls that the library makes from outside its main run of code. */
 BPF_F_TABLE("hash", struct return_place, u8, stray_returns, 1 << 17, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("array", int, struct paired_returns, paired_returns, 1, BPF_F_MMAPABLE);
 /* Under faults: the shim and the libraries behind it, by the number that their frames have. */
 BPF_HASH(frame_modules, u32, u32, 256);
 
@@ -208,6 +222,17 @@ static __always_inline struct open_call *make_room(struct thread_state *s, u64 r
     return NULL;
 }
 
+/* 0 if this call need not be timed. */
+static __always_inline u64 weight_of(struct site_role *role, struct total *total, u64 bytes)
+{
+    u64 timed = total->timed_calls;
+    if (HISTOGRAM || !role->is_pure || timed < CALLS_BEFORE_THINNING || bytes > MOST_BYTES_THINNED ||
+        total->long_calls > timed / 64)
+        return 1;
+    /* Scrambled, so as not to keep step with a loop. */
+    return total->calls * 0x9e3779b97f4a7c15 >> (64 - THINNING_BITS) ? 0 : 1 << THINNING_BITS;
+}
+
 static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
                                        struct site_role *role, u64 return_slot)
 {
@@ -248,11 +273,13 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
         add(total->bytes, bytes);
 
     u64 open_count = s->open_count;
-    if (!TIMING || !role->is_timed || open_count >= MAX_OPEN_CALLS)
+    u64 weight = weight_of(role, total, bytes);
+    if (!TIMING || !role->is_timed || !weight || open_count >= MAX_OPEN_CALLS)
         return;
     struct open_call *call = &s->open[open_count];
     s->open_count = open_count + 1;
     call->key = key;
+    call->weight = weight;
     call->library = role->library;
     call->noise_ns = NOISE_NS + 3 * role->cost_ns;
     call->return_slot = return_slot;
@@ -286,13 +313,16 @@ static __always_inline void account(struct thread_state *s, struct open_call *ca
     u64 probes_ns = s->probes_ns - call->probes_ns;
     u64 raw_ns = now_ns - call->began_ns;
     u64 queued_ns = time_queued() - call->queued_ns;
-    add(total->timed_calls, 1);
-    add(total->raw_ns, raw_ns);
-    add(total->probes_ns, probes_ns);
+    u64 weight = call->weight;
+    add(total->timed_calls, weight);
+    add(total->raw_ns, raw_ns * weight);
+    add(total->probes_ns, probes_ns * weight);
+    if (weight > 1)
+        add(total->thinned_calls, weight);
     if (queued_ns)
-        add(total->queued_ns, queued_ns);
+        add(total->queued_ns, queued_ns * weight);
     if (raw_ns > probes_ns + probes_ns / 2 + queued_ns + call->noise_ns)
-        add(total->long_calls, 1);
+        add(total->long_calls, weight);
     if (s->hits - call->hits > 1)
         add(total->nested_calls, 1);
     if (result > 0 && call->bytes_each)
@@ -317,13 +347,8 @@ static __always_inline void end_call(struct thread_state *s, u64 return_slot, s6
     }
 }
 
-int on_site(struct pt_regs *ctx)
+static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site)
 {
-    struct control *c = get_control();
-    struct thread *t = current_thread(c);
-    struct site *site = t ? site_of(ctx, t, c) : NULL;
-    if (!site)
-        return 0;
     struct thread_state *s = &t->state;
     u64 return_slot = ctx->sp + site->return_slot;
     u32 kind = site->role.kind;
@@ -335,5 +360,38 @@ int on_site(struct pt_regs *ctx)
         end_call(s, return_slot, ctx->ax);
     s->probes_ns += site->role.cost_ns;
     s->hits++;
+}
+
+int on_site(struct pt_regs *ctx)
+{
+    struct control *c = get_control();
+    struct thread *t = current_thread(c);
+    struct site *site = t ? site_of(ctx, t, c) : NULL;
+    if (site)
+        hit(ctx, t, site);
     return 0;
+}
+
+/* An entry that is its own return probe, which it arms by giving 0: only for a call being timed. */
+int on_paired_site(struct pt_regs *ctx)
+{
+    struct control *c = get_control();
+    struct thread *t = current_thread(c);
+    int first = 0;
+    struct paired_returns *returns = paired_returns.lookup(&first);
+    if (!t || !returns)
+        return 1;
+    struct thread_state *s = &t->state;
+    if (bpf_get_func_ip(ctx) != ctx->ip) {
+        end_call(s, ctx->sp - 8, ctx->ax);
+        s->probes_ns += returns->cost_ns;
+        s->hits++;
+        add(returns->hits, 1);
+        return 0;
+    }
+    struct site *site = site_of(ctx, t, c);
+    if (!site)
+        return 1;
+    hit(ctx, t, site);
+    return !s->open_count || s->open[(s->open_count - 1) % MAX_OPEN_CALLS].return_slot != ctx->sp;
 }

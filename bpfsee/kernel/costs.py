@@ -14,7 +14,7 @@ import numpy as np
 from bpfsee.binaries import cache
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.btf import boot_id
-from bpfsee.kernel.uprobes import Uprobes
+from bpfsee.kernel.uprobes import Moment, Uprobes
 from bpfsee.linux import libc
 
 _EMULATED, _STEPPED, _WITH_RETURN, _DRIVER = 0, 8, 16, 24
@@ -58,7 +58,7 @@ def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int, int]:
             entries = [(offset, 0) for offset in (_EMULATED, _STEPPED, _WITH_RETURN)]
             links = [
                 uprobes.link(function, file.fileno(), entries),
-                uprobes.link(function, file.fileno(), entries[2:], on_return=True),
+                uprobes.link(function, file.fileno(), entries[2:], Moment.RETURN),
             ]
             try:
                 emulated, stepped, both = (_time_calls(code, offset) for offset, _ in entries)

@@ -1,6 +1,7 @@
 """Attaches uprobes: many in one link where the kernel can, and else one perf event each."""
 
 import contextlib
+import enum
 import errno
 import functools
 import os
@@ -20,7 +21,7 @@ from bpfsee.linux import syscall
 
 PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
 
-_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI = 41, 48
+_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI, _ATTACH_UPROBE_SESSION = 41, 48, 57
 _SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
 _ENOTSUPP = 524
 _RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
@@ -30,6 +31,12 @@ _MOST_LINKS_TOGETHER = 8
 _CLOSE_AT_END_OF_INPUT = "import os, sys; os.read(0, 1); [os.close(int(n)) for n in sys.argv[1:]]"
 
 Probe = tuple[int, int]  # an offset in the file, and a cookie
+
+
+class Moment(enum.Enum):
+    ENTRY = enum.auto()
+    PAIRED = enum.auto()  # the entry, and the return if the program then gives 0
+    RETURN = enum.auto()
 
 
 @dataclass
@@ -48,13 +55,14 @@ def has_multi_links() -> bool:
     """Also False on the first kernels that had them, which bind a link to one thread."""
     if os.environ.get(PER_PROBE_VARIABLE):
         return False
-    fd = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, _ATTACH_UPROBE_MULTI)
-    try:
-        # The fix for that came with a check of the PID ahead of the path's.
-        errors = [_error_of_folder_link(fd, pid) for pid in (0, -1)]
-    finally:
-        os.close(fd)
+    # The fix for that came with a check of the PID ahead of the path's.
+    errors = [_error_of_folder_link(Moment.ENTRY, pid) for pid in (0, -1)]
     return errors == [errno.EBADF, errno.EINVAL]
+
+
+@functools.cache
+def has_paired_links() -> bool:
+    return has_multi_links() and _error_of_folder_link(Moment.PAIRED, 0) == errno.EBADF
 
 
 class Uprobes:
@@ -75,16 +83,16 @@ class Uprobes:
         function: str,
         file: int,
         probes: Sequence[Probe],
+        moment: Moment = Moment.ENTRY,
         *,
         pid: int = 0,
         tid: int = 0,
-        on_return: bool = False,
         sleepable: bool = False,
     ) -> Link:
         """Without a `pid`, every process that maps the file is probed. With one, the probes last
         as long as its thread `tid`, which need not be the main one."""
         link = Link(is_per_probe=not has_multi_links() or tid != pid)
-        attach_type = 0 if link.is_per_probe else _ATTACH_UPROBE_MULTI
+        attach_type = 0 if link.is_per_probe else _attach_type(moment)
         flags = loading.SLEEPABLE if sleepable else 0
         fd = self._program.function(function, loading.KPROBE, attach_type, flags)
         path = f"/proc/self/fd/{file}".encode()
@@ -94,9 +102,9 @@ class Uprobes:
                 batch = batches.pop()
                 try:
                     descriptor = (
-                        _single(fd, path, batch[0], tid, on_return)
+                        _single(fd, path, batch[0], tid, moment == Moment.RETURN)
                         if link.is_per_probe
-                        else _multi(fd, path, batch, pid, on_return)
+                        else _multi(fd, path, batch, pid, moment)
                     )
                     link.descriptors[descriptor] = batch[0][1]
                     if not link.is_per_probe:
@@ -160,9 +168,14 @@ class Uprobes:
         self._closers[closer] = count
 
 
-def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, on_return: bool) -> int:
+def _attach_type(moment: Moment) -> int:
+    return _ATTACH_UPROBE_SESSION if moment == Moment.PAIRED else _ATTACH_UPROBE_MULTI
+
+
+def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment: Moment) -> int:
+    on_return = moment == Moment.RETURN
     offsets, cookies = np.array(probes, np.uint64).T.copy()
-    fields = (program, 0, _ATTACH_UPROBE_MULTI, 0, path, offsets, 0, cookies, len(probes))
+    fields = (program, 0, _attach_type(moment), 0, path, offsets, 0, cookies, len(probes))
     with _first_in_line():
         return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
 
@@ -199,11 +212,14 @@ def _uprobe_event_type() -> int:
     return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
 
 
-def _error_of_folder_link(program: int, pid: int) -> int | None:
+def _error_of_folder_link(moment: Moment, pid: int) -> int | None:
+    program = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, _attach_type(moment))
     try:
-        os.close(_multi(program, b"/", [(0, 0)], pid, False))
+        os.close(_multi(program, b"/", [(0, 0)], pid, moment))
     except OSError as error:
         return error.errno
+    finally:
+        os.close(program)
     return None
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.program import Program
-from bpfsee.kernel.uprobes import Link, Uprobes, has_multi_links
+from bpfsee.kernel.uprobes import Link, Moment, Uprobes, has_multi_links, has_paired_links
 from bpfsee.targets import procfs
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.hooks import HookSite
@@ -30,6 +30,7 @@ class Probe(NamedTuple):
     site: Site
     cost_ns: int
     role: tuple[int, ...]  # the collector's `struct site_role`
+    arms_return: bool = False  # as `on_paired_site`, it can do the work of a return probe here
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Linker:
         fresh = set(hooks) - attachment.hooks if attachment else ()
         if attachment and fresh:
             attachment.hooks |= fresh
-            attachment.hook_links += self._link(attachment, "on_hook", fresh, sleepable=True)
+            attachment.hook_links += self._link(attachment, "on_hook", fresh)
             attachment.hooked_ns = attachment.hooked_ns or time.monotonic_ns()
             attachment.linked_ns = time.monotonic_ns()
         return bool(fresh)
@@ -119,7 +120,7 @@ class Linker:
         """For an exec from a second thread, which ends the process's other links. These last until
         `drop_thread_hooks`."""
         attachment = _Attachment(module, image, tid, hooks=set(hooks))
-        attachment.hook_links = self._link(attachment, "on_hook", hooks, sleepable=True)
+        attachment.hook_links = self._link(attachment, "on_hook", hooks)
         self._thread_hooks.setdefault(image.pid, []).append(attachment)
 
     def has_thread_hooks(self, pid: int) -> bool:
@@ -223,16 +224,20 @@ class Linker:
         fresh = [probe for probe in dict.fromkeys(probes) if probe not in attachment.probes]
         attachment.probes.update(fresh)
         stamp = (attachment.image.owner if attachment.image else 0) << 32 | self._generation << 16
-        for on_return in (False, True):
-            cookies = [
-                (probe.site.address, stamp | index)
-                for probe in fresh
-                if probe.site.on_return == on_return
-                and (index := self._register(attachment.module, probe)) is not None
-            ]
-            attachment.probe_links += self._link(
-                attachment, "on_site", cookies, on_return=on_return
-            )
+        pid = attachment.image.pid if attachment.image else 0
+        can_pair = attachment.tid == pid and has_paired_links()
+        paired = {probe.site.address for probe in probes if can_pair and probe.arms_return}
+        by_moment: dict[Moment, list[HookSite]] = {moment: [] for moment in Moment}
+        for probe in fresh:
+            moment = Moment.RETURN if probe.site.on_return else Moment.ENTRY
+            if probe.site.address in paired and moment == Moment.RETURN:
+                continue
+            if (index := self._register(attachment.module, probe)) is not None:
+                moment = Moment.PAIRED if can_pair and probe.arms_return else moment
+                by_moment[moment].append((probe.site.address, stamp | index))
+        for moment, cookies in by_moment.items():
+            function = "on_paired_site" if moment == Moment.PAIRED else "on_site"
+            attachment.probe_links += self._link(attachment, function, cookies, moment)
         return bool(fresh)
 
     def _register(self, module: Module, probe: Probe) -> int | None:
@@ -252,7 +257,11 @@ class Linker:
         return self._indexes[module, probe]
 
     def _link(
-        self, attachment: _Attachment, function: str, cookies: Iterable[HookSite], **kind: bool
+        self,
+        attachment: _Attachment,
+        function: str,
+        cookies: Iterable[HookSite],
+        moment: Moment = Moment.ENTRY,
     ) -> list[Link]:
         elf, image = attachment.module.elf, attachment.image
         offsets = ((elf.file_offset(address), cookie % 2**64) for address, cookie in cookies)
@@ -261,7 +270,15 @@ class Linker:
             return []
         try:
             pid = image.pid if image else 0
-            link = self._uprobes.link(function, elf.fd, probes, pid=pid, tid=attachment.tid, **kind)
+            link = self._uprobes.link(
+                function,
+                elf.fd,
+                probes,
+                moment,
+                pid=pid,
+                tid=attachment.tid,
+                sleepable=function == "on_hook",
+            )
         except ProcessLookupError:
             return []
         except OSError as error:

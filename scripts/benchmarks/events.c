@@ -56,7 +56,7 @@ static int by_value(const void *a, const void *b)
     return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
 }
 
-/* Batches of about 20 ms, however slow a tool makes the event. */
+/* Batches of about 30 ms, however slow a tool makes the event. */
 static double measure(void (*run)(void))
 {
     double costs[BATCHES];
@@ -69,7 +69,7 @@ static double measure(void (*run)(void))
         if (batch >= 0)
             costs[batch] = cost;
         else
-            count = 20e6 / cost + 4;
+            count = 30e6 / cost + 4;
     }
     qsort(costs, BATCHES, sizeof *costs, by_value);
     return costs[BATCHES / 2];

@@ -29,6 +29,10 @@ class Library:
     functions: list[Function]
     extent: Extent
 
+    @property
+    def is_system(self) -> bool:
+        return self.module.has_c_library or _is_libm(self.module)
+
     @functools.cached_property
     def by_address(self) -> dict[int, Function]:
         return {address: each for each in self.functions for address in each.addresses}
@@ -93,7 +97,7 @@ class Choice:
         self._unmatched_libraries -= asked
         if module.is_static_program:
             library = _linked_library(module, gaps)
-        elif asked or module.has_c_library or module.name.startswith("libm.so"):
+        elif asked or module.has_c_library or _is_libm(module):
             code = module.elf.code_sections or [(0, 0)]
             extent = Extent(code[0][0], max(map(sum, code)))
             library = Library(module, module.plans.functions, extent)
@@ -116,7 +120,7 @@ class Choice:
 
     def admits(self, library: Library, name: str) -> bool:
         options, plain = self._options, plain_name(name)
-        is_math = "math" in options.groups and library.module.name.startswith("libm.so")
+        is_math = "math" in options.groups and _is_libm(library.module)
         takes_all = is_math or not (options.functions or options.groups)
         is_chosen = takes_all or self._named(name) or self._named(plain) or self._grouped(plain)
         return is_chosen and not (self._excluded(name) or self._excluded(plain))
@@ -138,6 +142,10 @@ class Choice:
             if not any(map(_matcher([glob]), self._names_seen)):
                 advice = "Check its spelling, or add its library with --lib."
                 gaps.add("no function matches -e", advice, name=glob, incomplete=False)
+
+
+def _is_libm(module: Module) -> bool:
+    return module.name.startswith("libm.so")
 
 
 def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:

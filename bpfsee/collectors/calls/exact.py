@@ -12,7 +12,7 @@ from bpfsee.binaries.probe_plans import Function
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.calls.origins import SHIM, Origins
-from bpfsee.collectors.calls.probes import ProbeMaker, SiteKind, volume_of
+from bpfsee.collectors.calls.probes import HANDLER_NS, ProbeMaker, SiteKind, volume_of
 from bpfsee.collectors.calls.rows import Counts
 from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.shared import Hook, macros
@@ -83,6 +83,9 @@ class CallsCollector(Collector[CallsResult]):
 
     def start(self, trace: Trace) -> None:
         super().start(trace)
+        assert trace.costs
+        self._returns = trace.program["paired_returns"].share()
+        self._returns["cost_ns"] = trace.costs.return_ns + HANDLER_NS
         self._origins = Origins(trace)
         self._totals = Tally(trace.program["totals"], trace.images, self._owners)
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
@@ -121,6 +124,9 @@ class CallsCollector(Collector[CallsResult]):
         self._totals.retire(images)
         if self._options.histogram:
             self._bars.retire(images)
+
+    def overhead_ns(self) -> int:
+        return int(self._returns["hits"][0] * self._returns["cost_ns"][0])
 
     def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
         """Lifts the dearest functions' probes, until the rest cost half of what is allowed."""

@@ -11,7 +11,7 @@ from bpfsee.kernel.costs import Costs
 from bpfsee.tracing.linker import Probe
 from bpfsee.tracing.modules import Module
 
-_HANDLER_NS = 90  # what bpf/calls.c adds to a bare hit
+HANDLER_NS = 90  # what bpf/calls.c adds to a bare hit
 
 
 class SiteKind(enum.IntEnum):
@@ -86,7 +86,11 @@ class ProbeMaker:
         is_timed = bool(plan.exits) or plan.leaves_file or kind == SiteKind.WRAPPER
         exits = [site for site in plan.exits if site != plan.entry]
         has_strays, is_exit = bool(library.extent.strays), exits != plan.exits
-        traits = (is_timed, function.in_tables, *volume, has_strays, is_exit)
+        is_paired = [(site.address, site.on_return) for site in exits] == [
+            (plan.entry.address, True)
+        ]
+        is_pure = is_paired and library.is_system and _BEAR_RETURN_PROBES.isdisjoint(function.names)
+        traits = (is_timed, function.in_tables, *volume, has_strays, is_pure, is_exit)
         jumps = [
             jump.site
             for jump in plan.jumps
@@ -94,7 +98,7 @@ class ProbeMaker:
             if (not jump.is_tail_call if self._options.internal else entered & set(jump.origins))
         ]
         return [
-            self._probe(plan.entry, kind, number, place, traits),
+            self._probe(plan.entry, kind, number, place, traits)._replace(arms_return=is_paired),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
             *(self._probe(site, SiteKind.EXIT) for site in exits),
         ]
@@ -111,7 +115,7 @@ class ProbeMaker:
         kind: SiteKind,
         number: int = 0,
         place: tuple[int, ...] = (0, 0, 0, 0),
-        traits: tuple[int, ...] = (0, 0, 0, 0, 0, 0),
+        traits: tuple[int, ...] = (),
     ) -> Probe:
-        cost_ns = self._costs.of(site) + _HANDLER_NS
+        cost_ns = self._costs.of(site) + HANDLER_NS
         return Probe(site, cost_ns, (kind, number, *place, cost_ns, *traits))

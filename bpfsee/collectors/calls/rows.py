@@ -20,7 +20,8 @@ class Counts:
     is_lower_bound: bool = False
 
     def fill(self, row: FunctionRow, is_timed: bool) -> FunctionRow:
-        row.calls, row.timed_calls = self.totals["calls"], self.totals["timed_calls"]
+        row.calls = self.totals["calls"]
+        row.timed_calls = min(self.totals["timed_calls"], row.calls)
         row.lower_bound = self.is_lower_bound or bool(self.totals["doubtful_calls"])
         row.bytes = self.totals["bytes"] if self.has_bytes else None
         row.timing = self._timing() if is_timed else "off"
@@ -42,7 +43,7 @@ class Counts:
                 name=name,
                 count=totals["doubtful_calls"],
             )
-        if 0 < totals["timed_calls"] < totals["calls"]:
+        if 0 < totals["timed_calls"] < totals["calls"] and not totals["thinned_calls"]:
             gaps.add(
                 "calls are counted, but missing from their function's time and returned bytes",
                 "They hadn't returned, or left by longjmp, an exception or a jump to unknown code.",
@@ -61,7 +62,8 @@ class Counts:
         is_mostly_long = 2 * totals["long_calls"] >= totals["timed_calls"]
         if own_ns < _SHORTEST_TOTAL_NS or not (is_mostly_long or own_ns > 4 * totals["probes_ns"]):
             return "too-short"
-        is_clean = not totals["nested_calls"] and totals["timed_calls"] == totals["calls"]
+        is_each_timed = totals["timed_calls"] == totals["calls"] and not totals["thinned_calls"]
+        is_clean = is_each_timed and not totals["nested_calls"]
         return "measured" if is_clean and own_ns > 2 * totals["probes_ns"] else "estimate"
 
 

@@ -38,6 +38,13 @@ def test_short_functions_outrank_nothing(timed):
     assert order.index(["strchr"]) > order.index(["lfind"])
 
 
+def test_a_function_that_turns_slow_is_timed_again(profile, workload):
+    seen = profile("-e", "strlen", "--", workload("calls_phases"))
+    row = seen["strlen"]
+    assert (row["calls"], row["timing"]) == (86_000, "estimate")
+    assert row["total_ns"] == pytest.approx(int(seen.process.stdout), rel=0.4)
+
+
 def test_histograms_hold_every_call(timed):
     bars = timed["lfind"]["histogram"]
     assert sum(bar["count"] for bar in bars) == 400
