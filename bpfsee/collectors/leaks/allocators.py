@@ -1,8 +1,8 @@
 """Finds the allocators in a process's files, and the probes that follow them."""
 
 import enum
-import functools
 import re
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -66,6 +66,9 @@ _UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|str
 _HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
 
 
+_signatures: "weakref.WeakKeyDictionary[Module, str]" = weakref.WeakKeyDictionary()
+
+
 def has_allocator(module: Module) -> bool:
     if is_shim(module.elf.path):  # it only passes calls on, and must see its callers
         return False
@@ -89,13 +92,14 @@ def hidden_allocator(module: Module) -> str:
     return "" if has_allocator(module) else _signed_by(module)
 
 
-@functools.lru_cache(maxsize=4096)
 def _signed_by(module: Module) -> str:
     def search() -> bytes:
         constants = module.elf.section_data(".rodata")
         return next((name for name, text in _MESSAGES.items() if text in constants), "").encode()
 
-    return module.elf.cached("signature", search).decode()
+    if module not in _signatures:
+        _signatures[module] = module.elf.cached("signature", search).decode()
+    return _signatures[module]
 
 
 def is_go_program(module: Module) -> bool:
