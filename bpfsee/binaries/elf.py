@@ -98,12 +98,6 @@ class Elf:
         segment = self._segment_at(vaddr)
         return None if segment is None else segment.offset + vaddr - segment.vaddr
 
-    def vaddr_of(self, file_offset: int) -> int | None:
-        for segment in self.segments:
-            if 0 <= file_offset - segment.offset < segment.filesz:
-                return segment.vaddr + file_offset - segment.offset
-        return None
-
     def section(self, name: str) -> tuple[int, int] | None:
         """Its address and size."""
         header = self._section_named(name)

@@ -5,8 +5,9 @@ import math
 
 import click
 
-from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.output import output_options
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.reporters.options import OutputOptions
 
 EXAMPLES = """\b
 Examples:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 import click
 
 from bpfsee.commands.fault_options import fault_options
-from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.output import output_options
 from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
+from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan

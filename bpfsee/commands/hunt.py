@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bpfsee.commands.output import Command, OutputOptions, output_options
+from bpfsee.commands.output import Command, output_options
 from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
+from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
     from bpfsee.faults.hunt import Progress

@@ -7,8 +7,9 @@ import click
 from bpfsee.collectors.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
 from bpfsee.collectors.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
 from bpfsee.commands import tracing
-from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.output import output_options
 from bpfsee.errors import UsageError
+from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.target import Target
 

@@ -2,8 +2,9 @@
 
 import click
 
-from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.output import output_options
 from bpfsee.errors import UsageError
+from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.kinds import KINDS
 
 EXAMPLES = """\b

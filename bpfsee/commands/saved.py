@@ -5,7 +5,7 @@ import gc
 import os
 
 from bpfsee.errors import BpfseeError, UsageError
-from bpfsee.reporters.text import safe
+from bpfsee.quoting import safe
 from bpfsee.results.codec import decode
 from bpfsee.results.common import Result
 from bpfsee.targets.privileges import as_caller

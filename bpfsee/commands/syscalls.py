@@ -7,7 +7,8 @@ import click
 from bpfsee.collectors.limits import MAX_ROWS, MAX_STACKS
 from bpfsee.collectors.syscalls.options import SyscallsOptions
 from bpfsee.commands import tracing
-from bpfsee.commands.output import OutputOptions, output_options
+from bpfsee.commands.output import output_options
+from bpfsee.reporters.options import OutputOptions
 from bpfsee.targets.target import Target
 
 if TYPE_CHECKING:

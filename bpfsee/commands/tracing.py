@@ -11,8 +11,9 @@ import click
 
 from bpfsee.collectors.limits import LARGEST_TABLE
 from bpfsee.commands.fault_options import fault_options
-from bpfsee.commands.output import Command, OutputOptions
+from bpfsee.commands.output import Command
 from bpfsee.errors import UsageError
+from bpfsee.reporters.options import OutputOptions
 from bpfsee.runs import Options, R, start
 from bpfsee.targets.launch import Launch, pass_on
 from bpfsee.targets.selection import ProcessFilter

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bpfsee.commands.output import OutputOptions
+from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
     from bpfsee.results.common import Result

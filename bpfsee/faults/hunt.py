@@ -25,7 +25,7 @@ from bpfsee.faults.hunting.trials import Trial, in_order, trials_at
 from bpfsee.faults.hunting.verdicts import Baseline
 from bpfsee.faults.state import Site
 from bpfsee.faults.surroundings import ending
-from bpfsee.reporters.text import safe, shell_line
+from bpfsee.quoting import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
 from bpfsee.targets.launch import Launch

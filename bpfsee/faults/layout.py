@@ -4,11 +4,12 @@ from ctypes import Structure, c_char, c_int32, c_uint16, c_uint32, c_uint64
 from enum import IntFlag
 
 from bpfsee.faults import catalog
+from bpfsee.results.fault import REASONS
 
 MAX_GROUPS, MAX_RULES, MAX_SITES, MAX_STACKS, MAX_PIDS = 256, 4096, 32768, 4, 16384
 MAX_STARTS, SHARDS, GLOBS_SIZE, STACK_TEXT, NAME_SIZE = 256, 4, 4096, 8192, 244
 ALWAYS = 1 << 32
-OUTCOMES = (*catalog.OUTCOMES, *catalog.REASONS)
+OUTCOMES = (*catalog.OUTCOMES, *REASONS)
 OWN_CALLS = ("fstat", "fstatfs", "fcntl", "getsockopt", "ioctl", "poll")
 
 

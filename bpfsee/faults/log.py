@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.state import SharedState
+from bpfsee.quoting import safe
 from bpfsee.reporters.destination import open_destination
-from bpfsee.reporters.text import safe
 
 if TYPE_CHECKING:
     from bpfsee.reporters.destination import File, Stream

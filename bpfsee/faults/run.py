@@ -15,7 +15,7 @@ from bpfsee.faults.log import open_log, write_log
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.surroundings import scratch_file, setup_failure, shell_launch
-from bpfsee.reporters.text import shell_line
+from bpfsee.quoting import shell_line
 from bpfsee.results.common import Exit, Gap, Result
 from bpfsee.results.fault import FaultResult
 from bpfsee.targets.launch import Child, Launch

@@ -6,9 +6,10 @@ from contextlib import closing
 from bpfsee.faults import catalog
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.state import MAX_LOG, SharedState
-from bpfsee.reporters.text import counted, shell_line
+from bpfsee.quoting import shell_line
+from bpfsee.reporters.text import counted
 from bpfsee.results.common import Exit, Gap
-from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
+from bpfsee.results.fault import REASONS, FaultResult, FunctionFaults, Injection
 from bpfsee.targets.selection import ProcessFilter
 
 
@@ -62,7 +63,7 @@ def _row(name: str, outcomes: dict[str, int]) -> FunctionFaults:
         shortened=shortened,
         failed=failed,
         quirks=quirks,
-        left_whole={key: count for key, count in outcomes.items() if key in catalog.REASONS},
+        left_whole={key: count for key, count in outcomes.items() if key in REASONS},
     )
 
 

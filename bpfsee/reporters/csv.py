@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters.document import View
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import frame_text, safe, shell_line
+from bpfsee.reporters.text import frame_text
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Result
 from bpfsee.results.fault import FaultResult

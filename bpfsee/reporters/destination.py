@@ -9,7 +9,7 @@ import select
 import stat
 
 from bpfsee.errors import BpfseeError
-from bpfsee.reporters.text import safe
+from bpfsee.quoting import safe
 from bpfsee.targets.privileges import as_caller
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}

@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.profile import profile_of
-from bpfsee.reporters.text import frame_name, safe
+from bpfsee.reporters.text import frame_name
 from bpfsee.results.common import Frame, Result
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from bpfsee.errors import BpfseeError
+from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
 from bpfsee.reporters.layouts.leaks import ALLOCATORS
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.profile import Profile, profile_of
-from bpfsee.reporters.text import frame_name, safe
+from bpfsee.reporters.text import frame_name
 from bpfsee.results.common import Frame, Result
 
 # The fields of pprof's profile.proto that are used here: number and type, with [] if repeated.

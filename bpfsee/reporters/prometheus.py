@@ -8,9 +8,9 @@ from prometheus_client.core import Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import calls, leaks, syscalls
-from bpfsee.reporters.text import safe
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Bucket, Result
 from bpfsee.results.leaks import LeaksResult

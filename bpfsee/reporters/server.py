@@ -7,8 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler
 
 from bpfsee.errors import BpfseeError
+from bpfsee.quoting import safe
 from bpfsee.reporters.prometheus import CONTENT_TYPE, Exporter
-from bpfsee.reporters.text import safe
 from bpfsee.results.common import Result
 
 MAX_CLIENTS = 32

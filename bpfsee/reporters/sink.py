@@ -6,16 +6,16 @@ import sys
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.quoting import safe
 from bpfsee.reporters import formats
 from bpfsee.reporters.destination import File, Stream, open_destination
 from bpfsee.reporters.layouts import caveats
-from bpfsee.reporters.text import safe
 from bpfsee.results.codec import encode
 from bpfsee.results.common import Result
 from bpfsee.targets.privileges import as_caller
 
 if TYPE_CHECKING:
-    from bpfsee.commands.output import OutputOptions
+    from bpfsee.reporters.options import OutputOptions
     from bpfsee.reporters.screen import Screen
     from bpfsee.reporters.server import MetricsServer
 

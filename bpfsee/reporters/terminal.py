@@ -10,9 +10,10 @@ import click
 from tabulate import tabulate
 from wcwidth import wcswidth
 
+from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, safe, size
+from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, size
 from bpfsee.results.common import Frame
 
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}

@@ -5,6 +5,28 @@ from typing import ClassVar
 
 from bpfsee.results.common import Result, Stack
 
+# Why a transfer was left whole, in the order of the shim's counters.
+REASONS = {
+    "one-byte": "one byte or none was asked for",
+    "less-there": "it gave less than the cut allowed: end of file, little data, or an error",
+    "datagram": "datagrams and packets go whole",
+    "event-fd": "eventfd, timerfd, signalfd and inotify give whole records",
+    "device": "devices such as /dev/urandom and /dev/null go whole",
+    "terminal": "a terminal gives whole lines",
+    "pseudo-file": "files in /proc, /sys and the like go whole",
+    "atomic-write": "pipe writes up to 4,096 bytes are atomic",
+    "pipe-word": "an int or a pointer on the program's own pipe arrives whole",
+    "self-pipe": "the program's own non-blocking pipe carries whole records",
+    "waitall": "MSG_WAITALL or SO_RCVLOWAT asked for all of it",
+    "peeked": "MSG_PEEK or FIONREAD has shown what is there",
+    "edge-triggered": "under edge-triggered epoll, short means drained",
+    "hung-up": "after epoll has reported a hang-up, short means the end",
+    "direct-io": "O_DIRECT transfers must stay aligned",
+    "ancillary": "it carries descriptors, control data or urgent data",
+    "unknown-fd": "the descriptor is closed, a folder, or above 65,535",
+    "other-path": "the file doesn't match --path",
+}
+
 
 @dataclass(kw_only=True, slots=True)
 class FunctionFaults:

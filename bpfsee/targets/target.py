@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from bpfsee.errors import UsageError
-from bpfsee.reporters.text import shell_line
+from bpfsee.quoting import shell_line
 from bpfsee.targets.launch import Launch
 from bpfsee.targets.selection import ProcessFilter
 

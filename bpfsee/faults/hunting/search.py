@@ -54,7 +54,6 @@ class Search:
         self.mixes = options.mixes if self._mixable and options.only != "fail" else 0
         self.mixes_done = 0
         self.runs = 0
-        self.drifted = False
 
     def sites_untried(self) -> int:
         return len(self._sites) - self._sites_done
@@ -151,7 +150,6 @@ class Search:
         clean = self._run(NO_FAULTS)
         if not clean.overran and self._baseline.agrees_with(clean):
             return True
-        self.drifted = True
         self._findings.doubt_results(DRIFT)
         if clean.overran or not self._baseline.steady_status:
             raise StoppedError  # nothing that follows would mean anything

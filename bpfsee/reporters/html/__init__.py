@@ -8,12 +8,13 @@ from importlib import resources
 
 import msgspec
 
+from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.html.markup import draw, escape
 from bpfsee.reporters.layouts import blocks
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.profile import Profile, profile_of
-from bpfsee.reporters.text import brief_name, frame_name, safe
+from bpfsee.reporters.text import brief_name, frame_name
 from bpfsee.results.common import Frame, Result
 
 _FLAME_GRAPH = """<section id="flame"><h2>Flame graph</h2>

@@ -4,9 +4,10 @@ import html
 import re
 from collections.abc import Iterable, Iterator
 
+from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, safe, size
+from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, size
 from bpfsee.results.common import Frame
 
 _OPEN_TRACES = 5  # in each section; the rest unfold on a click

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from bpfsee.faults.catalog import REASONS
+from bpfsee.quoting import shell_line
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
-from bpfsee.reporters.text import counted, shell_line
-from bpfsee.results.fault import FaultResult, Injection
+from bpfsee.reporters.text import counted
+from bpfsee.results.fault import REASONS, FaultResult, Injection
 
 
 def layout(result: FaultResult, view: doc.View) -> Iterator[doc.Block]:

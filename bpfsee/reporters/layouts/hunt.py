@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from bpfsee.quoting import shell_line
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.text import counted, frame_text, module_name, shell_line
+from bpfsee.reporters.text import counted, frame_text, module_name
 from bpfsee.results.common import Frame
 from bpfsee.results.hunt import Finding, HuntResult, Observation
 

@@ -7,8 +7,8 @@ import pytest
 from unit.reporting import made_up
 from unit.reporting.browser import Browser
 
+from bpfsee.quoting import safe
 from bpfsee.reporters.formats import render
-from bpfsee.reporters.text import safe
 from bpfsee.results.common import Frame
 
 LABELS = "#chart .d3-flame-graph-label"

@@ -18,9 +18,9 @@ import urllib.request
 import pytest
 from unit.reporting import made_up
 
-from bpfsee.commands.output import OutputOptions
 from bpfsee.errors import BpfseeError
 from bpfsee.reporters import destination
+from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.calls import FunctionRow
 from bpfsee.results.codec import decode, encode
 

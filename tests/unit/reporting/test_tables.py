@@ -11,9 +11,10 @@ from unit.reporting import made_up
 from unit.reporting.made_up import leak, leaks_of, stack
 from wcwidth import wcswidth
 
+from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
-from bpfsee.reporters.text import brief_name, duration, safe, shell_line, size
+from bpfsee.reporters.text import brief_name, duration, size
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket
 
