@@ -8,9 +8,9 @@ import stat
 import struct
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,8 @@ _DT_RELA, _DT_RELASZ, _DT_JMPREL, _DT_PLTRELSZ, _DT_RELR, _DT_RELRSZ = 7, 8, 23,
 _DT_GNU_HASH = 0x6FFFFEF5
 _NT_GNU_BUILD_ID = 3
 
+T = TypeVar("T")
+
 
 class Segment(NamedTuple):
     vaddr: int
@@ -72,6 +74,8 @@ class Elf:
         if not self._programs and not self._sections:
             raise ElfError(f"{path} is damaged: it has no readable headers.")
         self.path = path
+        self.note_damage: Callable[[], None] = lambda: None  # called when a part is given up
+        self._opener, self._has_failed_to_read = os.getpid(), False
         self.name = os.path.basename(path)
         self.fd = self._keep(fd)
         self.root = None if root is None else self._keep(root)
@@ -150,17 +154,17 @@ class Elf:
 
     @cached_property
     def imports(self) -> frozenset[str]:
-        return self.dynamic_symbol_table.undefined()
+        return frozenset(self._unless_damaged(self.dynamic_symbol_table.undefined))
 
     @cached_property
     def exports(self) -> list[Symbol]:
         """Defined dynamic functions: every alias, and every version of a name."""
-        return self.dynamic_symbol_table.functions()
+        return list(self._unless_damaged(self.dynamic_symbol_table.functions))
 
     @cached_property
     def symbols(self) -> list[Symbol]:
         """The defined functions of the full symbol table; none if the file is stripped."""
-        return self.symbol_table.functions()
+        return list(self._unless_damaged(self.symbol_table.functions))
 
     @cached_property
     def relocations(self) -> list[Relocation]:
@@ -203,13 +207,20 @@ class Elf:
         return SymbolTable(self.read(vaddr, size), self._dynamic_strings, self.path)
 
     @cached_property
+    def foreign_root(self) -> tuple[int, int] | None:
+        """Names the container or chroot that it was found in. User numbers there aren't ours."""
+        if self.root is None or os.path.samestat(root := os.fstat(self.root), os.stat("/")):
+            return None
+        return root.st_dev, root.st_ino
+
+    @cached_property
     def digest(self) -> str:
         """A cache key for the content. Files that different users can write never share one.
 
         Otherwise a user could have a copy of libc hashed, and swap its content before it is read.
         """
         status = self.status
-        identity = repr(_identity(status))
+        identity = repr((_identity(status), self.foreign_root))
         if status.st_size > _MAX_HASHED_BYTES:
             return hashlib.sha256(identity.encode()).hexdigest()
         if status.st_size < 1 << 17 or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
@@ -235,18 +246,25 @@ class Elf:
         data = cache.load(kind, self.digest)
         if data is None:
             data = compute()
-            if not self.has_changed():
+            if not self.has_changed() and not self._has_failed_to_read:
                 cache.store(kind, self.digest, data)
         return data
 
     def _hash_content(self) -> bytes:
         status = self.status
         group = status.st_gid if status.st_mode & stat.S_IWGRP else None
-        writers = (status.st_uid, group, status.st_mode & stat.S_IWOTH)
+        writers = (status.st_uid, group, status.st_mode & stat.S_IWOTH, self.foreign_root)
         digest = hashlib.sha256(repr(writers).encode())
         for offset in range(0, status.st_size, 1 << 20):
             digest.update(self._read_file(offset, 1 << 20))
         return digest.digest()
+
+    def _unless_damaged(self, read: Callable[[], Iterable[T]]) -> Iterable[T]:
+        try:
+            return read()
+        except ElfError:
+            self.note_damage()
+            return ()
 
     def _keep(self, fd: int) -> int:
         own = os.dup(fd)
@@ -257,8 +275,12 @@ class Elf:
         size = min(size, self.status.st_size - offset, MAX_READ_BYTES)
         try:
             return os.pread(self.fd, size, offset) if size > 0 else b""
-        except OSError as error:
-            raise ElfError(f"can't read {self.path}: {error.strerror}.") from None
+        except OSError:  # a failing disk, or a lost server
+            if os.getpid() != self._opener:
+                raise  # a worker's partial answer would be kept
+            self._has_failed_to_read = True
+            self.note_damage()
+            return b""
 
     def _segment_at(self, vaddr: int) -> Segment | None:
         for segment in self.segments:

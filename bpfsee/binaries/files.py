@@ -6,10 +6,12 @@ import os
 import stat
 import struct
 
+from bpfsee.linux import check, libc, syscall
+
 _SYS_OPENAT2 = 437
 _RESOLVE_IN_ROOT = 0x10
-
-_libc = ctypes.CDLL(None, use_errno=True)
+# The files of proc, sysfs, debugfs and tracefs look regular, but a read can act, or block.
+_KERNEL_INTERFACES = (0x9FA0, 0x62656572, 0x64626720, 0x74726163)
 
 
 def open_regular(path: str, root: int | None = None) -> int:
@@ -19,7 +21,7 @@ def open_regular(path: str, root: int | None = None) -> int:
     """
     handle = os.open(path, os.O_PATH) if root is None else _locate_in_root(path, root)
     try:
-        if not stat.S_ISREG(os.fstat(handle).st_mode):
+        if not stat.S_ISREG(os.fstat(handle).st_mode) or _is_kernel_interface(handle):
             raise OSError(errno.EINVAL, "not a regular file", path)
         # Without O_NONBLOCK, the owner could stall us with a lease.
         return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
@@ -29,10 +31,10 @@ def open_regular(path: str, root: int | None = None) -> int:
 
 def _locate_in_root(path: str, root: int) -> int:
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-    handle: int = _libc.syscall(
-        _SYS_OPENAT2, root, os.fsencode(path), how, ctypes.c_size_t(len(how))
-    )
-    if handle < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), path)
-    return handle
+    return syscall(_SYS_OPENAT2, root, os.fsencode(path), how, len(how))
+
+
+def _is_kernel_interface(handle: int) -> bool:
+    statfs = (ctypes.c_long * 16)()
+    check(libc.fstatfs(handle, statfs))
+    return statfs[0] in _KERNEL_INTERFACES

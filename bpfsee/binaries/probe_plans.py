@@ -2,15 +2,15 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from bpfsee.binaries import cache
+from bpfsee.binaries import cache, worker
 from bpfsee.binaries.elf import Elf
 from bpfsee.binaries.x86.site import Site
 
-if TYPE_CHECKING:
-    from bpfsee.binaries.x86.planner import Planner
+_MOST_WORKERS = 4
 
 
 class Request(NamedTuple):
@@ -68,20 +68,28 @@ class Extent(NamedTuple):
 
 
 class ProbePlans:
+    """A worker disassembles. If it fails on this file, that is noted as the file's damage, and all
+    further answers are empty."""
+
+    _working: ClassVar[list["ProbePlans"]] = []
+
     def __init__(self, elf: Elf) -> None:
         self.elf = elf
         self._answers: dict[str, Any] = json.loads(cache.load("plans", elf.digest) or "{}")
         self._saved = len(self._answers)
+        self._worker: worker.Worker | None = None
+        self._seconds_left: float = worker.MAX_SECONDS
         self.plan = functools.cache(self._plan)
 
-    def save(self) -> None:
+    def close(self) -> None:
+        self._dismiss()
         if len(self._answers) > self._saved and not self.elf.has_changed():
             cache.store("plans", self.elf.digest, json.dumps(self._answers).encode())
             self._saved = len(self._answers)
 
     def _plan(self, request: Request) -> Plan | None:
         """None if the function has no instruction that can be probed."""
-        answer = self._recall(repr(tuple(request)), lambda planner: planner.plan(request))
+        answer = self._recall("plan", *request)
         if answer is None:
             return None
         entry, exits, sees_every_exit, jumps, leaves_file = answer
@@ -92,52 +100,63 @@ class ProbePlans:
     @functools.cached_property
     def functions(self) -> list[Function]:
         """The exported ones."""
-        return [Function(*each) for each in self._recall("exports", lambda p: p.exported())]
+        return [Function(*each) for each in self._recall("exported") or ()]
 
     def linked_library(self, names: frozenset[str]) -> tuple[list[Function], Extent]:
         """In a static program: the library functions that it uses, and that library's extent."""
-        functions, extent = self._recall(f"linked {len(names)}", lambda p: p.linked(names))
+        answer = self._recall("linked", list(names), key=f"linked {len(names)}")
+        functions, extent = answer or ([], (0, 0))
         return [Function(*each) for each in functions], Extent(*extent)
 
     def returns_between(self, start: int, end: int) -> list[int]:
         """The return addresses of the calls there."""
-        returns: list[int] = self._recall(
-            f"returns {start} {end}", lambda planner: planner.returns_between(start, end)
-        )
-        return returns
+        return self._recall("returns_between", start, end) or []
 
     def callback_returns(self, is_loader: bool = False) -> list[int]:
         """The return addresses in this file that a function it was handed can have."""
-        returns: list[int] = self._recall(
-            f"callback returns {is_loader}", lambda planner: planner.callback_returns(is_loader)
-        )
-        return returns
+        return self._recall("callback_returns", is_loader) or []
 
     def handovers(self, address: int) -> list[Handover]:
-        found = self._recall(f"handovers {address}", lambda planner: planner.handovers(address))
-        return [Handover(*each) for each in found]
+        return [Handover(*each) for each in self._recall("handovers", address) or ()]
 
     def calls_to(self, address: int) -> list[int]:
-        calls: list[int] = self._recall(f"calls {address}", lambda p: p.calls_to(address))
-        return calls
+        return self._recall("calls_to", address) or []
 
     def name_called_at(self, address: int) -> str | None:
         """The import that the call which ends just after `address` goes to."""
-        name: str | None = self._recall(f"callee {address}", lambda p: p.name_called_at(address))
-        return name
+        return self._recall("name_called_at", address) or None
 
     def entries_to(self, address: int) -> list[int]:
         """The start of the function there, then those of the functions that jump to it."""
-        entries: list[int] = self._recall(f"entries {address}", lambda p: p.entries_to(address))
-        return entries
+        return self._recall("entries_to", address) or [address]
 
-    def _recall(self, question: str, answer: Callable[["Planner"], Any]) -> Any:
-        if question not in self._answers:
-            self._answers[question] = answer(self._planner)
-        return self._answers[question]
+    def _recall(self, *question: Any, key: str = "") -> Any:
+        """A question is the name of one of the planner's methods, and its arguments."""
+        key = key or repr(question)
+        if key not in self._answers and self._seconds_left > 0:
+            began = time.monotonic()
+            try:
+                self._answers[key] = json.loads(self._hire().ask(json.dumps(question).encode()))
+                self._seconds_left -= time.monotonic() - began
+            except worker.WorkerError:
+                self._seconds_left = 0
+            if self._seconds_left <= 0:
+                self._dismiss()
+                self.elf.note_damage()
+        return self._answers.get(key)
 
-    @functools.cached_property
-    def _planner(self) -> "Planner":
-        from bpfsee.binaries.x86.planner import Planner  # a warm run needs no disassembler
+    def _hire(self) -> worker.Worker:
+        if self._worker is None:
+            from bpfsee.binaries.x86.planner import Planner  # a warm run needs no disassembler
 
-        return Planner(self.elf)
+            if len(self._working) >= _MOST_WORKERS:
+                self._working[0]._dismiss()
+            self._worker = worker.Worker(Planner(self.elf).answer, [self.elf.fd])
+            self._working.append(self)
+        return self._worker
+
+    def _dismiss(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+            self._working.remove(self)

@@ -1,11 +1,9 @@
 """Addresses to stack frames."""
 
 import contextlib
-import ctypes
 import json
-import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 from bpfsee.binaries import cache
@@ -136,8 +134,8 @@ class _Module:
         while files := self._files:
             try:
                 if self._worker is None:
-                    descriptors = [f.fd for f in (self.elf, files.main, files.shared) if f]
-                    self._worker = Worker(_Reader(self.elf, files).answer, descriptors)
+                    read = [each for each in (files.main, self.elf, files.shared) if each]
+                    self._worker = Worker(_Reader(self.elf, files).answer, read, ["multi_demangle"])
                 return list(json.loads(self._worker.ask(json.dumps(addresses).encode())))
             except WorkerError as error:
                 self.trouble = f"has debug information that can't be read ({error})"
@@ -154,8 +152,7 @@ class _Reader:
         self._files = files
 
     def answer(self, question: bytes) -> bytes:
-        with _file_rights_of(self._files.main.status):
-            found = [(address, self._positions(address)) for address in json.loads(question)]
+        found = [(address, self._positions(address)) for address in json.loads(question)]
         return json.dumps([self._name(*each) for each in found]).encode()
 
     def _positions(self, address: int) -> list[Position]:
@@ -181,18 +178,3 @@ class _Reader:
             if len(elf.symbol_table.function_entries()):
                 return FunctionIndex(elf.symbol_table)
         return FunctionIndex(self._elf.dynamic_symbol_table)
-
-
-@contextlib.contextmanager
-def _file_rights_of(owner: os.stat_result) -> Iterator[None]:
-    """libdw opens the .dwo files that a file names, and must not do so with root's rights."""
-    libc = ctypes.CDLL(None)
-    with contextlib.suppress(PermissionError):
-        os.setgroups([])
-    libc.setfsgid(owner.st_gid)
-    libc.setfsuid(owner.st_uid)
-    try:
-        yield
-    finally:
-        libc.setfsuid(os.geteuid())
-        libc.setfsgid(os.getegid())

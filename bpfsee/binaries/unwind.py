@@ -59,7 +59,7 @@ _SHORT_ADVANCES = {bytes([0x40 + step]): step for step in range(1, 64)}
 def unwind_rows(elf: Elf) -> NDArray[Any]:
     """Rows by address, each good until the next. Empty if there is no usable .eh_frame."""
     try:
-        data = elf.cached("unwind", lambda: run_isolated(lambda: _build(elf), [elf.fd]))
+        data = elf.cached("unwind", lambda: run_isolated(lambda: _build(elf), elf))
     except WorkerError:
         data = b""
     return np.frombuffer(data, ROW)

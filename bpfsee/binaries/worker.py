@@ -3,18 +3,26 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import os
 import resource
 import signal
 import socket
 import struct
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from bpfsee.binaries.elf import Elf
+from bpfsee.errors import UsageError
+from bpfsee.linux import libc
+from bpfsee.targets.caller import Identity, identity_of
 
 MAX_SECONDS = 60  # for one answer
 MAX_EXTRA_MEMORY = 16 << 30
 _LENGTH = struct.Struct("<Q")
+_NOBODY = 65534
+_PR_SET_NO_NEW_PRIVS = 38
 
 
 class WorkerError(Exception):
@@ -22,9 +30,12 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Runs `answer` in the child, which has only the descriptors in `keep`."""
+    """Runs `answer` in the child, which has only the descriptors of `files`, and the rights of
+    the first that isn't root's own. `modules` are imported while it can still read them."""
 
-    def __init__(self, answer: Callable[[bytes], bytes], keep: Iterable[int]) -> None:
+    def __init__(
+        self, answer: Callable[[bytes], bytes], files: Sequence[Elf], modules: Sequence[str] = ()
+    ) -> None:
         try:
             self._channel, childs_end = socket.socketpair()
             pid = os.fork()
@@ -32,7 +43,12 @@ class Worker:
             raise WorkerError(error.strerror) from None
         if not pid:
             try:
-                _detach({childs_end.fileno(), *keep})
+                strange = [each for each in files if each.foreign_root or each.status.st_uid]
+                _detach({childs_end.fileno(), *(each.fd for each in files)})
+                if strange and os.geteuid() == 0:
+                    for name in modules:
+                        importlib.import_module(name)
+                    _give_up_root(_owner(strange[0]))
                 _serve(childs_end, answer)
             finally:
                 os._exit(0)
@@ -48,8 +64,8 @@ class Worker:
             raise WorkerError("its parser crashed or timed out") from None
 
 
-def run_isolated(compute: Callable[[], bytes], keep: Iterable[int]) -> bytes:
-    worker = Worker(lambda _: compute(), keep)
+def run_isolated(compute: Callable[[], bytes], file: Elf) -> bytes:
+    worker = Worker(lambda _: compute(), [file])
     try:
         return worker.ask()
     finally:
@@ -72,6 +88,24 @@ def _detach(keep: set[int]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (used + MAX_EXTRA_MEMORY,) * 2)
+
+
+def _owner(file: Elf) -> Identity:
+    uid = _NOBODY if file.foreign_root else file.status.st_uid
+    try:
+        return identity_of(str(uid))
+    except UsageError:
+        return Identity(uid, _NOBODY, ())
+
+
+def _give_up_root(owner: Identity) -> None:
+    """libdw opens the .dwo files that a file names, so the owner's rights are kept. Only as the
+    effective user, though, which doesn't let the owner stop or debug this process."""
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    with contextlib.suppress(OSError):  # the root of a user namespace may have no other users
+        os.setgroups(owner.groups)
+        os.setgid(owner.gid)
+        os.setresuid(_NOBODY, owner.uid, _NOBODY)
 
 
 def _serve(channel: socket.socket, answer: Callable[[bytes], bytes]) -> None:

@@ -293,7 +293,7 @@ class Follower:
         if self._holds:
             self._holds.close()
         for module in self._modules:
-            module.save()
+            module.close()
 
     def _examine_running(self, image: Image) -> None:
         self._dequeue(image)

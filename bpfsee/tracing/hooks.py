@@ -56,8 +56,13 @@ def _loader_sites(module: Module) -> list[HookSite]:
     return [
         (address, Hook.LOADER | (state + _R_STATE_OFFSET - address if state else 0) << 8)
         for function in module.addresses_of("_dl_debug_state")
-        for address in module.plans.calls_to(function) or [function]
+        for address in module.plans.calls_to(function) or _own_entry(module, function)
     ]
+
+
+def _own_entry(module: Module, function: int) -> list[int]:
+    plan = module.plans.plan(Request(function, exits=False))
+    return [plan.entry.address] if plan else []
 
 
 def _r_debug(elf: Elf) -> int:

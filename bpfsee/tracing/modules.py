@@ -75,9 +75,9 @@ class Module:
             functions.setdefault(name, []).append(address)
         return functions
 
-    def save(self) -> None:
+    def close(self) -> None:
         if "plans" in vars(self):
-            self.plans.save()
+            self.plans.close()
 
 
 class MappedCode(NamedTuple):
@@ -122,6 +122,10 @@ class Modules:
                 raise OSError(errno.EMFILE, f"One trace takes {_MOST_MODULES:,} files at most")
             module = self._by_file[key] = Module(len(self._all) + 1, elf)
             self._all.append(module)
+            cause = "files were not traced in full, as they are damaged or too large to analyse"
+            elf.note_damage = functools.cache(
+                lambda: self._gaps.add(cause, "`bpfsee syscalls` needs no files.", name=path)
+            )
         return module
 
     def mapped_by(self, tid: int) -> list[MappedCode]:

@@ -31,6 +31,16 @@ class Code:
     def is_code(self, address: int) -> bool:
         return any(0 <= address - start < size for start, size in self.elf.code_sections)
 
+    def is_executable(self, address: int) -> bool:
+        return any(s.executable and 0 <= address - s.vaddr < s.filesz for s in self.elf.segments)
+
+    @functools.cached_property
+    def sure_entries(self) -> set[int]:
+        """Those that the loader relies on, and those on which two tables agree."""
+        unwound = {start for start, _ in self.elf.function_ranges}
+        agreed = unwound.intersection(symbol.address for symbol in self.elf.symbols)
+        return agreed.union([self.elf.entry], *self.exported.values())
+
     def function_at(self, address: int) -> tuple[int, int] | None:
         """Its start and end. A compiler's cold part is a function of its own."""
         index = bisect.bisect(self.functions, (address, 1 << 64)) - 1

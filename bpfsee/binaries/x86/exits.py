@@ -100,6 +100,11 @@ class Exits:
         return self._body(entry).leaves_file
 
     def _return_probe(self, function: int, trusted: bool) -> Site | None:
+        # Anywhere but at a function's start, it would overwrite something else on the stack.
+        kind, distance = self._code.frame_at(function)
+        is_start = self._flow.is_vouched_for(function) if kind == Kind.UNKNOWN else distance == 0
+        if not is_start:
+            return None
         if not trusted and not self._minds_its_own_business(function):
             return None
         for site in entry_sites(self._code, self._flow, function):

@@ -17,6 +17,7 @@ from bpfsee.binaries.x86.instructions import JUMPS, falls_through, is_padding
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _TABLES = ("starts", "jumps", "calls", "pointer_calls", "takers", "methods")
 _LONGEST_TABLE = 1024  # bytes
+_LAST = 0xFFFFFFFF  # of the addresses that the tables can hold
 
 
 class Flow:
@@ -39,10 +40,30 @@ class Flow:
         return _seconds(self._by_source, start, end - 1)
 
     def before(self, address: int) -> Instruction | None:
-        starts = self._tables["starts"]
-        index = int(np.searchsorted(starts, np.uint32(address))) - 1
-        previous = self._code.at(int(starts[index])) if index >= 0 else None
+        previous = self._last_before(address)
         return previous if previous is not None and previous.next_ip == address else None
+
+    def _last_before(self, address: int) -> Instruction | None:
+        starts = self._tables["starts"]
+        index = int(np.searchsorted(starts, np.uint32(address & 0xFFFFFFFF))) - 1
+        return self._code.at(int(starts[index])) if index >= 0 else None
+
+    def is_instruction(self, address: int) -> bool:
+        """A probe anywhere else would corrupt the program. Symbols, section headers and unwind
+        tables can be damaged in a file that still runs, so no one of them is taken at its word."""
+        code, starts = self._code, self._tables["starts"]
+        index = int(np.searchsorted(starts, np.uint32(address & 0xFFFFFFFF)))
+        if index == len(starts) or int(starts[index]) != address or not code.is_executable(address):
+            return False
+        # The sweep began afresh at its function, which may be said to start inside an instruction.
+        start, _ = code.function_at(address) or (address, 0)
+        previous = self._last_before(start)
+        return previous is None or previous.next_ip <= start or self.is_vouched_for(start)
+
+    def is_vouched_for(self, entry: int) -> bool:
+        """Whether a function surely begins there."""
+        is_used = entry in self.taken_in_code or bool(self.calls_to(entry))
+        return is_used or entry in self._code.sure_entries
 
     def falling_into(self, entry: int) -> Instruction | None:
         """The end of another function that runs on into this one, as `__memcpy_chk` does."""
@@ -90,7 +111,9 @@ class Flow:
 
 def _seconds(rows: NDArray[Any], low: int, high: int) -> list[int]:
     """The second column, where the first is from `low` to `high`."""
-    first, last = np.searchsorted(rows[:, 0], np.array([low, high + 1], np.uint32))
+    first, last = np.searchsorted(
+        rows[:, 0], np.array([min(low, _LAST), min(high + 1, _LAST)], np.uint32)
+    )
     return list(dict.fromkeys(rows[first:last, 1].tolist()))
 
 

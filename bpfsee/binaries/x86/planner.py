@@ -1,5 +1,6 @@
 """Answers the questions of bpfsee/binaries/probe_plans.py from a file's machine code."""
 
+import json
 from collections.abc import Iterable
 
 from iced_x86 import FlowControl, Mnemonic
@@ -21,9 +22,16 @@ class Planner:
         self._flow = Flow(self._code)
         self._exits = Exits(self._code, self._flow)
 
+    def answer(self, question: bytes) -> bytes:
+        method, *arguments = json.loads(question)
+        if method == "plan":
+            arguments = [Request(*arguments)]
+        return json.dumps(getattr(self, method)(*arguments)).encode()
+
     def plan(self, request: Request) -> Plan | None:
         code, flow, address = self._code, self._flow, request.address
-        sites = entry_sites(code, flow, address, request.arguments)
+        is_sound = flow.is_instruction(address)
+        sites = entry_sites(code, flow, address, request.arguments) if is_sound else []
         if not sites:
             return None
         if request.debugged:  # a probe would swallow a breakpoint on the same instruction
@@ -39,6 +47,9 @@ class Planner:
                 trusted=request.trusted,
             )
         jumps = list(inner_jumps(code, flow, address, sites[0]))
+        others = (*exits, *(jump.site for jump in jumps))
+        if not all(flow.is_instruction(site.address) for site in others):
+            return None
         leaves_file = request.exits and self._exits.leaves_file(address)
         return Plan(sites[0], exits, is_whole, jumps, leaves_file)
 
@@ -48,8 +59,8 @@ class Planner:
     def exported(self) -> list[Function]:
         return self._group(self._code.elf.exports)
 
-    def linked(self, names: frozenset[str]) -> tuple[list[Function], Extent]:
-        code, flow = self._code, self._flow
+    def linked(self, known_names: Iterable[str]) -> tuple[list[Function], Extent]:
+        code, flow, names = self._code, self._flow, frozenset(known_names)
         start = library_start(code, flow, names)
         if start is None:
             return [], Extent(0, 0)
@@ -110,7 +121,7 @@ class Planner:
 
     def calls_to(self, address: int) -> list[int]:
         sources = [*self._flow.calls_to(address), *self._flow.jumps_into(address, address)]
-        return [instruction.ip for instruction in sources]
+        return [each.ip for each in sources if self._flow.is_instruction(each.ip)]
 
     def name_called_at(self, address: int) -> str | None:
         for length in (5, 6):  # through the PLT, and through the GOT
