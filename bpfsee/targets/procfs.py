@@ -41,7 +41,9 @@ def root_identity(tid: int) -> tuple[int, int] | None:
 
 
 def is_debugged(pid: int) -> bool:
-    return status(live_thread(pid) or pid, "TracerPid") not in ("", "0")
+    """By another process than ours."""
+    tracer = status(live_thread(pid) or pid, "TracerPid")
+    return tracer not in ("", "0") and not os.path.exists(f"/proc/self/task/{tracer}")
 
 
 def executable_mappings(tid: int) -> list[Mapping]:
