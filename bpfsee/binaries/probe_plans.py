@@ -151,7 +151,7 @@ class ProbePlans:
 
             if len(self._working) >= _MOST_WORKERS:
                 self._working[0]._dismiss()
-            self._worker = worker.Worker(Planner(self.elf).answer, [self.elf.fd])
+            self._worker = worker.Worker(Planner(self.elf).answer, [self.elf], ["numpy.ma"])
             self._working.append(self)
         return self._worker
 
