@@ -2,10 +2,11 @@
 
 import ast
 import atexit
+import contextlib
 import ctypes
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z0-9_]*\b")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
+_HEADERS_VARIABLE = "BCC_KERNEL_SOURCE"
 
 _compiled: dict[str, bytes] = {}
 
@@ -70,19 +72,30 @@ def _with_headers(name: str, is_header: bool = True) -> str:
     return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if is_header else body
 
 
+@contextlib.contextmanager
+def _own_headers() -> Iterator[None]:
+    """BCC looks in the current folder first, and that may be anyone's."""
+    headers, before = source_dir("bpf") / "headers", os.environ.get(_HEADERS_VARIABLE)
+    with contextlib.ExitStack() as undo:
+        folder = os.open(".", os.O_PATH)
+        undo.callback(os.close, folder)
+        os.chdir(headers)
+        undo.callback(os.fchdir, folder)
+        os.environ[_HEADERS_VARIABLE] = str(headers)
+        if before is None:
+            undo.callback(os.environ.pop, _HEADERS_VARIABLE)
+        else:
+            undo.callback(os.environ.update, {_HEADERS_VARIABLE: before})
+        yield
+
+
 def _compile(text: str, flags: list[str]) -> tuple[dict[str, bytes], list[tuple[Any, ...]]]:
     bcc = load_bcc()
-    before = os.environ.get("BCC_KERNEL_SOURCE")
-    os.environ["BCC_KERNEL_SOURCE"] = str(source_dir("bpf") / "headers")
-    try:
-        built = bcc.BPF(text=text.encode(), cflags=[*_WARNINGS, *flags])
-    except Exception:  # BCC raises nothing narrower, and has printed the details
-        raise BpfseeError("BCC couldn't build its program. `bpfsee doctor` says why.") from None
-    finally:
-        if before is None:
-            del os.environ["BCC_KERNEL_SOURCE"]
-        else:
-            os.environ["BCC_KERNEL_SOURCE"] = before
+    with _own_headers():
+        try:
+            built = bcc.BPF(text=text.encode(), cflags=[*_WARNINGS, *flags])
+        except Exception:  # BCC raises nothing narrower, and has printed the details
+            raise BpfseeError("BCC couldn't build its program. `bpfsee doctor` says why.") from None
     with built:
         atexit.unregister(built.cleanup)
         lib, module = bcc.lib, built.module
