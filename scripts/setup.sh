@@ -133,8 +133,7 @@ print((config["options"]["install_requires"] + extra).strip())' "$root/setup.cfg
     touch "$venv/.run-ready" "$venv/.$1-ready"
     # After `sudo scripts/bpfsee`, the checkout's owner must still be able to update or delete it.
     if [ "$(id -u)" = 0 ] && [ "$(stat -c %u "$root")" != 0 ]; then
-        chown -R --from=0 --reference="$root" "$venv" "$root/bpfsee"
-    find "$venv" "$root/bpfsee" -uid 0 -links 1 -execdir chown -h --reference="$root" {} + \
+        find "$venv" "$root/bpfsee" -uid 0 -links 1 -execdir chown -h --reference="$root" {} + \
             -o -uid 0 -type d -execdir chown -h --reference="$root" {} +
     fi
 )

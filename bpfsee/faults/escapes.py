@@ -6,6 +6,7 @@ import stat
 from collections import Counter
 from contextlib import suppress
 
+from bpfsee.binaries.files import open_regular
 from bpfsee.errors import BpfseeError
 from bpfsee.faults.state import SharedState
 from bpfsee.results.common import Gap
@@ -35,7 +36,7 @@ def obstacle(command: str, depth: int = 0) -> str | None:
         with suppress(OSError):
             if os.getxattr(path, "security.capability"):
                 return "has file capabilities, which the loader treats as setuid"
-        with open(path, "rb") as file:
+        with open(open_regular(path), "rb") as file:
             start = file.readline(256)
         if start.startswith(b"#!") and start[2:].split() and depth < _MAX_INTERPRETERS:
             interpreter = os.fsdecode(start[2:].split()[0])

@@ -19,7 +19,7 @@ def shim_path() -> Path:
         from bpfsee.binaries import cache
 
         folder = Path(cache.location() + "-shim")
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         library = folder / build.LIBRARY_NAME
     if not build.is_current(library, sources):
         try:

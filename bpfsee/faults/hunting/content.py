@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from bpfsee.binaries.files import open_regular
 from bpfsee.reporters.text import counted
 from bpfsee.targets.privileges import as_caller
 
@@ -69,7 +70,7 @@ class Watcher:
         if status.st_ctime_ns == self._changed.get(path):
             return UNTOUCHED
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            fd = open_regular(path)
         except OSError:
             return "unreadable"
         try:
