@@ -7,9 +7,11 @@ import os
 import re
 import select
 import stat
+from collections.abc import Iterator
 
 from bpfsee.errors import BpfseeError
 from bpfsee.quoting import safe
+from bpfsee.reporters.links import is_stranger, located, open_located
 from bpfsee.targets.privileges import as_caller
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -70,15 +72,15 @@ class File:
 
     def __init__(self, path: str) -> None:
         self.name = safe(path)
-        self._path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self._path = _absolute(path)
         self._started = False
-        with as_caller():
+        with self._place() as place:
             try:
-                os.close(os.open(path, os.O_WRONLY))
+                os.close(open_located(place, os.O_WRONLY | os.O_NONBLOCK))
             except FileNotFoundError:
                 if not os.path.basename(path):
                     raise
-                fd, draft = _create_beside(os.path.realpath(path))
+                fd, draft = _create_beside(place)
                 os.close(fd)
                 os.unlink(draft)
 
@@ -89,14 +91,14 @@ class File:
         return False
 
     def write(self, data: bytes) -> None:
-        with as_caller():
+        with self._place() as place:
             try:
-                self._replace(data)
+                self._replace(place, data)
             except OSError as error:
                 # A writable file in a closed folder, or one mounted into a container.
                 if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY, errno.EROFS):
                     raise
-                self._overwrite(data)
+                self._overwrite(place, data)
         self._started = True
 
     def append(self, data: bytes) -> None:
@@ -104,7 +106,7 @@ class File:
         if not self._started:
             self.write(data)
             return
-        with as_caller(), open(self._path, "ab", buffering=0) as file:
+        with self._place() as place, open(place, "ab", 0, opener=_open_or_create) as file:
             length = file.tell()
             try:
                 _write_all(file.fileno(), data)
@@ -112,17 +114,25 @@ class File:
                 file.truncate(length)
                 raise
 
-    def _replace(self, data: bytes) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.stat(self._path)  # lets the kernel refuse a link that another user has planted
-        path = os.path.realpath(self._path)
+    @contextlib.contextmanager
+    def _place(self) -> Iterator[str]:
+        """Found anew each time: the program may have made its folder anew, or planted a link."""
+        with as_caller():
+            with contextlib.suppress(FileNotFoundError):
+                os.stat(self._path)  # lets the kernel refuse a link, by its own rules
+            with located(self._path) as place:
+                yield place
+
+    def _replace(self, path: str, data: bytes) -> None:
         fd, draft = _create_beside(path)
         try:
             with contextlib.suppress(FileNotFoundError):
-                old = os.stat(path)
-                with contextlib.suppress(PermissionError):
-                    os.fchown(fd, old.st_uid, old.st_gid)
-                os.fchmod(fd, old.st_mode & 0o777)
+                old, folder = os.lstat(path), os.stat(os.path.dirname(path))
+                is_planted = folder.st_mode & stat.S_ISVTX and is_stranger(old.st_uid, folder)
+                if stat.S_ISREG(old.st_mode) and not is_planted:
+                    with contextlib.suppress(PermissionError):
+                        os.fchown(fd, old.st_uid, old.st_gid)
+                    os.fchmod(fd, old.st_mode & 0o777)
             _write_all(fd, data)
             os.fsync(fd)
             os.replace(draft, path)
@@ -132,8 +142,8 @@ class File:
         finally:
             os.close(fd)
 
-    def _overwrite(self, data: bytes) -> None:
-        with open(self._path, "r+b", buffering=0) as file:
+    def _overwrite(self, path: str, data: bytes) -> None:
+        with open(path, "r+b", 0, opener=open_located) as file:
             if data:  # a full disk then fails before the old contents are touched
                 os.posix_fallocate(file.fileno(), 0, len(data))
             _write_all(file.fileno(), data)
@@ -141,6 +151,14 @@ class File:
 
     def close(self) -> None:
         """Nothing stays open between writes."""
+
+
+def _absolute(path: str) -> str:
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _open_or_create(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
 def _create_beside(path: str) -> tuple[int, str]:
@@ -159,7 +177,8 @@ def open_destination(path: str) -> Stream | File:
             return Stream.sharing(int(match[1]), path)
         with as_caller(), contextlib.suppress(FileNotFoundError):
             if not stat.S_ISREG(os.stat(path).st_mode):
-                return Stream(os.open(path, os.O_WRONLY | os.O_NOCTTY), safe(path))
+                with located(_absolute(path)) as place:
+                    return Stream(open_located(place, os.O_WRONLY | os.O_NOCTTY), safe(path))
         return File(path)
     except OSError as error:
         raise BpfseeError(
