@@ -41,7 +41,8 @@ class Follower:
         self._shares_loader = trace.target.everything or trace.target.allow_bystanders
         identify = functools.partial(probed_inode, trace.program)
         self._modules = Modules(trace.gaps, identify if self._shares_loader else None)
-        self._holds = Holds(trace.program, bool(trace.target.launch)) if self._hooks else None
+        is_launch = bool(trace.target.launch)
+        self._holds = Holds(trace.program, is_launch, self._shares_loader) if self._hooks else None
         self._held: collections.deque[News] = collections.deque()
         self._symbols: dict[int, list[Any]] = {}  # the keys that each owner has in the kernel
         self._debuggers_polled = 0.0

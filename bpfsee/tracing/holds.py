@@ -21,11 +21,13 @@ _PARK_FORK_AFTER_NS = 2 * 10**9  # its child is then linked late
 
 
 class Holds:
-    def __init__(self, program: Program, is_launch: bool) -> None:
+    def __init__(self, program: Program, is_launch: bool, probes_everyone: bool) -> None:
         self._waiting, self._control = program["holds"], program["control"].share()
         limit_ms = _chosen_limit_ms() or (_COMMAND_MS if is_launch else _SERVICE_MS)
         self._control["hold_limit_ns"] = limit_ms * 10**6
-        self._control["exit_hold_limit_ns"] = max(limit_ms, _SERVICE_EXIT_MS) * 10**6
+        # A thread that waits in a perf event keeps every other hit on its CPU waiting, ours too.
+        exit_ms = 0 if probes_everyone and not has_multi_links() else _SERVICE_EXIT_MS
+        self._control["exit_hold_limit_ns"] = max(limit_ms, exit_ms) * 10**6
         self._parked: dict[int, contextlib.ExitStack] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._parker = threading.Thread(target=self._park_long_holds, daemon=True)

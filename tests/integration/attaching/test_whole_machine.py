@@ -5,13 +5,16 @@ import shutil
 import pytest
 from integration.attaching.rig import CONTAINER, TOOLS, altered_code, eventually, gap, units
 
+from bpfsee.kernel.uprobes import has_multi_links
+
 pytestmark = [pytest.mark.kernel, pytest.mark.guest]
 
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_all_is_exact_for_old_new_and_gone_processes(tool, start, trace, program, plugin, tmp_path):
     old = start()
-    tracer = trace(tool, "--all")
+    may_miss = tool == "leaks" and not has_multi_links()  # bpfsee's own malloc waits for a hold
+    tracer = trace(tool, "--all", **({"hold_ms": None} if may_miss else {}))
     links = tracer.links()
     old("work", 3)
     child = old("fork")
@@ -25,6 +28,9 @@ def test_all_is_exact_for_old_new_and_gone_processes(tool, start, trace, program
     assert tracer.links() < links + 5
     result = tracer.last()
     assert units(result, old.pid) == 3
+    if may_miss and gap(result, "before their probes"):
+        assert result["allocations"] >= 77 and not result["complete"]
+        return
     assert units(result, child, plugin=True) == 4
     assert units(result, gone.pid) == 50, result["gaps"]
     assert units(result) >= 73
