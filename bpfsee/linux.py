@@ -3,6 +3,9 @@
 import ctypes
 import os
 
+_SYS_MEMFD_CREATE, _MFD_CLOEXEC = 319 if os.uname().machine == "x86_64" else 279, 1
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
@@ -19,3 +22,18 @@ def syscall(number: int, *arguments: object) -> int:
     # ctypes would cut a plain int, such as an address, down to 32 bits.
     widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
     return check(libc.syscall(ctypes.c_long(number), *widened))
+
+
+# Pythons that are built to run on old systems, such as conda's, lack these three.
+
+
+def memfd_create(name: str) -> int:
+    return syscall(_SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall(_SYS_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)

@@ -17,6 +17,7 @@ from bpfsee.faults.layout import Option
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.shim import RUN_NAME, shim_path
 from bpfsee.faults.state import SharedState
+from bpfsee.linux import pidfd_open, pidfd_send_signal
 from bpfsee.targets.launch import Launch, caller_environment
 from bpfsee.targets.selection import ProcessFilter
 
@@ -78,10 +79,10 @@ class Stage:
 
     def _kill(self, pid: int) -> bool:
         with suppress(ProcessLookupError, PermissionError):
-            pidfd = os.pidfd_open(pid)
+            pidfd = pidfd_open(pid)
             try:
                 if self._is_ours(pid):  # again, now that the PID is pinned
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    pidfd_send_signal(pidfd, signal.SIGKILL)
                     return True
             finally:
                 os.close(pidfd)

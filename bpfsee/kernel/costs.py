@@ -15,7 +15,7 @@ from bpfsee.binaries import cache
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.btf import boot_id
 from bpfsee.kernel.uprobes import Moment, Uprobes
-from bpfsee.linux import libc
+from bpfsee.linux import libc, memfd_create
 
 _EMULATED, _STEPPED, _WITH_RETURN, _DRIVER = 0, 8, 16, 24
 _CODE = bytes.fromhex(
@@ -51,7 +51,7 @@ def probe_costs(uprobes: Uprobes, function: str) -> Costs:
 
 
 def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int, int]:
-    with open(os.memfd_create("bpfsee"), "wb", buffering=0) as file:
+    with open(memfd_create("bpfsee"), "wb", buffering=0) as file:
         file.write(_CODE.ljust(mmap.PAGESIZE, b"\xcc"))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
         with mmap.mmap(file.fileno(), mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from bpfsee.errors import BpfseeError, CommandNotExecutableError, CommandNotFoundError, UsageError
-from bpfsee.linux import check, libc
+from bpfsee.linux import check, libc, pidfd_open, pidfd_send_signal
 from bpfsee.results.common import Exit
 from bpfsee.targets import caller, program
 from bpfsee.targets.caller import Caller, Identity
@@ -73,7 +73,7 @@ class Child:
                 _become(launch, origin, identity, environment, theirs)
         self._pidfd = -1
         try:
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = pidfd_open(self.pid)
             ready = json.loads(self._channel.recv(1 << 20) or "{}")
             if "executable" not in ready:
                 message = ready.get("error", "the command was killed before it could start.")
@@ -130,7 +130,7 @@ class Child:
 
     def send_signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, number)
+            pidfd_send_signal(self._pidfd, number)
 
     def close(self) -> None:
         """Reap the command. One that was never started is ended; one that runs is left to run."""

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from bpfsee.errors import BpfseeError
-from bpfsee.linux import syscall
+from bpfsee.linux import memfd_create, pidfd_open, syscall
 from bpfsee.targets import caller
 from bpfsee.targets.caller import HANDOVER_OPTION, Caller, Identity
 from bpfsee.targets.launch import Child, Launch, caller_environment, pass_on
@@ -45,7 +45,7 @@ def rerun_as_root(reason: str, arguments: Sequence[str]) -> NoReturn:
         print(why, file=sys.stderr)
     signals_in, signals_out = os.pipe()
     handover = _write_handover(signals_in)
-    complaints = os.memfd_create("sudo-errors")
+    complaints = memfd_create("sudo-errors")
     command = (*own_command(), HANDOVER_OPTION, f"{os.getpid()}:{handover}", *arguments)
     launch = Launch(
         (sudo, *(() if interactive else ("-n",)), "--", *command),
@@ -74,7 +74,7 @@ def take_over(address: str) -> None:
     pid, _, handover = address.partition(":")
     if not (pid.isdecimal() and handover.isdecimal()):
         raise BpfseeError(f"{HANDOVER_OPTION} is for bpfsee's own use.")
-    pidfd = os.pidfd_open(int(pid))
+    pidfd = pidfd_open(int(pid))
     status = _verified_status(pid)
     with open(_fetch(pidfd, int(handover)), "r+b") as file:
         state = json.load(file)
@@ -153,7 +153,7 @@ def _write_handover(signals: int) -> int:
         "blocked_signals": origin.blocked_signals,
         "signals": signals,
     }
-    handover = os.memfd_create("bpfsee-handover")
+    handover = memfd_create("bpfsee-handover")
     os.pwrite(handover, json.dumps(state).encode(), 0)
     return handover
 

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from bpfsee.binaries.elf import Elf, ElfError
 from bpfsee.binaries.files import open_regular
 from bpfsee.binaries.probe_plans import ProbePlans
+from bpfsee.linux import memfd_create
 from bpfsee.targets import procfs
 from bpfsee.targets.mappings import DELETED, Mapping
 from bpfsee.tracing.gaps import Gaps
+from bpfsee.tracing.reserve import require_spare_descriptors
 
 _PAGE = 4096
 _VDSO = "[vdso]"
@@ -120,6 +122,7 @@ class Modules:
         if module is None or module.elf.was_rewritten():
             if len(self._all) >= _MOST_MODULES:
                 raise OSError(errno.EMFILE, f"One trace takes {_MOST_MODULES:,} files at most")
+            require_spare_descriptors()
             module = self._by_file[key] = Module(len(self._all) + 1, elf)
             self._all.append(module)
             cause = "files were not traced in full, as they are damaged or too large to analyse"
@@ -147,7 +150,7 @@ class Modules:
         """It has no file, but every 64-bit process has the same one as we do."""
         for own in procfs.executable_mappings(os.getpid()):
             if own.path == _VDSO:
-                with open(os.memfd_create("vdso"), "wb", buffering=0) as copy:
+                with open(memfd_create("vdso"), "wb", buffering=0) as copy:
                     copy.write(ctypes.string_at(own.start, own.end - own.start))
                     return self.of_file(copy.fileno(), _VDSO)
         return None
