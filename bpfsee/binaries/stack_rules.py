@@ -30,6 +30,8 @@ def _build(elf: Elf) -> bytes:
     from bpfsee.binaries.x86.frames import infer_rules  # a warm run needs no disassembler
 
     inferred = run_isolated(lambda: np.array(infer_rules(elf, bare), ROW).tobytes(), elf)
+    if not inferred:  # its sections are said to be where the file has nothing
+        return rows.tobytes()
     rows = np.concatenate([rows, np.frombuffer(inferred, ROW)])
     rows = rows[np.lexsort([rows["rule"], rows["start"]])]
     rows = rows[np.append(rows["start"][:-1] != rows["start"][1:], True)]  # a rule beats none

@@ -20,6 +20,9 @@ _SAVED_FRAME_FIELDS = ("function", "file", "line", "module", "offset", "inlined"
 _SCALARS = {int, float, bool, type(None)}
 # JSON allows the C1 controls unescaped, but a terminal obeys them.
 _C1_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")
+# Python's integers have no limit, but the floats that they become in a report do.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_ABSURD_NUMBER = re.compile(rb"[:,\[]\s*-?\d{100}")
 _NEXT_OBJECT = re.compile(rb"\}\r?\n(?=\{)")
 
 
@@ -75,6 +78,8 @@ def decode(data: bytes, source: str = "the input") -> Result:
     start = max((match.end() for match in _NEXT_OBJECT.finditer(data)), default=0)
     if not data or data.isspace():
         raise BpfseeError(f"{source} is empty. `-o FILE.json` saves a result.")
+    if b"0" * 100 in data.translate(_DIGITS_AS_ZEROS) and _ABSURD_NUMBER.search(data):
+        raise BpfseeError(f"{source} is not a valid bpfsee result: a number has over 99 digits.")
     try:
         return _decode_object(memoryview(data)[start:], source)
     except msgspec.ValidationError as error:

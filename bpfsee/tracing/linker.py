@@ -17,6 +17,7 @@ from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.hooks import HookSite
 from bpfsee.tracing.images import Image
 from bpfsee.tracing.modules import Module
+from bpfsee.tracing.reserve import require_spare_descriptors
 
 # Each hit runs through every link on its instruction, whichever process that is bound to.
 MOST_LINKED_PROCESSES = 100
@@ -269,6 +270,7 @@ class Linker:
         if not probes:
             return []
         try:
+            require_spare_descriptors()
             pid = image.pid if image else 0
             link = self._uprobes.link(
                 function,

@@ -29,6 +29,7 @@ from bpfsee.tracing.images import Image, Images, News
 from bpfsee.tracing.linker import Linker
 from bpfsee.tracing.members import Members
 from bpfsee.tracing.observer import Observer
+from bpfsee.tracing.reserve import check_descriptor_limit
 from bpfsee.tracing.stacks import Stacks
 
 _TICK_NS = 50_000_000
@@ -48,6 +49,7 @@ class Session(Generic[R]):
 
     def __enter__(self) -> "Session[R]":
         check_own_procfs()
+        check_descriptor_limit()
         if launch := self._target.launch:
             has_uprobes = bool(self._collector.insight and self._collector.hooks)
             child = Child(replace(launch, private_mounts=has_uprobes))

@@ -1,5 +1,6 @@
 """The running totals that the kernel keeps for each image."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -58,7 +59,8 @@ class Accounts:
         """Its blocks stay as they are from now on."""
         account = self._of(image)
         account["is_closed"] = True
-        self._accounts.put(image.number, account)
+        with contextlib.suppress(OSError):  # if the table is full, the kernel counts what it drops
+            self._accounts.put(image.number, account)
 
     def end(self, image: Image) -> None:
         if self._images.is_reported(image):

@@ -16,6 +16,7 @@ from bpfsee.kernel.program import Program
 from bpfsee.targets import procfs, ptrace
 from bpfsee.targets.keeper import MemoryKeeper
 from bpfsee.tracing.images import Image
+from bpfsee.tracing.reserve import require_spare_descriptors
 
 _MOST_KEPT = 256  # each takes a thread and five descriptors
 _LONGEST_WAIT_SECONDS = 0.2  # for dying threads to go
@@ -44,6 +45,7 @@ class Capturer:
         """In case a signal kills it."""
         if image.code and image not in self._kept and len(self._kept) < _MOST_KEPT:
             with contextlib.suppress(OSError, ScanError):
+                require_spare_descriptors(share=0.75)
                 memory = ProcessMemory(image.pid)
                 tid = procfs.live_thread(image.pid) or image.pid
                 self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start)
