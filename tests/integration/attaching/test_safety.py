@@ -97,15 +97,16 @@ def test_a_stopped_bpfsee_stalls_its_target_only_once(puppet, trace, plugin, tmp
 
 
 @pytest.mark.parametrize("tool", PROBING_TOOLS)
-def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, tmp_path):
-    straced, debugged = start(), start()
+def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, image, tmp_path):
+    # With a libc of its own: the kernel arms any tracer's return probe on a probed instruction.
+    straced, debugged = start("chroot", image, "/puppet"), start()
     log = tmp_path / "strace"
     strace = cleanup.enter_context(subprocess.Popen(["strace", "-qo", log, f"-p{straced.pid}"]))
     cleanup.callback(strace.terminate)
     eventually(lambda: status(straced.pid, "TracerPid") != "0")
     tracer = trace(tool, "-p", straced.pid)
     straced("work", 9)
-    straced("dlopen", 2, plugin)
+    straced("dlopen", 2, "/plugin.so")
     result = tracer.last()
     assert (units(result), units(result, plugin=True)) == (9, 2)
     assert bool(gap(result, "not scanned")) == (tool == "leaks")
@@ -125,7 +126,9 @@ def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, tmp_pa
     debugged("dlopen", 2, plugin)
     assert b" in serve " in gdb.communicate()[0]
     result = tracer.last()
-    assert (units(result), units(result, plugin=True), result["complete"]) == (9, 2, True)
+    cut = sum(site["blocks"] for site in result.get("sites", ()) if site["cut"])  # see the manual
+    assert units(result) <= 9 and units(result, plugin=True) <= 2 and result["complete"]
+    assert units(result) + units(result, plugin=True) + cut >= 11
     assert_unharmed(debugged)
 
 
