@@ -34,7 +34,8 @@ from bpfsee.binaries.tables import (
 __all__ = ["Elf", "ElfError", "Relocation", "RelocationKind", "Segment", "Symbol", "open_elf"]
 
 MAX_READ_BYTES = 1 << 30  # of one table or segment
-_MAX_LISTED = 4096  # libraries or notes
+MAX_CODE_ADDRESS = 1 << 32  # tables here and in the kernel keep 32 bits
+_MAX_LISTED = 4096  # libraries, notes or code sections
 _MAX_HASHED_BYTES = 256 << 20
 _SETTLED_NS = 2 * 10**9  # longer than any file system's clock tick
 
@@ -112,12 +113,20 @@ class Elf:
 
     @cached_property
     def code_sections(self) -> list[tuple[int, int]]:
-        """Addresses and sizes; those of executable segments if section headers are stripped."""
+        """Addresses and sizes; those of executable segments if section headers are stripped, or
+        disagree with them."""
         code = _SHF_ALLOC | _SHF_EXECINSTR
-        return sorted(
-            [(h.vaddr, h.size) for h in self._sections if h.flags & code == code]
-            or [(s.vaddr, s.filesz) for s in self.segments if s.executable]
+        sections = [(h.vaddr, h.size) for h in self._sections if h.flags & code == code]
+        segments = [
+            (s.vaddr, s.filesz)
+            for s in self.segments
+            if s.executable and s.vaddr + s.filesz < MAX_CODE_ADDRESS
+        ]
+        are_sound = 0 < len(sections) <= _MAX_LISTED and all(
+            any(0 <= start - low <= room - size for low, room in segments)
+            for start, size in sections
         )
+        return sorted(sections if are_sound else segments)
 
     @cached_property
     def soname(self) -> str | None:

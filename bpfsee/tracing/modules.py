@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, KeysView
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bpfsee.binaries.elf import Elf, ElfError
+from bpfsee.binaries.elf import MAX_CODE_ADDRESS, Elf, ElfError
 from bpfsee.binaries.files import open_regular
 from bpfsee.binaries.probe_plans import ProbePlans
 from bpfsee.linux import memfd_create
@@ -141,7 +141,10 @@ class Modules:
                 is_this = first_page <= mapping.offset < segment.offset + segment.filesz
                 if module and segment.executable and is_this:
                     vaddr = segment.vaddr + mapping.offset - segment.offset
-                    code.append(MappedCode(module, mapping.start, mapping.end, vaddr))
+                    if 0 <= vaddr < MAX_CODE_ADDRESS - (mapping.end - mapping.start):
+                        code.append(MappedCode(module, mapping.start, mapping.end, vaddr))
+                    else:
+                        module.elf.note_damage()
                     break
         return code
 

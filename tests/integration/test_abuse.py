@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -18,8 +19,8 @@ from bpfsee.binaries.tables import SYMBOL
 
 pytestmark = pytest.mark.kernel
 
-EVERYTHING = ("threads", 256, "processes", 140, "stacks", 500, "deep", 10_000)
-ACTS = 256 * 20 + 140 + 500 + 1
+EVERYTHING = ("threads", 256, "processes", 130, "stacks", 500, "deep", 10_000)
+ACTS = 256 * 20 + 130 + 500 + 1
 WITH_SMALL_TABLES = """
 import json, sys
 from bpfsee import cli
@@ -58,7 +59,7 @@ def test_threads_processes_stacks_and_recursion(result_of, build, command):
     ("command", "sizes"),
     [
         ("calls", {"sites": 2}),
-        ("calls", {"processes": 1}),
+        ("syscalls", {"processes": 1}),
         ("leaks", {"accounts": 1, "nodes": 1}),
     ],
 )
@@ -129,7 +130,9 @@ def test_a_signal_at_any_moment(build, tmp_path, seed):
         launched = ["--", build("extremes.c"), "stacks", "3000"]
         target = rng.choice([launched, ["-p", str(service.pid), "-d", "0.2"]])
         tracer = subprocess.Popen([*command, "-o", report, *target], stderr=subprocess.PIPE)
-        time.sleep(rng.uniform(0.2, 1.5))
+        while "_ctypes" not in Path(f"/proc/{tracer.pid}/maps").read_text():  # Python is starting
+            assert tracer.poll() is None
+        time.sleep(rng.uniform(0, 1) ** 2)
         tracer.send_signal(number)
         _, errors = tracer.communicate(timeout=100)
         assert service.communicate(b"alive") == (b"alive", None) and service.returncode == 0

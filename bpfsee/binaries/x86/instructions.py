@@ -76,7 +76,10 @@ def can_take_long(instruction: Instruction) -> bool:
 
 
 def is_padding(instruction: Instruction) -> bool:
-    return instruction.mnemonic == Mnemonic.NOP
+    """Between sections it is zeros, which read as `add [rax], al`."""
+    operands = (instruction.code, instruction.memory_base, instruction.op1_register)
+    is_zeros = operands == (Code.ADD_RM8_R8, Register.RAX, Register.AL)
+    return is_zeros or instruction.mnemonic == Mnemonic.NOP
 
 
 def falls_through(instruction: Instruction) -> bool:

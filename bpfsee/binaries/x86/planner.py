@@ -15,6 +15,8 @@ from bpfsee.binaries.x86.linked import library_start, strays
 from bpfsee.binaries.x86.pointers import LOADER_TABLES, calls_loader, handovers
 from bpfsee.binaries.x86.site import Site
 
+_LARGEST_FRAME = 1 << 30  # bytes
+
 
 class Planner:
     def __init__(self, elf: Elf) -> None:
@@ -47,11 +49,13 @@ class Planner:
                 trusted=request.trusted,
             )
         jumps = list(inner_jumps(code, flow, address, sites[0]))
-        others = (*exits, *(jump.site for jump in jumps))
-        if not all(flow.is_instruction(site.address) for site in others):
+        if not all(map(self._is_usable, (sites[0], *exits, *(jump.site for jump in jumps)))):
             return None
         leaves_file = request.exits and self._exits.leaves_file(address)
         return Plan(sites[0], exits, is_whole, jumps, leaves_file)
+
+    def _is_usable(self, site: Site) -> bool:
+        return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
 
     def handovers(self, address: int) -> list[Handover]:
         return list(handovers(self._code, self._flow, address))
