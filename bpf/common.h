@@ -21,7 +21,23 @@ struct control {
 BPF_F_TABLE("array", int, struct control, control, 1, BPF_F_MMAPABLE);
 
 /* Probes can be preempted, and share counters between CPUs. */
-#define add(counter, amount) __sync_fetch_and_add(&(counter), (amount))
+#define add(counter, amount) ((void)__sync_fetch_and_add(&(counter), (amount)))
+
+/* Gives the new total. With LLVM 20, BCC can't emit an atomic fetch-and-add, and older assemblers
+ * have no name for it. So it is spelled in bytes, of which the second holds the two registers. */
+static __always_inline u64 add_and_get(u64 *counter, u64 amount)
+{
+    u64 before = amount;
+    asm volatile(".irp source, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n"
+                 ".irp place, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n"
+                 ".ifc %0%1, r\\source\\()r\\place\n"
+                 ".byte 0xdb, \\source * 16 + \\place, 0, 0, 1, 0, 0, 0\n"
+                 ".endif\n .endr\n .endr"
+                 : "+r"(before)
+                 : "r"(counter)
+                 : "memory");
+    return before + amount;
+}
 
 /* Hides a value's origin from the compiler, so that the verifier sees the code as written. */
 #define opaque(value) asm volatile("" : "+r"(value))

@@ -164,7 +164,7 @@ static __always_inline void count_allocation(struct account *account, u32 image,
     if (!put_block(account, image, address, &block))
         return;
     add(account->live_blocks, 1);
-    u64 live_bytes = add(account->live_bytes, block.size) + block.size;
+    u64 live_bytes = add_and_get(&account->live_bytes, block.size);
     for (int attempt = 0; attempt < 8; attempt++) {
         u64 peak = account->peak_bytes;
         if (live_bytes <= peak ||

@@ -107,7 +107,7 @@ static __always_inline bool tell(u32 kind, u32 pid, u32 tid, struct process *p, 
 
 static __always_inline u32 new_image(struct control *c)
 {
-    return add(c->last_image, 1) + 1;
+    return add_and_get(&c->last_image, 1);
 }
 
 /* Whether the current thread belongs to a target that takes in processes as they come. */
