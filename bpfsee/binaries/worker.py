@@ -76,6 +76,8 @@ def _detach(keep: set[int]) -> None:
     """Let go of the parent's descriptors above all: a held one could keep probes attached."""
     gc.disable()  # the parent's finalisers must not run here
     faulthandler.disable()
+    if os.sched_getscheduler(0) == os.SCHED_FIFO:  # a slow file must not take a CPU over
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)  # the parent still wants its report

@@ -176,7 +176,7 @@ def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment:
     on_return = moment == Moment.RETURN
     offsets, cookies = np.array(probes, np.uint64).T.copy()
     fields = (program, 0, _attach_type(moment), 0, path, offsets, 0, cookies, len(probes))
-    with _first_in_line():
+    with first_in_line():
         return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
 
 
@@ -184,7 +184,7 @@ def _single(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) 
     offset, cookie = probe
     settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
     place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
-    with _first_in_line():
+    with first_in_line():
         event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
     try:
         attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
@@ -194,7 +194,7 @@ def _single(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) 
 
 
 @contextlib.contextmanager
-def _first_in_line() -> Iterator[None]:
+def first_in_line() -> Iterator[None]:
     """Each probe needs the lock on a process's memory, which a held thread keeps taking as it
     yields. The kernel lets it do so for a whole clock tick, unless the waiter is real-time."""
     before = os.sched_getscheduler(0), os.sched_getparam(0)

@@ -26,6 +26,7 @@ from bpfsee.tracing.waitlist import Waitlist
 
 _LONGEST_FORK_SECONDS = 2
 _UNLINKING_SECONDS = 0.1
+_CROWD = 4  # processes with links of their own
 _DEBUGGER_POLL_SECONDS = 0.25
 
 
@@ -113,12 +114,16 @@ class Follower:
 
     def queue_hold(self, news: News) -> None:
         self._held.append(news)
+        if self._holds:
+            self._holds.mind_crowd(len(self._held))
 
     def serve(self) -> None:
         """Held threads first, and then the processes that are running without their probes."""
         if not (holds := self._holds):
             return
+        holds.mind_crowd(len(self._held))
         while self._held:
+            holds.mind_crowd(len(self._held))
             news = self._held.popleft()
             release = functools.partial(holds.release, news)
             try:
@@ -207,7 +212,7 @@ class Follower:
             and not all(map(procfs.is_dying, procfs.threads(image.pid)))
         ):
             if self._holds:
-                self._holds.expect_perf_events()
+                self._holds.park_long_holds()  # it needs perf events now
             self._collector.lost_track(image)
             self.mark_late(image)
             self._unlinked.add(image)
@@ -290,6 +295,10 @@ class Follower:
                     if module in image.modules:
                         self.mark_late(image)
 
+    def calm_down(self) -> None:
+        if self._holds:
+            self._holds.calm_down()
+
     def close(self) -> None:
         if self._holds:
             self._holds.close()
@@ -311,6 +320,8 @@ class Follower:
     def _hook_start(self, image: Image, fd: int, path: str, tid: int) -> None:
         module = self._modules.of_file(fd, path)
         sites = [] if module.is_private_copy else self._hook_sites(module, Hook.START)
+        if self._holds and self._linker.owners >= _CROWD:
+            self._holds.park_long_holds()
         if tid == image.pid:
             self._linker.hook(module, image, sites)
         else:

@@ -8,7 +8,7 @@ import time
 from bpfsee.errors import UsageError
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.shared import Hook
-from bpfsee.kernel.uprobes import has_multi_links
+from bpfsee.kernel.uprobes import first_in_line, has_multi_links
 from bpfsee.targets import ptrace
 from bpfsee.tracing.images import News
 
@@ -16,6 +16,7 @@ LIMIT_VARIABLE = "BPFSEE_HOLD_MS"
 
 # A service must not stall; a command had better wait than be traced in part.
 _SERVICE_MS, _SERVICE_EXIT_MS, _COMMAND_MS, _LONGEST_MS = 100, 1000, 30_000, 600_000
+_CROWD, _CROWD_LASTS_NS = 6, 100_000_000
 _PARK_AFTER_NS = 50_000_000
 _PARK_FORK_AFTER_NS = 2 * 10**9  # its child is then linked late
 
@@ -30,15 +31,34 @@ class Holds:
         self._control["exit_hold_limit_ns"] = max(limit_ms, exit_ms) * 10**6
         self._parked: dict[int, contextlib.ExitStack] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
-        self._parker = threading.Thread(target=self._park_long_holds, daemon=True)
+        self._parker = threading.Thread(target=self._keep_parking, daemon=True)
+        self._hurry: contextlib.ExitStack | None = None
+        self._crowd_seen_ns = 0
         self._are_long = limit_ms > _SERVICE_EXIT_MS
         if not has_multi_links():
-            self.expect_perf_events()
+            self.park_long_holds()
 
-    def expect_perf_events(self) -> None:
-        """Any kernel needs them for a process whose main thread has exited."""
+    def park_long_holds(self) -> None:
+        """From now on. Perf events need it, and so does a crowd: each probe waits for the memory
+        lock of every process that maps its file, which spinning threads hold while preempted."""
         if self._are_long and not self._parker.ident:
             self._parker.start()
+
+    def mind_crowd(self, waiting: int) -> None:
+        """Many spinning threads starve bpfsee, however low its niceness, and so never get released.
+        While they last it runs in real time, and so do the threads that it starts."""
+        if self._are_long and waiting >= _CROWD:
+            self._crowd_seen_ns = time.monotonic_ns()
+            if not self._hurry:
+                self._hurry = contextlib.ExitStack()
+                self._hurry.enter_context(first_in_line())
+        elif self._hurry and time.monotonic_ns() - self._crowd_seen_ns > _CROWD_LASTS_NS:
+            self.calm_down()
+
+    def calm_down(self) -> None:
+        if self._hurry:
+            self._hurry.close()
+            self._hurry = None
 
     def is_waiting(self, news: News) -> bool:
         """False once its wait has run out, even if the thread has begun another."""
@@ -57,6 +77,7 @@ class Holds:
         self._control["is_away"] = False
 
     def close(self) -> None:
+        self.calm_down()
         self._is_over.set()
         if self._parker.is_alive():
             self._parker.join()
@@ -67,7 +88,8 @@ class Holds:
         hold = self._waiting.get(tid)
         return hold is not None and int(hold["began_ns"]) == began_ns
 
-    def _park_long_holds(self) -> None:
+    @first_in_line()
+    def _keep_parking(self) -> None:
         """While any process closes a perf event's probe, it waits for all held threads, and nobody
         can open one. So a thread that waits for such probes is moved to a ptrace stop."""
         while not self._is_over.wait(_PARK_AFTER_NS / 1e9):

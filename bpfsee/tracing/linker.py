@@ -43,6 +43,7 @@ class _Attachment:
     tid: int = 0
     hooked_ns: int = 0  # when its first hooks were in
     linked_ns: int = 0  # when the last of all its links was
+    has_failed: bool = False  # so figures are lower bounds
     hooks: set[HookSite] = field(default_factory=set)
     probes: set[Probe] = field(default_factory=set)
     last_wanted: Sequence[Probe] = ()
@@ -137,6 +138,7 @@ class Linker:
             return False
         if has_fresh := self._add_probes(attachment, probes):
             attachment.linked_ns = time.monotonic_ns()
+        image.is_late |= attachment.has_failed
         return has_fresh
 
     def swap_probes(self, wanted: Callable[[Module], Sequence[Probe]]) -> None:
@@ -285,6 +287,7 @@ class Linker:
             return []
         except OSError as error:
             self._gaps.add("files could not be probed", f"{error.strerror}.", name=elf.path)
+            attachment.has_failed = True
             return []
         for offset, _ in link.refused:
             cause = "the kernel refused to probe instructions, so some calls are missed"

@@ -68,6 +68,8 @@ class Session(Generic[R]):
             self._collector.finish()
             self._stop()
             self._catch_up()
+            if self._follower:
+                self._follower.calm_down()
             self._members.note_leftovers(self._trace)
             return self._result(wall_ns)
 

@@ -85,6 +85,20 @@ def test_more_files_than_descriptors(result_of, build, tmp_path):
     assert any("ulimit -n" in gap["advice"] for gap in result["gaps"])
 
 
+def test_a_crowd_of_static_programs(result_of, build):
+    script = 'for each in $(seq 12); do "$0" deep 1 & done; wait'
+    result, _ = result_of(
+        "calls", "-e", "atoi", "--", "sh", "-c", script, build("extremes.c", "-static")
+    )
+    assert (acts_in(result), result["complete"]) == (12, True)
+
+
+def test_a_crowd_of_exits(result_of, build):
+    script = 'for each in $(seq 60); do "$0" processes 2 & done; wait'
+    result, _ = result_of("leaks", "--", "sh", "-c", script, build("extremes.c"))
+    assert (acts_in(result), result["complete"]) == (120, True)
+
+
 def with_symbols_moved(program, distance):
     content = bytearray(program.read_bytes())
     table = open_elf(str(program))._section_named(".symtab")
