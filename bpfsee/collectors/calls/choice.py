@@ -18,6 +18,7 @@ from bpfsee.tracing.modules import Module
 
 SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
 
+_SPLIT_OFF = ("libpthread.so.0", "libdl.so.2", "librt.so.1")  # empty since glibc 2.34
 _DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
 
 
@@ -31,7 +32,7 @@ class Library:
 
     @property
     def is_system(self) -> bool:
-        return self.module.has_c_library or _is_libm(self.module)
+        return _is_system(self.module)
 
     @functools.cached_property
     def by_address(self) -> dict[int, Function]:
@@ -97,7 +98,7 @@ class Choice:
         self._unmatched_libraries -= asked
         if module.is_static_program:
             library = _linked_library(module, gaps)
-        elif asked or module.has_c_library or _is_libm(module):
+        elif asked or _is_system(module):
             code = module.elf.code_sections or [(0, 0)]
             extent = Extent(code[0][0], max(map(sum, code)))
             library = Library(module, module.plans.functions, extent)
@@ -142,6 +143,13 @@ class Choice:
             if not any(map(_matcher([glob]), self._names_seen)):
                 advice = "Check its spelling, or add its library with --lib."
                 gaps.add("no function matches -e", advice, name=glob, incomplete=False)
+
+
+def _is_system(module: Module) -> bool:
+    is_split_off = module.name in _SPLIT_OFF and any(
+        not each.name.endswith("_version_placeholder") for each in module.elf.exports
+    )
+    return module.has_c_library or _is_libm(module) or is_split_off
 
 
 def _is_libm(module: Module) -> bool:
