@@ -13,6 +13,8 @@ from bpfsee.kernel.bcc import load_bcc
 _KIND_STRUCT, _KIND_FUNCTION = 4, 12
 _TYPE = struct.Struct("<III")  # name, kind and member count, size
 _MEMBER = struct.Struct("<III")  # name, type, offset in bits
+# A kernel that is built without IPv6 never reaches the code that reads these.
+_OPTIONAL = ("skc_v6_daddr", "skc_v6_rcv_saddr")
 
 
 def boot_id() -> str:
@@ -65,8 +67,11 @@ class _KernelTypes:
             for found, offset in self._members(type_id):
                 if found == member:
                     return offset
+            if member in _OPTIONAL:
+                return 0
         raise BpfseeError(
-            f"this kernel has no {structure}.{member}. bpfsee needs Linux 6.1 or later."
+            f"this kernel has no {structure}.{member}. bpfsee needs Linux 6.1 or later, built with"
+            " uprobes."
         )
 
     def _describe(self, type_id: int) -> tuple[int, int, int]:

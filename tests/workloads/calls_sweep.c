@@ -11,12 +11,12 @@
 #define F(name) __asm__(".text\ncall_" #name ": jmp " #name "@PLT");
 #include "names.h"
 #undef F
-#define F(name) long call_##name();
+#define F(name) long call_##name(long, ...);
 #include "names.h"
 #undef F
 static const struct {
     const char *name;
-    long (*call)();
+    long (*call)(long, ...);
 } functions[] = {
 #define F(name) {#name, call_##name},
 #include "names.h"
