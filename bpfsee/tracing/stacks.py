@@ -101,6 +101,7 @@ class Stacks:
 
     def close(self) -> None:
         self._symbolizer.close()
+        del self._symbolizer  # it keeps every module's file open
 
     def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
         missing = set(keys) - self._recorded.keys()

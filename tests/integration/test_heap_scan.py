@@ -63,7 +63,9 @@ def verdict(command, preload="", is_seen=None):
 def valgrinds_bytes(command):
     if not shutil.which("valgrind"):
         pytest.skip("valgrind is not installed")
-    text = subprocess.run(["valgrind", *command], capture_output=True, text=True).stderr
+    # At its usual low addresses, the loader's cycle counts can pass for pointers into the heap.
+    valgrind = ["valgrind", "--aspace-minaddr=0x200000000", *command]
+    text = subprocess.run(valgrind, capture_output=True, text=True).stderr
     found = re.findall(r"(?:definitely|indirectly|possibly) lost: ([\d,]+)", text)
     return [int(number.replace(",", "")) for number in found] or [0, 0, 0]
 

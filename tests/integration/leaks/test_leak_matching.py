@@ -141,7 +141,8 @@ def test_real_programs_have_valgrinds_figures(leaks, tmp_path, command):
     (tmp_path / "numbers").write_text("".join(f"{n % 977}\n" for n in range(140_000)))
     options = {"cwd": tmp_path, "stdout": subprocess.DEVNULL}
     # Only under valgrind do the libraries free their own blocks at exit.
-    valgrind = ["valgrind", "--run-libc-freeres=no", "--run-cxx-freeres=no", *command]
+    valgrind = ["valgrind", "--run-libc-freeres=no", "--run-cxx-freeres=no"]
+    valgrind += ["--aspace-minaddr=0x200000000", *command]  # where no count looks like a pointer
     text = subprocess.run(valgrind, stderr=subprocess.PIPE, text=True, **options).stderr
     text = text.replace(",", "")
     usage = re.search(r"(\d+) allocs (\d+) frees (\d+) bytes", text).groups()
