@@ -74,10 +74,6 @@ class Code:
         found = {address for address in self._resolver_constants(resolver) if self.is_code(address)}
         return tuple(sorted(found))
 
-    def resolves_into_vdso(self, resolver: int) -> bool:
-        constants = self._resolver_constants(resolver)
-        return any(self.elf.read(address, 7) == b"__vdso_" for address in constants)
-
     def _resolver_constants(self, resolver: int) -> Iterator[int]:
         _, end = self.function_at(resolver) or (0, resolver + _LONGEST_RESOLVER)
         for instruction in self.between(resolver, end):

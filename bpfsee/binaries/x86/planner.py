@@ -17,6 +17,9 @@ from bpfsee.binaries.x86.site import Site
 
 _LARGEST_FRAME = 1 << 30  # bytes
 
+# By name, as newer resolvers only copy a pointer that the loader has looked up.
+_RESOLVED_INTO_VDSO = ("time", "gettimeofday")
+
 
 class Planner:
     def __init__(self, elf: Elf) -> None:
@@ -94,7 +97,7 @@ class Planner:
         for name, address, _, is_ifunc in symbols:
             members: list[str | int] = [name]
             members += self._code.implementations(address) if is_ifunc else [address]
-            if is_ifunc and self._code.resolves_into_vdso(address):
+            if is_ifunc and name.lstrip("_") in _RESOLVED_INTO_VDSO:
                 in_vdso.add(name)
             group = set(members).union(*(groups.get(member, ()) for member in members))
             groups.update(dict.fromkeys(group, group))
