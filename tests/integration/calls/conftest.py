@@ -11,11 +11,12 @@ UNANNOUNCED = {"__libc_start_main", "__cxa_finalize", "__cxa_atexit", "atexit"}
 class Profile:
     def __init__(self, result, process):
         self.result, self.process = result, process
+        self.announced = Counter((process.stdout or "").splitlines())
         for row in result["functions"]:  # since glibc 2.38, a program's strtol is __isoc23_strtol
-            row["names"] = [name.removeprefix("__isoc23_") for name in row["names"]]
+            if "__isoc23_strtol" in row["names"] and "__isoc23_strtol" not in self.announced:
+                row["names"].append("strtol")
         self.rows = {name: row for row in result["functions"] for name in row["names"]}
         self.gaps = "\n".join(gap["cause"] for gap in result["gaps"])
-        self.announced = Counter((process.stdout or "").splitlines())
 
     def __getitem__(self, name):
         return self.rows[name]
