@@ -13,7 +13,7 @@ class Profile:
         self.result, self.process = result, process
         self.announced = Counter((process.stdout or "").splitlines())
         for row in result["functions"]:  # since glibc 2.38, a program's strtol is __isoc23_strtol
-            if "__isoc23_strtol" in row["names"] and "__isoc23_strtol" not in self.announced:
+            if "__isoc23_strtol" in row["names"] and "strtol" in self.announced:
                 row["names"].append("strtol")
         self.rows = {name: row for row in result["functions"] for name in row["names"]}
         self.gaps = "\n".join(gap["cause"] for gap in result["gaps"])
