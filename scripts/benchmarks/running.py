@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 K = TypeVar("K")
 Command = Sequence[str | Path]
 
-LIMIT_SECONDS = 30
+LIMIT_SECONDS = 20
 
 
 class TooSlowError(Exception):
