@@ -1,5 +1,6 @@
 """The `bpfsee` command: finds the subcommand, and turns errors into a message and a status."""
 
+import atexit
 import importlib
 import os
 import signal
@@ -102,10 +103,14 @@ def main() -> NoReturn:
         if os.environ.get("BPFSEE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
         _fail(f"internal error: {error!r}. BPFSEE_DEBUG=1 shows where.")
-    sys.exit(status)
+    # Taking the interpreter apart would add a tenth to a short run.
+    atexit._run_exitfuncs()
+    with suppress(AttributeError, OSError):
+        sys.stderr.flush()
+    os._exit(status)
 
 
-def _run(arguments: Sequence[str]) -> int | str | None:
+def _run(arguments: Sequence[str]) -> int:
     if instruction := os.environ.get(completion.VARIABLE):
         return completion.answer(bpfsee, instruction)
     # Not click's own main(): it ends with status 1 on Ctrl-C and on a closed pipe, and 1 means
@@ -119,7 +124,7 @@ def _run(arguments: Sequence[str]) -> int | str | None:
     except click.exceptions.Exit as stop:
         return stop.exit_code
     except SystemExit as stop:
-        return stop.code
+        return int(stop.code or 0)
     return 0
 
 
