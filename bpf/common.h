@@ -9,6 +9,7 @@ struct control {
     u64 hold_limit_ns;
     u64 exit_hold_limit_ns;
     u64 held_ns;
+    u64 stacks_recorded;
     u32 is_away;    /* a hold has run out, and bpfsee hasn't answered since */
     u32 changes;    /* to `processes` that threads must take up */
     u32 has_multi_links;

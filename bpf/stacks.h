@@ -14,6 +14,7 @@
 #define CACHED_PLACES (1 << 15)
 #define WINDOW_BYTES 1024
 #define FRAMES_A_CALL 8
+#define SHORT_FRAMES 8
 
 enum rule_kind { UNKNOWN, RSP, RBP, OUTERMOST, SIGNAL, PLT, RBX, REALIGNED };
 
@@ -42,6 +43,7 @@ struct walk {
     u64 sp, bp, bx;
     u64 bp_saved_at; /* few frames need rbp, so it is fetched only for them */
     u64 id;
+    u64 short_id; /* of its innermost frames alone */
     u32 layout;
     u32 window_bytes;
     u64 window_start;
@@ -155,6 +157,8 @@ static __always_inline bool walk_one_frame(struct walk *w, void *task)
     w->stack.frames[depth] = frame;
     w->stack.depth = depth + 1;
     w->id = mix(w->id ^ frame);
+    if (depth == SHORT_FRAMES - 1)
+        w->short_id = ~w->id;
 
     u64 kind = rule & 7, bp_slot = rule >> 3 & 63, offset = (rule >> 9) * 8;
     if (kind == OUTERMOST)
@@ -212,13 +216,29 @@ static __always_inline void begin_walk(struct walk *w, u32 layout)
     w->stack.whole = false;
 }
 
+/* Recursion can make stacks without number. So the last quarter of the table is kept for short
+ * ones, which are few, and still tell where an event came from. */
 static __always_inline u64 end_walk(struct walk *w)
 {
     u64 id = w->id;
-    if (stacks.lookup(&id) || !stacks.insert(&id, &w->stack) || stacks.lookup(&id))
+    struct control *c = get_control();
+    if (!c || stacks.lookup(&id))
         return id;
-    lose(LOSS_STACK);
-    return 0;
+    if (c->stacks_recorded >= MAX_STACKS - MAX_STACKS / 4 && w->stack.depth > SHORT_FRAMES) {
+        lose(LOSS_STACK_DEPTH);
+        id = w->short_id;
+        w->stack.depth = SHORT_FRAMES;
+        w->stack.whole = false;
+        if (stacks.lookup(&id))
+            return id;
+    }
+    if (!stacks.insert(&id, &w->stack))
+        add(c->stacks_recorded, 1);
+    else if (!stacks.lookup(&id))
+        id = 0;
+    if (!id)
+        lose(LOSS_STACK);
+    return id;
 }
 
 /* Walks from the registers in `w`, and gives the stack's key in `stacks`, or 0 if that is full. */

@@ -44,6 +44,7 @@ class Loss(enum.IntEnum):
     STACK = 5
     ROW = 6
     BLOCK = 7
+    STACK_DEPTH = 8
 
 
 def macros(prefix: str, numbers: type[enum.IntEnum]) -> dict[str, int]:

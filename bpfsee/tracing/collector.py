@@ -56,7 +56,7 @@ class Trace:
     def drops_events(self) -> bool:
         """Whether the kernel side has lost any that no one row can be blamed for."""
         losses = self.program["control"].share()["losses"][0]
-        return any(losses[loss] for loss in Loss if loss != Loss.STACK)
+        return any(losses[loss] for loss in Loss if loss not in (Loss.STACK, Loss.STACK_DEPTH))
 
 
 class Collector(abc.ABC, Generic[R]):

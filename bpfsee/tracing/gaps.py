@@ -16,6 +16,10 @@ LOSSES = {
     ),
     Loss.HOLD: ("threads could not be held, as over 4,096 were waiting", _NARROW),
     Loss.STACK: ("stacks were not recorded, as their table was full", "Raise --max-stacks."),
+    Loss.STACK_DEPTH: (
+        "stacks were cut to 8 frames, as their table was filling",
+        "Raise --max-stacks.",
+    ),
     Loss.ROW: ("events were not counted, as their table was full", "Raise --max-rows."),
     Loss.BLOCK: ("blocks were not tracked, as their table was full", "Raise --max-blocks."),
 }

@@ -270,7 +270,7 @@ class Session(Generic[R]):
         losses = Gaps()
         for loss, count in enumerate(self._control["losses"][0].tolist()):
             if count:
-                losses.add(*LOSSES[Loss(loss)], count=count)
+                losses.add(*LOSSES[Loss(loss)], count=count, incomplete=loss != Loss.STACK_DEPTH)
         losses.add_to(result)
         trace.gaps.add_to(result)
         if trace.stacks:

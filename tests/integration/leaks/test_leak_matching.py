@@ -94,6 +94,16 @@ def test_go_never_has_no_leaks(bpfsee):
     assert "Go collects its own heap" in " ".join(report.split())
 
 
+def test_endless_recursive_stacks_are_shortened_and_the_verdict_stands(leaks, scenes):
+    result = leaks("--max-stacks", 2048, scenes, "branch", 12)
+    sites = [site for site in result["sites"] if site["bytes"] == 8 * site["blocks"]]
+    assert sum(site["blocks"] for site in sites) == 4096
+    assert {site["cut"] for site in sites} == {False, True}
+    assert all("branch" in [frame["function"] for frame in site["stack"]] for site in sites)
+    assert result["complete"]
+    assert "cut to 8 frames" in result.gap_text
+
+
 def test_full_tables_of_stacks_and_rows_change_no_total(leaks, scenes):
     roomy = leaks(scenes, "states", "stacks")
     tight = leaks("--max-stacks", 2, "--max-rows", 3, scenes, "states", "stacks")
