@@ -27,9 +27,19 @@ def comm(pid: int) -> str:
     return os.fsdecode(read(pid, "comm").removesuffix(b"\n"))
 
 
+def as_seen_by(tid: int, path: str) -> str:
+    """A path from /proc, without the folder that the process is chrooted to."""
+    with contextlib.suppress(OSError):
+        root = os.readlink(f"/proc/{tid}/root")
+        if path.startswith(f"{root}/"):
+            return path.removeprefix(root)
+    return path
+
+
 def executable(pid: int) -> str:
     with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{live_thread(pid)}/exe").removesuffix(DELETED)
+        tid = live_thread(pid) or pid
+        return as_seen_by(tid, os.readlink(f"/proc/{tid}/exe").removesuffix(DELETED))
     return ""
 
 

@@ -90,7 +90,7 @@ class Follower:
             self._catch_up()
             pid = tid if self._trace.images.of_pid(tid) else int(procfs.status(tid, "Tgid") or 0)
             if image := self._trace.images.of_pid(pid):
-                path = os.readlink(f"/proc/self/fd/{fd}")
+                path = procfs.as_seen_by(tid, os.readlink(f"/proc/self/fd/{fd}"))
                 with contextlib.suppress(OSError, ElfError):
                     self._hook_start(image, fd, path, tid)
                 if path in self._modules.unreadable:

@@ -172,7 +172,7 @@ class Modules:
 
     def _open(self, tid: int, mapping: Mapping) -> Module | None:
         """Through /proc: the path may mean another file here, or since an upgrade."""
-        path, descriptors = mapping.path.removesuffix(DELETED), []
+        path, descriptors = procfs.as_seen_by(tid, mapping.path.removesuffix(DELETED)), []
         try:
             link = f"/proc/{tid}/map_files/{mapping.start:x}-{mapping.end:x}"
             descriptors.append(open_regular(link))

@@ -1,5 +1,11 @@
 // Loses one block of 1,001 bytes, and frees all else.
-use std::hint::black_box;
+
+// Debian 12's rustc lacks std::hint::black_box.
+fn black_box<T>(value: T) -> T {
+    let copy = unsafe { std::ptr::read_volatile(&value) };
+    std::mem::forget(value);
+    copy
+}
 
 #[inline(never)]
 fn forget_one() {

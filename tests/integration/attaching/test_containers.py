@@ -49,7 +49,9 @@ def test_container_with_musl(tool, start, trace, build, tmp_path):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_bpfsee_in_a_pid_namespace(tool, start, trace, program, plugin):
     puppet = start(*CONTAINER, "--mount-proc", program)
-    tracer = trace(tool, "-p", 1, prefix=["nsenter", "--pid", "--mount", f"--target={puppet.pid}"])
+    tracer = trace(
+        tool, "-p", 1, prefix=["nsenter", "--pid", "--mount", "--root", f"--target={puppet.pid}"]
+    )
     puppet("work", 8)
     puppet("dlopen", 2, plugin)
     result = tracer.fresh()
