@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -20,6 +19,7 @@ from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.uprobes import has_multi_links
 from bpfsee.targets import caller, ptrace
 from bpfsee.targets.launch import Child, Launch
+from bpfsee.targets.running import cgroup_mounts
 from bpfsee.targets.sudo import own_command
 
 State = Literal["ok", "limited", "failed", "not tried"]
@@ -156,8 +156,8 @@ def _ptrace() -> str:
 
 
 def _cgroups() -> str:
-    if mounted := re.search(r"^\S+ (\S+) cgroup2 ", Path("/proc/self/mounts").read_text(), re.M):
-        return f"version 2 is at {mounted[1]}"
+    if mounted := cgroup_mounts():
+        return f"version 2 is at {mounted[0]}"
     raise BpfseeError("--cgroup needs version 2. Run `mount -t cgroup2 none FOLDER`.")
 
 

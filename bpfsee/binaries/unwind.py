@@ -18,6 +18,7 @@ from bpfsee.binaries.eh_frame import Fde
 from bpfsee.binaries.elf import Elf
 from bpfsee.binaries.elfutils import POINTER, elf_handle, function
 from bpfsee.binaries.worker import WorkerError, run_isolated
+from bpfsee.linux import libc
 
 ROW = np.dtype([("start", "<u4"), ("rule", "<u4")])
 SLOT_SHIFT = 3
@@ -85,7 +86,7 @@ class _RuleReader:
         self._info = function("dwarf_frame_info", ctypes.c_int)
         self._cfa = function("dwarf_frame_cfa", ctypes.c_int)
         self._register = function("dwarf_frame_register", ctypes.c_int)
-        self._free = ctypes.CDLL(None).free
+        self._free = libc.free
         self._frame, self._end, self._is_signal = POINTER(), ctypes.c_uint64(), ctypes.c_bool()
         self._operators, self._count = POINTER(), ctypes.c_size_t()
         self._scratch = ctypes.create_string_buffer(3 * 32)

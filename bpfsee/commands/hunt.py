@@ -1,7 +1,6 @@
 """`bpfsee hunt`"""
 
 import math
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bpfsee.commands.output import Command, output_options
+from bpfsee.commands.stopping import stop_signals
 from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
 from bpfsee.reporters.options import OutputOptions
@@ -86,7 +86,7 @@ def command(
     options = HuntOptions(processes=ProcessFilter(process, skip_process), **choices)
     if options.leaks:
         ensure_root("hunt --leaks")
-    with output.open(launched=True) as sink, _stop_signals() as received:
+    with output.open(launched=True) as sink, stop_signals() as received:
         click.echo(
             "bpfsee: the command will run many times, for real, and often with a call failing. "
             "What it writes, sends or deletes is not undone.",
@@ -98,20 +98,6 @@ def command(
         sink.write(result)
     repeat_verdict(result, output)
     sys.exit(FOUND_STATUS if result.failed else 128 + received[0] if received else 0)
-
-
-@contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """They are only noted, so that the hunt can end its runs and report."""
-    received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        numbers.append(signal.SIGHUP)
-    with ExitStack() as restore:
-        for number in numbers:
-            before = signal.signal(number, lambda number, frame: received.append(number))
-            restore.callback(signal.signal, number, before)
-        yield received
 
 
 @contextmanager

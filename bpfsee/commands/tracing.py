@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,6 +11,7 @@ import click
 from bpfsee.collectors.limits import LARGEST_TABLE
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.output import Command
+from bpfsee.commands.stopping import stop_signals
 from bpfsee.errors import UsageError
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.runs import Options, R, start
@@ -128,8 +128,10 @@ def run_trace(
     with (
         start(options, target, faults) as run,
         output.open(launched=bool(target.launch)) as sink,
-        _stop_requests(bool(target.launch)) as stop_requests,
+        contextlib.ExitStack() as signals,
     ):
+        # A command gets these signals itself, and the trace ends when it does.
+        stop_requests = [] if target.launch else signals.enter_context(stop_signals())
         with Progress(is_wanted=not output.interval) as progress:
             observer: Observer[R] = Observer(
                 started=lambda: None if target.launch else _announce(target),
@@ -151,20 +153,3 @@ def _announce(target: Target) -> None:
     until = f"for {target.duration:g} s" if target.duration else "until Ctrl-C"
     with contextlib.suppress(OSError):
         click.echo(f"bpfsee: tracing {target} {until}", err=True)
-
-
-@contextlib.contextmanager
-def _stop_requests(is_launched: bool) -> Iterator[list[int]]:
-    """A command gets these signals itself, and the trace ends when it does."""
-    received: list[int] = []
-    stops = () if is_launched else (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in stops
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # under nohup
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -33,12 +33,16 @@ def is_bpfsees(pid: int) -> bool:
     return os.getpid() in (pid, procfs.parent(pid))
 
 
+def cgroup_mounts() -> list[str]:
+    """Where cgroup v2 is mounted."""
+    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
+        return [fields[1] for fields in map(str.split, mounts) if fields[2] == "cgroup2"]
+
+
 def cgroup_folder(path: str) -> str:
     """Takes a folder, or a path as /proc/PID/cgroup and systemctl show it."""
-    mounts = [line.split() for line in os.fsdecode(procfs.read(os.getpid(), "mounts")).splitlines()]
-    roots = [fields[1] for fields in mounts if fields[2] == "cgroup2"]
     relative = path.removeprefix("0::").lstrip("/")
-    for folder in (path, *(os.path.join(root, relative) for root in roots)):
+    for folder in (path, *(os.path.join(root, relative) for root in cgroup_mounts())):
         if os.path.exists(os.path.join(folder, "cgroup.controllers")):
             return _whole_processes(os.path.realpath(folder))
     raise BpfseeError(
