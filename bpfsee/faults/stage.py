@@ -18,11 +18,13 @@ from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.shim import RUN_NAME, shim_path
 from bpfsee.faults.state import SharedState
 from bpfsee.linux import pidfd_open, pidfd_send_signal
+from bpfsee.targets import procfs
 from bpfsee.targets.launch import Launch, caller_environment
 from bpfsee.targets.selection import ProcessFilter
 
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
 _START_TIME_FIELD = 18  # in /proc/PID/stat, after the state
+_EXEC_SECONDS = 0.1
 _KILL_SECONDS = 5  # one that is stuck in the kernel dies when it comes out
 
 
@@ -92,7 +94,7 @@ class Stage:
         """PIDs are reused, and the program can write any into the list."""
         name = os.fsencode(self._shim)
         try:
-            return any(name in Path(f"/proc/{pid}/{f}").read_bytes() for f in ("environ", "maps"))
+            return name in _environment(pid) or name in Path(f"/proc/{pid}/maps").read_bytes()
         except PermissionError:  # ssh-agent and its like hide both, even from their own user
             return os.geteuid() != 0 and self._is_new_and_own(pid)
         except OSError:
@@ -136,3 +138,13 @@ def _can_preload_from(place: str) -> bool:
 
 def _is_public(place: Path) -> bool:
     return all(folder.stat().st_mode & 0o001 for folder in (place, *place.parents))
+
+
+def _environment(pid: int) -> bytes:
+    """In the middle of an exec it reads as empty, and the shim isn't mapped either."""
+    deadline = time.monotonic() + _EXEC_SECONDS
+    while not (variables := Path(f"/proc/{pid}/environ").read_bytes()):
+        if procfs.is_dying(pid) or time.monotonic() > deadline:
+            break
+        time.sleep(0.001)
+    return variables
