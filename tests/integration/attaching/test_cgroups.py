@@ -85,6 +85,7 @@ def test_a_large_cgroup_is_refused_or_left_out(bpfsee, puppet, trace, cgroups):
     assert bpfsee("syscalls", "--cgroup", cgroups.path, "-d", 0.01).returncode == 0
 
     last = puppet("fork")
+    eventually(lambda: gap(tracer.fresh(), "100 had them")["count"] == 6)  # before room is made
     for pid in sleepers[:10]:
         os.kill(pid, 9)
     tracer.assert_counts_once(puppet, last)
