@@ -50,7 +50,9 @@ find_missing_packages() {
 # Adds to $missing those of the Debian packages in the file $1 that aren't installed.
 find_missing_listed_packages() {
     command -v dpkg-query >/dev/null || return 0
-    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p')
+    # A package that a later release renamed provides its old name.
+    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package} ${Provides}\n' |
+        sed -n 's/^installed //p' | tr -s ' ,' '\n' | sort -u)
     missing="$missing $(grep -v '^#' "$1" | grep -vxF "$installed")"
 }
 

@@ -15,7 +15,7 @@ FLAVOURS = {
     "static musl": ("musl-gcc", ("-static",)),
     "jemalloc": (None, (_KEPT, f"{LIBRARIES}/libjemalloc.so.2")),
     "tcmalloc": (None, (_KEPT, f"{LIBRARIES}/libtcmalloc_minimal.so.4")),
-    "mimalloc": (None, (_KEPT, f"{LIBRARIES}/libmimalloc.so.2")),
+    "mimalloc": (None, (_KEPT, f"{LIBRARIES}/libmimalloc.so")),
     "linked in": (None, (f"{LIBRARIES}/libjemalloc_pic.a", "-lm")),
 }
 
