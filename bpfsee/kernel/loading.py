@@ -23,6 +23,13 @@ _INSTRUCTION = np.dtype(
     [("opcode", "u1"), ("registers", "u1"), ("offset", "<i2"), ("value", "<i4")]
 )
 _LOAD_WIDE, _PSEUDO_MAP_FD, _PSEUDO_FUNC = 0x18, 1, 4
+# Since Linux 6.13 a program's stack is kept per CPU, where a thread that is preempted in a uprobe
+# has it overwritten by the next. Programs with a tail call are spared, even one that never runs.
+_USE_THREADS_STACK = bytes.fromhex(
+    "b700000000000000"  # r0 = 0
+    "1500010000000000"  # if r0 == 0, skip one
+    "850000000c000000"  # call bpf_tail_call
+)
 _LOG_BYTES = 16 << 20
 _ADVICE = "bpfsee needs Linux 6.1 or later; `bpfsee doctor` says more."
 
@@ -72,6 +79,9 @@ def assemble(compiled: Compiled, name: str, fds: Mapping[int, int]) -> tuple[byt
 def load(
     name: str, code: bytes, starts: list[int], kind: int, attach_type: int = 0, flags: int = 0
 ) -> int:
+    if kind == KPROBE:
+        code, added = _USE_THREADS_STACK + code, len(_USE_THREADS_STACK) // _INSTRUCTION.itemsize
+        starts = [0, *(start + added for start in starts[1:])]
     functions = b"".join(struct.pack("<II", start, _FUNCTION_TYPE) for start in starts)
     licence = b"GPL"  # the kernel keeps its tracing helpers for such programs
     hook = 0
