@@ -1,24 +1,22 @@
 """An executable or shared library, read lazily. What is damaged or cut off reads as absent."""
 
 import contextlib
-import hashlib
 import itertools
 import os
 import stat
 import struct
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.binaries import cache
+from bpfsee.binaries.dynamic import DynamicSection
 from bpfsee.binaries.eh_frame import Fde, list_fdes
 from bpfsee.binaries.files import open_regular
 from bpfsee.binaries.headers import ElfError, ProgramHeader, SectionHeader, read_headers
+from bpfsee.binaries.open_file import MAX_READ_BYTES, OpenFile
 from bpfsee.binaries.tables import (
     RELA,
     SYMBOL,
@@ -33,19 +31,13 @@ from bpfsee.binaries.tables import (
 
 __all__ = ["Elf", "ElfError", "Relocation", "RelocationKind", "Segment", "Symbol", "open_elf"]
 
-MAX_READ_BYTES = 1 << 30  # of one table or segment
 MAX_CODE_ADDRESS = 1 << 32  # tables here and in the kernel keep 32 bits
-_MAX_LISTED = 4096  # libraries, notes or code sections
-_MAX_HASHED_BYTES = 256 << 20
-_SETTLED_NS = 2 * 10**9  # longer than any file system's clock tick
+_MAX_LISTED = 4096  # notes or code sections
 
 _PT_LOAD, _PT_DYNAMIC, _PT_INTERP, _PT_NOTE, _PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
 _PF_X, _PF_W = 1, 2
 _SHT_SYMTAB, _SHT_RELA, _SHT_NOTE, _SHT_NOBITS, _SHT_DYNSYM = 2, 4, 7, 8, 11
 _SHF_ALLOC, _SHF_EXECINSTR = 2, 4
-_DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SONAME = 1, 4, 5, 6, 10, 14
-_DT_RELA, _DT_RELASZ, _DT_JMPREL, _DT_PLTRELSZ, _DT_RELR, _DT_RELRSZ = 7, 8, 23, 2, 36, 35
-_DT_GNU_HASH = 0x6FFFFEF5
 _NT_GNU_BUILD_ID = 3
 
 T = TypeVar("T")
@@ -60,26 +52,16 @@ class Segment(NamedTuple):
     writable: bool
 
 
-class Elf:
-    """Keeps its own descriptor, so it outlives the file's deletion.
-
-    `path` is the name that the target knows, under the folder that the descriptor `root` refers
-    to; debug files are looked for there. Addresses are the file's own, without a load bias.
-    """
+class Elf(OpenFile):
+    """Addresses are the file's own, without a load bias."""
 
     def __init__(self, fd: int, path: str, root: int | None = None) -> None:
-        self.status = os.fstat(fd)
-        if not stat.S_ISREG(self.status.st_mode):
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise ElfError(f"{path} is not a regular file.")
         self.entry, self._programs, self._sections = read_headers(fd, path)
         if not self._programs and not self._sections:
             raise ElfError(f"{path} is damaged: it has no readable headers.")
-        self.path = path
-        self.note_damage: Callable[[], None] = lambda: None  # called when a part is given up
-        self._opener, self._has_failed_to_read = os.getpid(), False
-        self.name = os.path.basename(path)
-        self.fd = self._keep(fd)
-        self.root = None if root is None else self._keep(root)
+        super().__init__(fd, path, root)  # last, as a refusal would keep its descriptors a while
         self.segments = [
             Segment(
                 h.vaddr, h.offset, h.filesz, h.memsz, bool(h.flags & _PF_X), bool(h.flags & _PF_W)
@@ -130,13 +112,11 @@ class Elf:
 
     @cached_property
     def soname(self) -> str | None:
-        offset = self._tags.get(_DT_SONAME)
-        return None if offset is None else self._dynamic_strings[offset] or None
+        return self._dynamic.soname()
 
     @cached_property
     def needed(self) -> list[str]:
-        offsets = [value for tag, value in self._dynamic if tag == _DT_NEEDED]
-        return [self._dynamic_strings[offset] for offset in offsets[:_MAX_LISTED]]
+        return self._dynamic.needed()
 
     @cached_property
     def interpreter(self) -> str | None:
@@ -177,8 +157,8 @@ class Elf:
 
     @cached_property
     def relocations(self) -> list[Relocation]:
-        relocations = self.dynamic_symbol_table.resolve(self._rela_rows)
-        addresses = relr_addresses(self._dynamic_table(_DT_RELR, _DT_RELRSZ))
+        relocations = self.dynamic_symbol_table.resolve(self._rela_rows())
+        addresses = relr_addresses(self._dynamic.relr())
         return relocations + [
             Relocation(
                 at, RelocationKind.RELATIVE, None, int.from_bytes(self.read(at, 8), "little")
@@ -210,35 +190,10 @@ class Elf:
 
     @cached_property
     def dynamic_symbol_table(self) -> SymbolTable:
-        vaddr = self._tags.get(_DT_SYMTAB, -1)
+        vaddr = self._dynamic.symbols_address
         sizes = [h.size for h in self._sections if h.type == _SHT_DYNSYM and h.vaddr == vaddr]
-        size = sizes[0] if sizes else self._count_dynamic_symbols() * SYMBOL.itemsize
-        return SymbolTable(self.read(vaddr, size), self._dynamic_strings, self.path)
-
-    @cached_property
-    def foreign_root(self) -> tuple[int, int] | None:
-        """Names the container or chroot that it was found in. User numbers there aren't ours."""
-        if self.root is None or os.path.samestat(root := os.fstat(self.root), os.stat("/")):
-            return None
-        return root.st_dev, root.st_ino
-
-    @cached_property
-    def digest(self) -> str:
-        """A cache key for the content. Files that different users can write never share one.
-
-        Otherwise a user could have a copy of libc hashed, and swap its content before it is read.
-        """
-        status = self.status
-        identity = repr((_identity(status), self.foreign_root))
-        if status.st_size > _MAX_HASHED_BYTES:
-            return hashlib.sha256(identity.encode()).hexdigest()
-        if status.st_size < 1 << 17 or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
-            return self._hash_content().hex()
-        return cache.cached("digest", identity, self._hash_content).hex()
-
-    def has_changed(self) -> bool:
-        now = os.fstat(self.fd)
-        return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+        size = sizes[0] if sizes else self._dynamic.count_symbols() * SYMBOL.itemsize
+        return SymbolTable(self.read(vaddr, size), self._dynamic.strings, self.path)
 
     def was_rewritten(self) -> bool:
         """Not merely touched. It takes the build ID's word for that, so no cache may."""
@@ -250,46 +205,12 @@ class Elf:
             return not (is_alike and now.build_id and now.build_id == self._first_build_id)
         return True
 
-    def cached(self, kind: str, compute: Callable[[], bytes]) -> bytes:
-        """`cache.cached` for this file, but nothing is kept if it was rewritten meanwhile."""
-        data = cache.load(kind, self.digest)
-        if data is None:
-            data = compute()
-            if not self.has_changed() and not self._has_failed_to_read:
-                cache.store(kind, self.digest, data)
-        return data
-
-    def _hash_content(self) -> bytes:
-        status = self.status
-        group = status.st_gid if status.st_mode & stat.S_IWGRP else None
-        writers = (status.st_uid, group, status.st_mode & stat.S_IWOTH, self.foreign_root)
-        digest = hashlib.sha256(repr(writers).encode())
-        for offset in range(0, status.st_size, 1 << 20):
-            digest.update(self._read_file(offset, 1 << 20))
-        return digest.digest()
-
     def _unless_damaged(self, read: Callable[[], Iterable[T]]) -> Iterable[T]:
         try:
             return read()
         except ElfError:
             self.note_damage()
             return ()
-
-    def _keep(self, fd: int) -> int:
-        own = os.dup(fd)
-        weakref.finalize(self, os.close, own).atexit = False  # other finalisers still read
-        return own
-
-    def _read_file(self, offset: int, size: int) -> bytes:
-        size = min(size, self.status.st_size - offset, MAX_READ_BYTES)
-        try:
-            return os.pread(self.fd, size, offset) if size > 0 else b""
-        except OSError:  # a failing disk, or a lost server
-            if os.getpid() != self._opener:
-                raise  # a worker's partial answer would be kept
-            self._has_failed_to_read = True
-            self.note_damage()
-            return b""
 
     def _segment_at(self, vaddr: int) -> Segment | None:
         for segment in self.segments:
@@ -309,65 +230,17 @@ class Elf:
         return self._read_file(header.offset, header.size)
 
     @cached_property
-    def _dynamic(self) -> list[tuple[int, int]]:
-        entries = []
-        for header in self._programs_of(_PT_DYNAMIC)[:1]:
-            table = self.read(header.vaddr, min(header.filesz, 1 << 20))
-            for tag, value in view(table, "<u8,<u8").tolist():
-                if not tag:
-                    break
-                entries.append((tag, value))
-        return entries
+    def _dynamic(self) -> DynamicSection:
+        places = [(h.vaddr, min(h.filesz, 1 << 20)) for h in self._programs_of(_PT_DYNAMIC)]
+        image = weakref.proxy(self)  # a cycle would keep the descriptors open
+        return DynamicSection(self.read(*places[0]) if places else b"", image)
 
-    @cached_property
-    def _tags(self) -> dict[int, int]:
-        return dict(self._dynamic)
-
-    def _dynamic_table(self, address_tag: int, size_tag: int) -> bytes:
-        return self.read(self._tags.get(address_tag, -1), self._tags.get(size_tag, 0))
-
-    @cached_property
-    def _dynamic_strings(self) -> Strings:
-        return Strings(self._dynamic_table(_DT_STRTAB, _DT_STRSZ))
-
-    @cached_property
     def _rela_rows(self) -> NDArray[Any]:
-        if self._dynamic:
-            general = self._dynamic_table(_DT_RELA, _DT_RELASZ)
-            plt = self._dynamic_table(_DT_JMPREL, _DT_PLTRELSZ)
-            # Some linkers count the second table as part of the first.
-            tables = [general] if general.endswith(plt) else [general, plt]
-        else:  # a static program applies its IRELATIVE relocations itself
-            loaded = [h for h in self._sections if h.type == _SHT_RELA and h.flags & _SHF_ALLOC]
-            tables = [self._content(header) for header in loaded[:2]]
-        return view(b"".join(tables), RELA)
-
-    def _count_dynamic_symbols(self) -> int:
-        """Only section headers state it; the hash tables and the relocations imply it."""
-        if _DT_HASH in self._tags:
-            return int.from_bytes(self.read(self._tags[_DT_HASH] + 4, 4), "little")
-        count = int(self._rela_rows["symbol"].max(initial=0)) + 1
-        vaddr = self._tags.get(_DT_GNU_HASH, -1)
-        if len(header := self.read(vaddr, 16)) == 16:
-            bucket_count, first_hashed, bloom_words, _ = struct.unpack("<4I", header)
-            buckets = vaddr + 16 + 8 * bloom_words
-            last = int(view(self.read(buckets, 4 * bucket_count), "<u4").max(initial=0))
-            chain = self.read(buckets + 4 * (bucket_count + last - first_hashed), 4096)
-            ends = np.flatnonzero(view(chain, "<u4") & 1)
-            if last and len(ends):
-                count = max(count, last + int(ends[0]) + 1)
-        return count
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return (
-        status.st_dev,
-        status.st_ino,
-        status.st_uid,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-    )
+        if self._dynamic.entries:
+            return view(self._dynamic.rela(), RELA)
+        # A static program applies its IRELATIVE relocations itself.
+        loaded = [h for h in self._sections if h.type == _SHT_RELA and h.flags & _SHF_ALLOC]
+        return view(b"".join(map(self._content, loaded[:2])), RELA)
 
 
 def open_elf(path: str, root: int | None = None) -> Elf:
