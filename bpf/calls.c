@@ -134,7 +134,7 @@ static __always_inline u64 thread_clock(struct thread_state *s)
 
 static __always_inline u64 time_queued(void)
 {
-    return RUN_DELAY_OFFSET ? *(u64 *)((char *)bpf_get_current_task_btf() + RUN_DELAY_OFFSET) : 0;
+    return RUN_DELAY_OFFSET ? typed_field(u64, bpf_get_current_task_btf(), RUN_DELAY_OFFSET) : 0;
 }
 
 static __always_inline struct total *total_of(struct total_key *key)
@@ -360,16 +360,6 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         end_call(s, return_slot, ctx->ax);
     s->probes_ns += site->role.cost_ns;
     s->hits++;
-}
-
-int on_site(struct pt_regs *ctx)
-{
-    struct control *c = get_control();
-    struct thread *t = current_thread(c);
-    struct site *site = t ? site_of(ctx, t, c) : NULL;
-    if (site)
-        hit(ctx, t, site);
-    return 0;
 }
 
 /* An entry that is its own return probe, which it arms by giving 0: only for a call being timed. */

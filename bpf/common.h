@@ -50,6 +50,9 @@ static __always_inline u64 add_and_get(u64 *counter, u64 amount)
         field_;                                                               \
     })
 
+/* From a pointer whose type the verifier knows, which takes no helper call. */
+#define typed_field(type, base, offset) (*(type volatile *)((char *)(base) + (offset)))
+
 /* BCC can't compile a bpf_loop callback as one, so it is compiled as a program, and joined to its
  * caller on loading. Its second argument is then still in r2. */
 #define CALLBACK(name) ((void *)bpf_pseudo_fd(BPF_PSEUDO_FUNC, CALLBACK_##name))

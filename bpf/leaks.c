@@ -241,13 +241,8 @@ static __always_inline void end_request(struct thread *t, u64 result)
         count_allocation(account, image, address, request);
 }
 
-int on_site(struct pt_regs *ctx)
+static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site)
 {
-    struct control *c = get_control();
-    struct thread *t = current_thread(c);
-    struct site *site = t ? site_of(ctx, t, c) : NULL;
-    if (!site)
-        return 0;
     u32 image = t->process.image;
     u64 return_slot = ctx->sp + site->return_slot;
     if (site->role.kind == SITE_ALLOCATE) {
@@ -265,5 +260,4 @@ int on_site(struct pt_regs *ctx)
     } else {
         note_exiting_thread(image, t->tid, ctx);
     }
-    return 0;
 }

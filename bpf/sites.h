@@ -4,7 +4,7 @@
 
 #define MAX_SITES (1 << 16)
 
-/* A collector first defines `struct site_role`, what its probes need to know. */
+/* A collector first defines `struct site_role`, what its probes need to know, and later `hit`. */
 struct site {
     u64 hits;
     s32 return_slot; /* how far the call's return address is above the stack pointer */
@@ -13,6 +13,8 @@ struct site {
 };
 
 BPF_F_TABLE("array", int, struct site, sites, MAX_SITES, BPF_F_MMAPABLE);
+
+static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site);
 
 /* The cookie holds the site in 16 bits, the generation in 16, and the owner (or 0) in 32. */
 static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *t,
@@ -35,6 +37,16 @@ static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *
     if (site)
         add(site->hits, 1);
     return site;
+}
+
+int on_site(struct pt_regs *ctx)
+{
+    struct control *c = get_control();
+    struct thread *t = current_thread(c);
+    struct site *site = t ? site_of(ctx, t, c) : NULL;
+    if (site)
+        hit(ctx, t, site);
+    return 0;
 }
 
 /* `condition` is a truth table over the five flags that jumps test. */

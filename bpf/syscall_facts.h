@@ -32,9 +32,6 @@ enum program { PROGRAM_ENTER, PROGRAM_LEAVE, PROGRAM_REPORT, PROGRAMS };
 /* Keeps the compiler from moving loads and stores past it. x86 itself doesn't. */
 #define in_order() asm volatile("" ::: "memory")
 
-/* From a pointer whose type the verifier knows, which takes no helper call. */
-#define typed_field(type, base, offset) (*(type volatile *)((char *)(base) + (offset)))
-
 /* Arguments are numbered from 1; 0 stands for none. See collectors/syscalls/roles.py. */
 struct role {
     u8 is_chosen;

@@ -16,7 +16,7 @@ from bpfsee.binaries import elfutils
 from bpfsee.errors import BpfseeError
 from bpfsee.kernel.bcc import load_bcc
 from bpfsee.kernel.btf import kernel_offsets
-from bpfsee.kernel.uprobes import has_multi_links
+from bpfsee.kernel.features import has_multi_links
 from bpfsee.targets import caller, ptrace
 from bpfsee.targets.launch import Child, Launch
 from bpfsee.targets.running import cgroup_mounts

@@ -1,11 +1,8 @@
-"""What probes cost on this machine, and whether return probes are safe. Found once a boot."""
+"""What probes cost on this machine. Found once a boot."""
 
 import ctypes
 import json
 import mmap
-import os
-import signal
-import struct
 import time
 from typing import NamedTuple
 
@@ -14,8 +11,9 @@ import numpy as np
 from bpfsee.binaries import cache
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.btf import boot_id
-from bpfsee.kernel.uprobes import Moment, Uprobes
-from bpfsee.linux import libc, memfd_create
+from bpfsee.kernel.links import Moment
+from bpfsee.kernel.uprobes import Uprobes
+from bpfsee.linux import memfd_create
 
 _EMULATED, _STEPPED, _WITH_RETURN, _DRIVER = 0, 8, 16, 24
 _CODE = bytes.fromhex(
@@ -26,14 +24,12 @@ _CODE = bytes.fromhex(
     "53 55 50 48 89 fb 48 89 f5 ff d3 48 ff cd 75 f9 58 5d 5b c3"
 )
 _CALLS_A_ROUND, _ROUNDS = 100, 15
-_SYS_URETPROBE = 335
 
 
 class Costs(NamedTuple):
     emulated_ns: int
     stepped_ns: int
     return_ns: int
-    has_safe_return_probes: bool
 
     def of(self, site: Site) -> int:
         if site.on_return:
@@ -45,7 +41,7 @@ def probe_costs(uprobes: Uprobes, function: str) -> Costs:
     """`function` is a BPF function that ignores bpfsee's own process."""
 
     def measure() -> bytes:
-        return json.dumps([*_time_probes(uprobes, function), _seccomp_spares_returns()]).encode()
+        return json.dumps(_time_probes(uprobes, function)).encode()
 
     return Costs(*json.loads(cache.cached("costs", boot_id(), measure)))
 
@@ -55,20 +51,20 @@ def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int, int]:
         file.write(_CODE.ljust(mmap.PAGESIZE, b"\xcc"))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
         with mmap.mmap(file.fileno(), mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:
+            base = np.frombuffer(code, np.uint8).ctypes.data
             entries = [(offset, 0) for offset in (_EMULATED, _STEPPED, _WITH_RETURN)]
             links = [
                 uprobes.link(function, file.fileno(), entries),
                 uprobes.link(function, file.fileno(), entries[2:], Moment.RETURN),
             ]
             try:
-                emulated, stepped, both = (_time_calls(code, offset) for offset, _ in entries)
+                emulated, stepped, both = (_time_calls(base, offset) for offset, _ in entries)
             finally:
                 uprobes.unlink(links)
     return emulated, stepped, max(both - emulated, 0)
 
 
-def _time_calls(code: mmap.mmap, offset: int) -> int:
-    base = np.frombuffer(code, np.uint8).ctypes.data
+def _time_calls(base: int, offset: int) -> int:
     drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long)(base + _DRIVER)
     times = []
     for _ in range(_ROUNDS):
@@ -76,27 +72,3 @@ def _time_calls(code: mmap.mmap, offset: int) -> int:
         drive(base + offset, _CALLS_A_ROUND)
         times.append(time.perf_counter_ns() - began)
     return sorted(times)[_ROUNDS // 4] // _CALLS_A_ROUND  # the slower ones were interrupted
-
-
-def _seccomp_spares_returns() -> bool:
-    """Return probes make a system call on newer kernels, and on some a seccomp filter sees it."""
-    return not _dies_of_uretprobe_call(filtered=False) or _dies_of_uretprobe_call(filtered=True)
-
-
-def _dies_of_uretprobe_call(filtered: bool) -> bool:
-    """Made from anywhere but a probe, the call is fatal if it exists and gets through."""
-    load_number, jump_if_equal, give = 0x20, 0x15, 0x06
-    refuse, allow = 0x50001, 0x7FFF0000
-    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, _SYS_URETPROBE)]
-    steps += [(give, 0, 0, refuse), (give, 0, 0, allow)]
-    rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    pid = os.fork()
-    if not pid:
-        set_dumpable, set_seccomp, filter_mode = 4, 22, 2
-        libc.prctl(set_dumpable, 0, 0, 0, 0)
-        libc.signal(signal.SIGILL, None)
-        if filtered:
-            libc.prctl(set_seccomp, filter_mode, struct.pack("HP", 4, ctypes.addressof(rules)))
-        libc.syscall(_SYS_URETPROBE)
-        os._exit(0)
-    return os.WIFSIGNALED(os.waitpid(pid, 0)[1])

@@ -1,42 +1,25 @@
 """Attaches uprobes: many in one link where the kernel can, and else one perf event each."""
 
 import contextlib
-import enum
 import errno
 import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import numpy as np
 
 from bpfsee.kernel import loading
 from bpfsee.kernel.apart import Apart
+from bpfsee.kernel.features import has_multi_links
+from bpfsee.kernel.links import Moment, Probe, attach_type_of, link_many, link_one
 from bpfsee.kernel.program import Program
-from bpfsee.kernel.syscall import Command, attributes, bpf
-from bpfsee.linux import syscall
 
-PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
-
-_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI, _ATTACH_UPROBE_SESSION = 41, 48, 57
-_SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
 _ENOTSUPP = 524
-_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 _MOST_CLOSERS = 64
 _MOST_PROBES_TO_WAIT_FOR = 4
 _MOST_LINKS_TOGETHER = 8
 _CLOSE_AT_END_OF_INPUT = "import os, sys; os.read(0, 1); [os.close(int(n)) for n in sys.argv[1:]]"
-
-Probe = tuple[int, int]  # an offset in the file, and a cookie
-
-
-class Moment(enum.Enum):
-    ENTRY = enum.auto()
-    PAIRED = enum.auto()  # the entry, and the return if the program then gives 0
-    RETURN = enum.auto()
 
 
 @dataclass
@@ -48,21 +31,6 @@ class Link:
     def parts(self) -> list["Link"]:
         """Links that can be taken out one by one."""
         return [Link(dict([each]), [], self.is_per_probe) for each in self.descriptors.items()]
-
-
-@functools.cache
-def has_multi_links() -> bool:
-    """Also False on the first kernels that had them, which bind a link to one thread."""
-    if os.environ.get(PER_PROBE_VARIABLE):
-        return False
-    # The fix for that came with a check of the PID ahead of the path's.
-    errors = [_error_of_folder_link(Moment.ENTRY, pid) for pid in (0, -1)]
-    return errors == [errno.EBADF, errno.EINVAL]
-
-
-@functools.cache
-def has_paired_links() -> bool:
-    return has_multi_links() and _error_of_folder_link(Moment.PAIRED, 0) == errno.EBADF
 
 
 class Uprobes:
@@ -92,7 +60,7 @@ class Uprobes:
         """Without a `pid`, every process that maps the file is probed. With one, the probes last
         as long as its thread `tid`, which need not be the main one."""
         link = Link(is_per_probe=not has_multi_links() or tid != pid)
-        attach_type = 0 if link.is_per_probe else _attach_type(moment)
+        attach_type = 0 if link.is_per_probe else attach_type_of(moment)
         flags = loading.SLEEPABLE if sleepable else 0
         fd = self._program.function(function, loading.KPROBE, attach_type, flags)
         path = f"/proc/self/fd/{file}".encode()
@@ -102,9 +70,9 @@ class Uprobes:
                 batch = batches.pop()
                 try:
                     descriptor = (
-                        _single(fd, path, batch[0], tid, moment == Moment.RETURN)
+                        link_one(fd, path, batch[0], tid, moment == Moment.RETURN)
                         if link.is_per_probe
-                        else _multi(fd, path, batch, pid, moment)
+                        else link_many(fd, path, batch, pid, moment)
                     )
                     link.descriptors[descriptor] = batch[0][1]
                     if not link.is_per_probe:
@@ -166,61 +134,6 @@ class Uprobes:
         closer = threading.Thread(target=close, daemon=is_left_behind)
         closer.start()
         self._closers[closer] = count
-
-
-def _attach_type(moment: Moment) -> int:
-    return _ATTACH_UPROBE_SESSION if moment == Moment.PAIRED else _ATTACH_UPROBE_MULTI
-
-
-def _multi(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment: Moment) -> int:
-    on_return = moment == Moment.RETURN
-    offsets, cookies = np.array(probes, np.uint64).T.copy()
-    fields = (program, 0, _attach_type(moment), 0, path, offsets, 0, cookies, len(probes))
-    with first_in_line():
-        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
-
-
-def _single(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
-    offset, cookie = probe
-    settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
-    place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
-    with first_in_line():
-        event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
-    try:
-        attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
-        return bpf(Command.LINK_CREATE, attr)
-    finally:
-        os.close(event)
-
-
-@contextlib.contextmanager
-def first_in_line() -> Iterator[None]:
-    """Each probe needs the lock on a process's memory, which a held thread keeps taking as it
-    yields. The kernel lets it do so for a whole clock tick, unless the waiter is real-time."""
-    before = os.sched_getscheduler(0), os.sched_getparam(0)
-    with contextlib.suppress(PermissionError):
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(PermissionError):
-            os.sched_setscheduler(0, *before)
-
-
-@functools.cache
-def _uprobe_event_type() -> int:
-    return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
-
-
-def _error_of_folder_link(moment: Moment, pid: int) -> int | None:
-    program = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, _attach_type(moment))
-    try:
-        os.close(_multi(program, b"/", [(0, 0)], pid, moment))
-    except OSError as error:
-        return error.errno
-    finally:
-        os.close(program)
-    return None
 
 
 def _close_all(descriptors: Sequence[int]) -> None:

@@ -6,9 +6,10 @@ import threading
 import time
 
 from bpfsee.errors import UsageError
+from bpfsee.kernel.features import has_multi_links
+from bpfsee.kernel.links import first_in_line
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.shared import Hook
-from bpfsee.kernel.uprobes import first_in_line, has_multi_links
 from bpfsee.targets import ptrace
 from bpfsee.tracing.images import News
 

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.binaries.x86.site import Site
+from bpfsee.kernel.features import has_multi_links, has_paired_links
+from bpfsee.kernel.links import Moment
 from bpfsee.kernel.program import Program
-from bpfsee.kernel.uprobes import Link, Moment, Uprobes, has_multi_links, has_paired_links
+from bpfsee.kernel.uprobes import Link, Uprobes
 from bpfsee.targets import procfs
 from bpfsee.tracing.gaps import Gaps
 from bpfsee.tracing.hooks import HookSite
@@ -253,8 +255,8 @@ class Linker:
                 return None
             described = self._sites[["return_slot", "condition", "role"]]
             padding = len(described["role"].dtype.names or ()) - len(probe.role)
-            role = probe.role + (0,) * padding
-            described[len(self._costs)] = probe.site.return_slot, probe.site.condition, role
+            site, role = probe.site, probe.role + (0,) * padding
+            described[len(self._costs)] = site.return_slot, site.condition, role
             self._indexes[module, probe] = len(self._costs)
             self._costs.append(probe.cost_ns)
         return self._indexes[module, probe]

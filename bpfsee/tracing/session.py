@@ -15,6 +15,7 @@ from typing import Generic
 import numpy as np
 
 from bpfsee.kernel.costs import probe_costs
+from bpfsee.kernel.features import has_safe_return_probes
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.shared import Event, Loss, Scope
 from bpfsee.kernel.uprobes import Uprobes
@@ -96,7 +97,7 @@ class Session(Generic[R]):
             stacks=None,
             costs=probe_costs(self._uprobes, "on_site") if collector.has_probes else None,
         )
-        trace.avoids_return_probes = bool(trace.costs and not trace.costs.has_safe_return_probes)
+        trace.avoids_return_probes = collector.has_probes and not has_safe_return_probes()
         if collector.insight >= Insight.ADDRESSES:
             trace.stacks = Stacks(program, gaps, unwinds=collector.insight == Insight.STACKS)
             teardown.callback(trace.stacks.close)

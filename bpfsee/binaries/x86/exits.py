@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 
+from bpfsee.binaries.probe_plans import Request
 from bpfsee.binaries.unwind import Kind
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.entries import entry_sites
 from bpfsee.binaries.x86.flow import Flow
 from bpfsee.binaries.x86.instructions import (
+    CALLS,
     JUMPS,
     can_be_probed,
     can_take_long,
@@ -32,7 +34,6 @@ _MOST_CALLEES = 24
 _LONGEST_EPILOGUE = 32
 _MOST_SITES_FOR_A_RETURN = 6
 _BASE_REGISTER = {Kind.RSP: Register.RSP, Kind.RBP: Register.RBP}
-_CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 
 
 @dataclass
@@ -63,20 +64,15 @@ class Exits:
         self._code, self._flow = code, flow
         self._body = functools.cache(self._walk)
 
-    def find(
-        self, entry: int, site: Site, *, result: bool, return_probes: bool, trusted: bool
-    ) -> tuple[list[Site], bool]:
-        """The sites, and whether they see every return. With `result`, rax is final at each.
-
-        A `trusted` function is known to bear a return probe, whatever its code seems to do.
-        """
+    def find(self, request: Request, site: Site) -> tuple[list[Site], bool]:
+        """The exits that go with an entry site, and whether they see every return."""
         sites: list[Site] = []
-        is_whole = True
+        entry, is_whole = request.address, True
         seen, waiting = {entry}, [entry]
         while waiting:
             function = waiting.pop()
-            is_trusted = trusted and function == entry
-            probe = self._return_probe(function, is_trusted) if return_probes else None
+            is_trusted = request.trusted and function == entry
+            probe = None if request.debugged else self._return_probe(function, is_trusted)
             if probe and function == entry and probe.address < site.address:
                 probe = None  # the entry probe must see the true return address
             # Stepping a ret is no dearer than stepping to set a return probe.
@@ -86,7 +82,7 @@ class Exits:
             body = self._body(function)
             is_whole &= not body.escapes
             for ret in body.returns:
-                early = self._before_epilogue(body, ret, result)
+                early = self._before_epilogue(body, ret, request.result)
                 if early is None or any(each.address == site.address for each in early):
                     early = [site_on(ret, 0)] if can_be_probed(ret) else []
                 is_whole &= bool(early)
@@ -161,7 +157,7 @@ class Exits:
             following = [instruction.next_ip] if falls_through(instruction) else []
             if control == FlowControl.RETURN:
                 body.returns.append(instruction)
-            elif control in _CALLS:
+            elif control in CALLS:
                 body.calls.append(instruction)
                 if code.function_at(address) != code.function_at(instruction.next_ip):
                     following = []  # it doesn't return

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from bpfsee.binaries.elf import RelocationKind
 from bpfsee.binaries.tables import view
 from bpfsee.binaries.x86.code import Code
-from bpfsee.binaries.x86.instructions import JUMPS, falls_through, is_padding
+from bpfsee.binaries.x86.instructions import CALLS, JUMPS, falls_through, is_padding
 
-_CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _TABLES = ("starts", "jumps", "calls", "pointer_calls", "takers", "methods")
 _LONGEST_TABLE = 1024  # bytes
 _LAST = 0xFFFFFFFF  # of the addresses that the tables can hold
@@ -71,7 +70,7 @@ class Flow:
         while last is not None and is_padding(last):
             last = self.before(last.ip)
         # A function that ends in a call never comes back from it.
-        is_open = last is not None and falls_through(last) and last.flow_control not in _CALLS
+        is_open = last is not None and falls_through(last) and last.flow_control not in CALLS
         return last if is_open else None
 
     def pointer_calls(self, start: int = 0, end: int = 1 << 32) -> Iterator[Instruction]:
@@ -136,9 +135,9 @@ def _sweep(code: Code) -> bytes:
                     taken.append((address, instruction.ip))
             elif control in JUMPS and start <= instruction.near_branch_target < end:
                 branches[False].append((instruction.near_branch_target, instruction.ip))
-            elif control in (*JUMPS, *_CALLS, FlowControl.INDIRECT_BRANCH):
+            elif control in (*JUMPS, *CALLS, FlowControl.INDIRECT_BRANCH):
                 targets = code.targets(instruction)
-                branches[control in _CALLS] += [(to, instruction.ip) for to in targets or ()]
+                branches[control in CALLS] += [(to, instruction.ip) for to in targets or ()]
                 if targets is None and control == FlowControl.INDIRECT_CALL:
                     pointer_calls.append(instruction.ip)
 

@@ -14,9 +14,8 @@ from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 from bpfsee.binaries.elf import Elf
 from bpfsee.binaries.unwind import SIGNAL_RETURN, Kind, pack_rule
 from bpfsee.binaries.x86.code import Code
-from bpfsee.binaries.x86.instructions import JUMPS, falls_through, signed, stack_change
+from bpfsee.binaries.x86.instructions import CALLS, JUMPS, falls_through, signed, stack_change
 
-_CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 _RETURN_ADDRESS_BYTES = 8
 _FRAME_REGISTERS = (Register.RSP, Register.RBP, Register.EBP)
 _STACK_MOVERS = (Mnemonic.PUSH, Mnemonic.POP, Mnemonic.LEAVE, Mnemonic.PUSHFQ, Mnemonic.POPFQ)
@@ -118,7 +117,7 @@ class _Inference:
             control = instruction.flow_control
             if control == FlowControl.RETURN and not frame.agrees_with(_ENTRY):
                 return None
-            if control in _CALLS:
+            if control in CALLS:
                 if alignment is not None and frame.rsp and (frame.rsp - alignment) % 16:
                     return None
                 returns.append((instruction.next_ip, frame))

@@ -17,6 +17,7 @@ from iced_x86 import (
 from bpfsee.binaries.x86.site import ALWAYS, Site
 
 ARGUMENT_REGISTERS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX)
+CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
 
 _EMULATED = (Code.JMP_REL8_64, Code.JMP_REL32_64, Code.CALL_REL32_64)

@@ -35,22 +35,14 @@ class Planner:
 
     def plan(self, request: Request) -> Plan | None:
         code, flow, address = self._code, self._flow, request.address
-        is_sound = flow.is_instruction(address)
-        sites = entry_sites(code, flow, address, request.arguments) if is_sound else []
+        if not flow.is_instruction(address):
+            return None
+        sites = entry_sites(code, flow, address, request.arguments)
         if not sites:
             return None
         if request.debugged:  # a probe would swallow a breakpoint on the same instruction
             sites.sort(key=lambda site: (site.address == address, site.stepped))
-        exits: list[Site] = []
-        is_whole = False
-        if request.exits:
-            exits, is_whole = self._exits.find(
-                address,
-                sites[0],
-                result=request.result,
-                return_probes=not request.debugged,
-                trusted=request.trusted,
-            )
+        exits, is_whole = self._exits.find(request, sites[0]) if request.exits else ([], False)
         jumps = list(inner_jumps(code, flow, address, sites[0]))
         if not all(map(self._is_usable, (sites[0], *exits, *(jump.site for jump in jumps)))):
             return None

@@ -15,8 +15,8 @@ from bpfsee.collectors.calls.origins import SHIM, Origins
 from bpfsee.collectors.calls.probes import HANDLER_NS, ProbeMaker, SiteKind, volume_of
 from bpfsee.collectors.calls.rows import Counts
 from bpfsee.kernel.btf import kernel_offsets
+from bpfsee.kernel.features import has_multi_links
 from bpfsee.kernel.shared import Hook, macros
-from bpfsee.kernel.uprobes import has_multi_links
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.sources import is_shim
 from bpfsee.targets.target import Target

@@ -9,9 +9,10 @@ from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.instructions import can_be_probed
 from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.kernel.features import has_multi_links
 from bpfsee.kernel.program import Program
 from bpfsee.kernel.shared import Scope
-from bpfsee.kernel.uprobes import Uprobes, has_multi_links
+from bpfsee.kernel.uprobes import Uprobes
 from bpfsee.targets.copies import system_library
 from bpfsee.targets.target import Target
 

@@ -1,0 +1,68 @@
+"""The two ways to hand a uprobe's program to the kernel."""
+
+import contextlib
+import enum
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bpfsee.kernel.syscall import Command, attributes, bpf
+from bpfsee.linux import syscall
+
+_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI, _ATTACH_UPROBE_SESSION = 41, 48, 57
+_SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
+
+Probe = tuple[int, int]  # an offset in the file, and a cookie
+
+
+class Moment(enum.Enum):
+    ENTRY = enum.auto()
+    PAIRED = enum.auto()  # the entry, and the return if the program then gives 0
+    RETURN = enum.auto()
+
+
+def attach_type_of(moment: Moment) -> int:
+    return _ATTACH_UPROBE_SESSION if moment == Moment.PAIRED else _ATTACH_UPROBE_MULTI
+
+
+def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment: Moment) -> int:
+    on_return = moment == Moment.RETURN
+    offsets, cookies = np.array(probes, np.uint64).T.copy()
+    fields = (program, 0, attach_type_of(moment), 0, path, offsets, 0, cookies, len(probes))
+    with first_in_line():
+        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
+
+
+def link_one(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
+    offset, cookie = probe
+    settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
+    place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
+    with first_in_line():
+        event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+    try:
+        attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
+        return bpf(Command.LINK_CREATE, attr)
+    finally:
+        os.close(event)
+
+
+@contextlib.contextmanager
+def first_in_line() -> Iterator[None]:
+    """Each probe needs the lock on a process's memory, which a held thread keeps taking as it
+    yields. The kernel lets it do so for a whole clock tick, unless the waiter is real-time."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(PermissionError):
+            os.sched_setscheduler(0, *before)
+
+
+@functools.cache
+def _uprobe_event_type() -> int:
+    return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
