@@ -3,8 +3,10 @@
 import gc
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from bpfsee import runs
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.leaks.options import LeaksOptions
 from bpfsee.collectors.syscalls.options import SyscallsOptions
@@ -21,7 +23,7 @@ from bpfsee.results.fault import FaultResult
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
-from bpfsee.runs import Options, R, start
+from bpfsee.runs import Options, R, Run
 from bpfsee.targets.launch import Launch
 from bpfsee.targets.selection import ProcessFilter
 from bpfsee.targets.target import Target
@@ -81,11 +83,17 @@ def hunt(command: Command, options: HuntOptions | None = None) -> HuntResult:
     return _hunt.hunt(_in_background(command), options)
 
 
-def _trace(options: Options[R], target: Target | Command, faults: FaultPlan | None) -> R:
+def start(
+    options: Options[R], target: Target | Command, faults: FaultPlan | None = None
+) -> AbstractContextManager[Run[R]]:
     if not isinstance(target, Target):
         target = Target(launch=_in_background(target))
     elif target.launch:
         target = replace(target, launch=_in_background(target.launch))
+    return runs.start(options, target, faults)
+
+
+def _trace(options: Options[R], target: Target | Command, faults: FaultPlan | None) -> R:
     with start(options, target, faults) as run:
         result = run.watch()
         if run.child:
@@ -99,5 +107,9 @@ def _in_background(command: Command) -> Launch:
     """A library must leave its caller's signals alone."""
     if isinstance(command, str | bytes):
         raise UsageError(f"give the command as a list of words, not as {command!r}.")
-    launch = command if isinstance(command, Launch) else Launch(tuple(map(str, command)))
+    launch = command if isinstance(command, Launch) else Launch(tuple(map(_word, command)))
     return replace(launch, foreground=False)
+
+
+def _word(argument: object) -> str:
+    return os.fsdecode(argument) if isinstance(argument, bytes | os.PathLike) else str(argument)

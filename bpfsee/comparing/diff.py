@@ -1,5 +1,6 @@
 """Compares two results, and applies the gate of `--fail-above`."""
 
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -44,6 +45,8 @@ class Diff:
 def compare(old: Result, new: Result, fail_above: float | None = None) -> Diff:
     if _mode(old) != _mode(new):
         raise UsageError(f"can't compare a {_mode(old)} result with a {_mode(new)} result.")
+    if fail_above is not None and not 0 <= fail_above < math.inf:
+        raise UsageError(f"fail_above is {fail_above}, not a percentage of 0 or more.")
     if fail_above is not None and _mode(new) == "sampled calls":
         raise UsageError("--fail-above gates counts and bytes, and a sampled result has neither.")
     before, after = figures_of(old), figures_of(new)

@@ -58,3 +58,18 @@ def test_faults_and_hunts(build):
 def test_a_command_must_be_a_list():
     with pytest.raises(api.BpfseeError, match="list of words"):
         api.leaks("ls -l")
+
+
+def test_a_commands_words_may_be_bytes_or_paths(tmp_path):
+    (tmp_path / "a").touch()
+    (entry,) = os.scandir(tmp_path)
+    assert api.fault([b"test", "-f", entry]).exit.code == 0
+
+
+@kernel
+def test_following_a_command_leaves_the_callers_signals_alone():
+    before = signal.getsignal(signal.SIGINT), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    with api.start(api.SyscallsOptions(), api.Target(launch=api.Launch(("true",)))) as run:
+        now = signal.getsignal(signal.SIGINT), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        assert run.watch().exit.code == 0
+    assert now == before

@@ -93,6 +93,8 @@ def test_unlike_results_are_refused():
     sampled = replace(made_up.calls(), sampled_ns=1)
     with pytest.raises(UsageError, match="sampled"):
         compare(sampled, sampled, 5)
+    with pytest.raises(UsageError, match="not a percentage"):
+        compare(made_up.calls(), made_up.calls(), float("nan"))
 
 
 @pytest.mark.parametrize("format", ["table", "json", "csv", "html"])
