@@ -17,7 +17,7 @@ from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
-Key = tuple[str, str, tuple[str, ...]]  # section, name, and the names of a stack's frames
+Key = tuple[str, str, str]  # section, name, and the names of a stack's frames
 
 # What a compiler appends to a name: GCC's clones, LLVM's local copies, Rust's hashes.
 _BUILD_SUFFIX = re.compile(
@@ -34,7 +34,7 @@ class Entry:
 
 class Figures(dict[Key, Entry]):
     def __init__(self) -> None:
-        self._names = Memo[Frame, str](_lasting_name)
+        self._names = Memo[str, str](lambda function: _BUILD_SUFFIX.sub("", function))
 
     def add(
         self,
@@ -44,7 +44,9 @@ class Figures(dict[Key, Entry]):
         stack: Stack = (),
         gated: bool = True,
     ) -> None:
-        key = (section, name, tuple(map(self._names.__getitem__, stack)))
+        # Lines and offsets move with every build, so a frame is only its function.
+        names = [self._names[f.function] if f.function else _stripped_name(f) for f in stack]
+        key = (section, name, "\0".join(names))
         entry = self.get(key) or self.setdefault(key, Entry(stack, gated))
         for figure, value in figures.items():
             if value is not None:
@@ -57,10 +59,8 @@ class Figures(dict[Key, Entry]):
             self.add("caller", name, figures, site.stack, gated=False)
 
 
-def _lasting_name(frame: Frame) -> str:
-    """Lines and offsets move with every build, and the program may be renamed."""
-    if frame.function:
-        return _BUILD_SUFFIX.sub("", frame.function)
+def _stripped_name(frame: Frame) -> str:
+    """The program may be renamed, but a library keeps its name."""
     library, is_library, _ = module_name(frame).partition(".so")
     return f"[{library}]" if is_library else "[stripped]"
 

@@ -23,6 +23,7 @@ _C1_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")
 # Python's integers have no limit, but the floats that they become in a report do.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _ABSURD_NUMBER = re.compile(rb"[:,\[]\s*-?\d{100}")
+_PIECE_BYTES = 1 << 16
 _NEXT_OBJECT = re.compile(rb"\}\r?\n(?=\{)")
 
 
@@ -78,7 +79,7 @@ def decode(data: bytes, source: str = "the input") -> Result:
     start = max((match.end() for match in _NEXT_OBJECT.finditer(data)), default=0)
     if not data or data.isspace():
         raise BpfseeError(f"{source} is empty. `-o FILE.json` saves a result.")
-    if b"0" * 100 in data.translate(_DIGITS_AS_ZEROS) and _ABSURD_NUMBER.search(data):
+    if _has_absurd_number(data):
         raise BpfseeError(f"{source} is not a valid bpfsee result: a number has over 99 digits.")
     try:
         return _decode_object(memoryview(data)[start:], source)
@@ -90,6 +91,13 @@ def decode(data: bytes, source: str = "the input") -> Result:
         raise BpfseeError(
             f"{source} is not JSON in UTF-8 ({error}). `-o FILE.json` saves a result."
         ) from None
+
+
+def _has_absurd_number(data: bytes) -> bool:
+    """The exact search is slow, so a quick one goes first, in pieces that spare it a copy."""
+    pieces = (data[at : at + _PIECE_BYTES + 100] for at in range(0, len(data), _PIECE_BYTES))
+    is_suspect = any(b"0" * 100 in piece.translate(_DIGITS_AS_ZEROS) for piece in pieces)
+    return is_suspect and bool(_ABSURD_NUMBER.search(data))
 
 
 def _decode_object(data: memoryview, source: str) -> Result:

@@ -82,3 +82,9 @@ def test_a_file_cut_anywhere_is_called_cut_off():
     for length in range(1, len(saved) - 1):
         with pytest.raises(BpfseeError, match="cut off"):
             decode(saved[:length])
+
+
+@pytest.mark.parametrize("padding", [0, 65_400, 65_480, 200_000])
+def test_an_absurd_number_is_found_anywhere(padding):
+    with pytest.raises(BpfseeError, match="over 99 digits"):
+        decode(b" " * padding + SAVED.replace(b'"wall_ns":2000000000', b'"wall_ns":' + b"7" * 100))
