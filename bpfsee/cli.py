@@ -14,6 +14,7 @@ import click
 from bpfsee import __version__
 from bpfsee.commands import completion
 from bpfsee.errors import BpfseeError
+from bpfsee.reporters.messages import tell
 from bpfsee.targets import caller
 
 # The summaries stand here so that `bpfsee --help` imports no subcommand.
@@ -129,8 +130,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _fail(message: str, status: int = BpfseeError.status) -> NoReturn:
-    with suppress(OSError):
-        click.echo(f"bpfsee: {message}", err=True)
+    tell(message)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

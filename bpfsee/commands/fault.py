@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from bpfsee.commands.fault_options import fault_options
+from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import output_options
 from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
@@ -31,7 +32,7 @@ Examples:
 @click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
 @click.option("--shim-path", is_flag=True, help="Print the library's path, for LD_PRELOAD.")
 @output_options("fault")
-@click.argument("argv", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD [ARGS]...")
+@command_argument("argv", metavar="-- CMD [ARGS]...")
 def command(
     faults: "FaultPlan | None",
     process: tuple[str, ...],

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import Command, output_options
 from bpfsee.commands.stopping import stop_signals
 from bpfsee.commands.verdict import repeat_verdict
@@ -62,7 +63,7 @@ def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
 @click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
 @click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
 @output_options("hunt")
-@click.argument("argv", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD [ARGS]...")
+@command_argument("argv", metavar="-- CMD [ARGS]...")
 def command(
     process: tuple[str, ...],
     skip_process: tuple[str, ...],

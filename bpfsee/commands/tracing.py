@@ -10,9 +10,11 @@ import click
 
 from bpfsee.collectors.limits import LARGEST_TABLE
 from bpfsee.commands.fault_options import fault_options
+from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import Command
 from bpfsee.commands.stopping import stop_signals
 from bpfsee.errors import UsageError
+from bpfsee.reporters.messages import tell
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.runs import Options, R, start
 from bpfsee.targets.launch import Launch, pass_on
@@ -30,23 +32,26 @@ _LONGEST_SECONDS = 10**8
 
 
 class _Finite(click.FloatRange):
+    """A number in a range, with or without its unit."""
+
+    def __init__(self, least: float, most: float, unit: str) -> None:
+        super().__init__(least, most)
+        self._unit = unit
+
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         if "nan" in str(value).lower():
             self.fail(f"{value!r} is not a number.", param, ctx)
-        value = str(value).removesuffix("%").removesuffix("s")
+        value = str(value).removesuffix(self._unit)
         return super().convert(value, param, ctx)
 
 
-class _Pids(click.ParamType):  # type: ignore[type-arg]
+def _pids(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[int, ...]:
     """As pgrep and pidof print them too."""
-
-    name = "pid"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> list[int]:
-        words = str(value).replace(",", " ").split()
-        if not words or not all(word.isdecimal() and 0 < int(word) < 1 << 31 for word in words):
-            self.fail(f"{value!r} is not a PID. `pgrep NAME` finds one.", param, ctx)
-        return list(map(int, words))
+    for value in values:
+        words = words_of(context, parameter, [value])
+        if not words or not all(word.isdecimal() and 0 < float(word) < 1 << 31 for word in words):
+            raise click.BadParameter(f"{value!r} is not a PID. `pgrep NAME` finds one.")
+    return tuple(map(int, words_of(context, parameter, values)))
 
 
 def words_of(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[str, ...]:
@@ -61,14 +66,22 @@ def table_size_option(name: str, default: int, what: str) -> Callable[[Command],
 
 
 def overhead_option(text: str) -> Callable[[Command], Command]:
-    return click.option("--max-overhead", type=_Finite(0, 10**6), metavar="PERCENT", help=text)
+    return click.option("--max-overhead", type=_Finite(0, 10**6, "%"), metavar="PERCENT", help=text)
 
 
-SECONDS = _Finite(0.01, _LONGEST_SECONDS)
+SECONDS = _Finite(0.01, _LONGEST_SECONDS, "s")
 _seconds: dict[str, Any] = {"type": SECONDS, "metavar": "SECONDS"}
 _globs: dict[str, Any] = {"multiple": True, "metavar": "GLOB"}
 _OPTIONS = [
-    click.option("-p", "--pid", type=_Pids(), multiple=True, help="Trace a running process."),
+    click.option(
+        "-p",
+        "--pid",
+        "pids",
+        multiple=True,
+        callback=_pids,
+        metavar="PID",
+        help="Trace a running process.",
+    ),
     click.option("--children", is_flag=True, help="With -p: its present descendants too."),
     click.option("--cgroup", metavar="PATH", help="Trace every process in a cgroup v2 subtree."),
     click.option(
@@ -83,8 +96,17 @@ _OPTIONS = [
     click.option("--user", metavar="USER", help="Run the command as USER, not as the caller."),
     click.option("--process", help="Report only these executables.", **_globs),
     click.option("--skip-process", help="Leave these executables out.", **_globs),
-    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+    command_argument("command"),
 ]
+_PASSED_ON = (
+    "pids",
+    "children",
+    "cgroup",
+    "allow_bystanders",
+    "everything",
+    "duration",
+    "wait_all",
+)
 
 
 def target_options(command: Command) -> Command:
@@ -98,15 +120,8 @@ def target_options(command: Command) -> Command:
         del values["interval"]  # the output options have it
         target = Target(
             launch=Launch(argv, user) if argv else None,
-            pids=tuple(pid for pids in values.pop("pid") for pid in pids),
             processes=ProcessFilter(values.pop("process"), values.pop("skip_process")),
-            **{
-                name: values.pop(name)
-                for name in (
-                    *("cgroup", "everything", "wait_all"),
-                    *("children", "allow_bystanders", "duration"),
-                )
-            },
+            **{name: values.pop(name) for name in _PASSED_ON},
         )
         return command(target=target, **values)
 
@@ -151,5 +166,4 @@ def run_trace(
 
 def _announce(target: Target) -> None:
     until = f"for {target.duration:g} s" if target.duration else "until Ctrl-C"
-    with contextlib.suppress(OSError):
-        click.echo(f"bpfsee: tracing {target} {until}", err=True)
+    tell(f"tracing {target} {until}")

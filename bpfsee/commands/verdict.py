@@ -1,10 +1,8 @@
 """The line that must be seen even when the report goes to a file."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import click
-
+from bpfsee.reporters.messages import tell
 from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
@@ -20,5 +18,4 @@ def repeat_verdict(result: "Result", output: OutputOptions) -> None:
 
     verdict = next(blocks(result, View()))
     assert isinstance(verdict, Verdict)
-    with suppress(OSError):
-        click.echo(f"bpfsee: {verdict.text}", err=True)
+    tell(verdict.text)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from bpfsee.comparing.diff import Change, Diff
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
-from bpfsee.reporters.layouts.parts import calling_line, is_one_line
+from bpfsee.reporters.own_code import calling_line, is_one_line
 from bpfsee.reporters.text import counted, duration
 from bpfsee.results.codec import encode_as
 
@@ -26,7 +26,7 @@ def render(diff: Diff, format: str, view: doc.View, width: int | None, colour: b
         return page("bpfsee diff", _layout(diff, view))
     from bpfsee.reporters.terminal import Terminal
 
-    return Terminal(width, colour).render(_layout(diff, view))
+    return Terminal(width, colour, whole_stacks=not view.stacks).render(_layout(diff, view))
 
 
 def _layout(diff: Diff, view: doc.View) -> Iterator[doc.Block]:

@@ -60,6 +60,6 @@ def render(
         from bpfsee.reporters.layouts import blocks
         from bpfsee.reporters.terminal import Terminal
 
-        return Terminal(width, colour).render(blocks(result, view))
+        return Terminal(width, colour, whole_stacks=not view.stacks).render(blocks(result, view))
     rendered: bytes = importlib.import_module(f"bpfsee.reporters.{format}").render(result, view)
     return rendered

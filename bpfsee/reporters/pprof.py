@@ -1,4 +1,4 @@
-"""A gzipped pprof profile, for `go tool pprof`, Pyroscope and Parca."""
+"""A gzipped pprof profile, for `go tool pprof` and speedscope."""
 
 import gzip
 from typing import Any
@@ -9,8 +9,8 @@ from bpfsee.errors import BpfseeError
 from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
-from bpfsee.reporters.layouts.leaks import ALLOCATORS
 from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.own_code import ALLOCATORS
 from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import frame_name
 from bpfsee.results.common import Frame, Result

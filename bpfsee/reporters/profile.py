@@ -88,7 +88,7 @@ def _syscalls(result: SyscallsResult, view: View) -> Profile:
 
 
 def _leaks(result: LeaksResult, view: View) -> Profile:
-    # inuse and alloc are the names that pprof's users and Pyroscope know from heap profiles.
+    # inuse and alloc are the names that pprof's users know from heap profiles.
     noun = "Listed" if view.show or result.totals.unknown.blocks else "Leaked"
     measures = [
         Measure("leaked_space", "bytes", f"{noun} bytes"),

@@ -1,6 +1,7 @@
 """Prometheus's text format, with a bounded number of label values."""
 
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from prometheus_client.registry import Collector
 from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import calls, leaks, syscalls
+from bpfsee.reporters.own_code import allocating_code
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Bucket, Result
 from bpfsee.results.leaks import LeaksResult
@@ -164,7 +166,7 @@ class Exporter(Collector):
             self._add("heap_unfreed_blocks", amount.blocks, (("state", state),))
         by_code = Counter[str]()
         for site in result.sites:
-            by_code[leaks.allocating_code(site.stack)] += site.bytes
+            by_code[" ← ".join(filter(None, allocating_code(site.stack)))] += site.bytes
         # Gauges may come and go. Admitting only the largest keeps room for a slow leak.
         for rank, (code, count) in enumerate(by_code.most_common()):
             known = rank < _SITES_PER_UPDATE or code in self._admitted["site"]
@@ -176,4 +178,6 @@ def _target(result: Result) -> str:
     """Of a command only the program's name: its arguments vary, and may hold secrets."""
     if result.target.startswith(("pid ", "pids ", "cgroup ", "all processes")):
         return result.target
-    return posixpath.basename(result.target.partition(" ")[0].strip("'"))
+    program = re.match(r"\$?'([^']*)'|\S*", result.target)
+    assert program
+    return posixpath.basename(program[1] or program[0])

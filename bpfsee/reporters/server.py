@@ -2,12 +2,12 @@
 
 import socket
 import socketserver
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler
 
 from bpfsee.errors import BpfseeError
 from bpfsee.quoting import safe
+from bpfsee.reporters.messages import tell
 from bpfsee.reporters.prometheus import CONTENT_TYPE, Exporter
 from bpfsee.results.common import Result
 
@@ -42,8 +42,8 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int) -> None:
         choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        self.address_family, _, _, _, address = min(choices)  # IPv4 first
-        super().__init__(address, _Handler)  # type: ignore[arg-type]
+        self.address_family = min(family for family, *_ in choices)  # IPv4 first
+        super().__init__((host, port), _Handler)
         self._threads_before = threading.active_count()
 
     def verify_request(self, request: object, client_address: object) -> bool:
@@ -68,7 +68,7 @@ class MetricsServer:
         self._exporter = Exporter()
         self._thread: threading.Thread | None = None
         port = self._server.socket.getsockname()[1]
-        print(f"bpfsee: metrics at http://{shown}:{port}/metrics", file=sys.stderr, flush=True)
+        tell(f"metrics at http://{shown}:{port}/metrics")
 
     def publish(self, result: Result) -> None:
         self._server.page = self._exporter.render(result)

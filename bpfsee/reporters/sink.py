@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError, UsageError
@@ -10,12 +9,14 @@ from bpfsee.quoting import safe
 from bpfsee.reporters import formats
 from bpfsee.reporters.destination import File, Stream, open_destination
 from bpfsee.reporters.layouts import caveats
+from bpfsee.reporters.messages import tell
 from bpfsee.results.codec import encode
 from bpfsee.results.common import Result
 from bpfsee.targets.privileges import as_caller
 
 if TYPE_CHECKING:
     from bpfsee.reporters.options import OutputOptions
+    from bpfsee.reporters.prometheus import Exporter
     from bpfsee.reporters.screen import Screen
     from bpfsee.reporters.server import MetricsServer
 
@@ -39,6 +40,7 @@ class Sink:
         self._view = options.view(self._format)
         self._screen: Screen | None = None
         self._server: MetricsServer | None = None
+        self._exporter: Exporter | None = None
         self._warned = False
         self._json_lines = False
         with contextlib.ExitStack() as cleanup:
@@ -84,7 +86,7 @@ class Sink:
                 raise ReaderGoneError(f"stopped, since nothing reads {self._out.name}.") from None
             if not self._warned:
                 self._warned = True
-                _tell(f"can't write an update to {self._out.name}: {error.strerror}. Tracing on.")
+                tell(f"can't write an update to {self._out.name}: {error.strerror}. Tracing on.")
 
     def write(self, result: Result) -> None:
         """Writes the final report. If that fails, the result is saved elsewhere."""
@@ -101,7 +103,7 @@ class Sink:
             ) from None
         if self._format in _FORMATS_WITHOUT_GAPS:
             for caveat in caveats(result):
-                _tell(safe(caveat))
+                tell(safe(caveat))
 
     def _start_updates(self) -> None:
         if self._format == "table" and isinstance(self._out, Stream) and self._out.is_terminal:
@@ -123,17 +125,19 @@ class Sink:
         if self._json_lines:
             self._out.append(encode(result))
             return
+        if self._format == "prometheus":
+            from bpfsee.reporters import prometheus
+
+            # One for the whole run, or a label could come and go, and a counter fall.
+            self._exporter = self._exporter or prometheus.Exporter()
+            self._out.write(self._exporter.render(result))
+            return
         size = self._out.size()
         width, colour = size.columns if size else None, self._out.has_colour()
         report = formats.render(result, self._format, self._view, width=width, colour=colour)
         # Sets the report off from what the program printed, which may lack its newline.
         apart = self._launched and self._out.is_terminal and self._format == "table"
         self._out.write(b"\n" + report if apart else report)
-
-
-def _tell(message: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"bpfsee: {message}", file=sys.stderr, flush=True)
 
 
 def _rescue(result: Result) -> str:

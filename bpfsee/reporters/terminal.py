@@ -13,6 +13,7 @@ from wcwidth import wcswidth
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.own_code import folded
 from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, size
 from bpfsee.results.common import Frame
 
@@ -46,9 +47,10 @@ def shorten(text: str, width: int) -> str:
 
 
 class Terminal:
-    def __init__(self, width: int | None, colour: bool) -> None:
+    def __init__(self, width: int | None, colour: bool, whole_stacks: bool = False) -> None:
         self.width = width  # None for a file or a pipe, where nothing is cut or wrapped
         self.colour = colour
+        self._whole_stacks = whole_stacks
         self._frames = Memo(self._frame)
 
     def render(self, blocks: Iterable[doc.Block]) -> bytes:
@@ -159,13 +161,16 @@ class Terminal:
 
     def _trace(self, trace: doc.Trace) -> Iterator[str]:
         yield from self._wrapped(trace.title, trace.tone)
-        yield from map(self._frames.__getitem__, trace.stack)
+        frames = trace.stack if self._whole_stacks else folded(trace.stack)
+        yield from map(self._frames.__getitem__, frames)
         if not trace.stack:
             yield self._paint("    (no stack)", "dim")
         elif trace.cut:
             yield self._paint("    … outer frames are missing", "dim")
 
-    def _frame(self, frame: Frame) -> str:
+    def _frame(self, frame: Frame | int) -> str:
+        if isinstance(frame, int):
+            return self._paint(f"    … {frame:,} library frames", "dim")
         name, place = safe(frame_name(frame)), safe(frame_place(frame))
         room = math.inf if self.width is None else max(self.width - 6, 2 * _NARROWEST_TEXT)
         if _width(name + place) > room:

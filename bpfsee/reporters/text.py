@@ -6,6 +6,7 @@ import re
 from bpfsee.results.common import Frame
 
 _NAME_TOKEN = re.compile(r"operator(?:\(\)|[-<=>]+)|->|\(\)|\w+|.", re.DOTALL)
+_RUSTC_COMMIT = re.compile(r"^/rustc/[0-9a-f]{40}/")
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -78,7 +79,8 @@ def brief_name(name: str) -> str:
 def frame_place(frame: Frame) -> str:
     """The source line, or failing that the module."""
     if frame.file:
-        return f"{frame.file}:{frame.line}" if frame.line else frame.file
+        file = _RUSTC_COMMIT.sub("", frame.file)
+        return f"{file}:{frame.line}" if frame.line else file
     return module_name(frame) if frame.function else ""
 
 

@@ -1,12 +1,14 @@
 """Draws a report's blocks as HTML."""
 
 import html
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.own_code import is_from_toolchain
 from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, size
 from bpfsee.results.common import Frame
 
@@ -79,7 +81,8 @@ def _trace(trace: doc.Trace, frame_lines: Memo[Frame, str], unfolded: bool) -> s
     lines = list(map(frame_lines.__getitem__, trace.stack))
     if trace.cut or not lines:
         lines.append("<i>… outer frames are missing</i>" if lines else "<i>(no stack)</i>")
-    glance = " ← ".join(brief_name(frame_name(frame)) for frame in trace.stack[:3])
+    telling = itertools.islice(itertools.filterfalse(is_from_toolchain, trace.stack), 3)
+    glance = " ← ".join(brief_name(frame_name(frame)) for frame in telling)
     frames = "\n".join(lines)
     return (
         f'<details class="trace"{" open" if unfolded else ""}><summary>'

@@ -39,8 +39,10 @@ def _run_summary(result: Result, room: int) -> str:
     if result.exit is not None:
         parts.append(_ending(result.exit.code, result.exit.signal))
     if result.overhead_ns:
-        share = percent(result.overhead_ns, result.wall_ns)
-        parts.append(f"overhead ~{duration(result.overhead_ns)}" + (f" ({share})" if share else ""))
+        # Threads and processes pay side by side, so their sum can pass the run's length.
+        is_share = result.overhead_ns <= result.wall_ns
+        share = percent(result.overhead_ns, result.wall_ns) if is_share else "summed over threads"
+        parts.append(f"overhead ~{duration(result.overhead_ns)} ({share})")
     return " · ".join(filter(None, parts))
 
 

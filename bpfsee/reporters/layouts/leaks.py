@@ -1,7 +1,5 @@
 """The report of `bpfsee leaks`."""
 
-import functools
-import itertools
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -11,8 +9,8 @@ from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import brief_name, counted, duration, frame_text, module_name, size
-from bpfsee.results.common import Frame, Stack
+from bpfsee.reporters.own_code import allocating_code
+from bpfsee.reporters.text import counted, duration, frame_text, size
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
 
 LEAKED = ("lost", "indirect")
@@ -26,8 +24,6 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
 }
 _BUSIEST_SHOWN = 5
 _CODE_COLUMNS = (Column("ALLOCATED AT", numeric=False), Column("CALLED BY", numeric=False))
-ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
-_WRAPPERS = ("operator new", "alloc::", "<alloc::", "__rust_", "__rdl_", "std::", "__gnu_cxx::")
 
 
 @dataclass(slots=True)
@@ -200,35 +196,10 @@ def _growth(bytes_per_second: float) -> str:
     return f"{'-' if bytes_per_second < 0 else '+'}{size(round(abs(bytes_per_second)))}/s"
 
 
-def _says_more(frame: Frame) -> bool:
-    name = frame.function or ""
-    if name in ALLOCATORS or name.startswith(_WRAPPERS) or parts.is_from_toolchain(frame):
-        return False
-    return not module_name(frame).startswith(("libc.so", "libstdc++"))
-
-
-def _telling_frames(stack: Stack) -> Stack:
-    """The innermost frame that says more than "it allocates", and its caller."""
-    return tuple(itertools.islice(filter(_says_more, stack), 2)) or stack[1:3] or stack
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _code_texts(frames: Stack) -> tuple[str, str]:
-    """Apart, so that a narrow terminal never cuts the line's number out."""
-    if not frames:
-        return "[unknown]", ""
-    callers = (brief_name(frame.function) for frame in frames[1:] if frame.function)
-    return parts.brief_frame_text(frames[0]), next(callers, "")
-
-
-def allocating_code(stack: Stack) -> str:
-    return " ← ".join(filter(None, _code_texts(_telling_frames(stack))))
-
-
 def _by_code(sites: Iterable[LeakSite]) -> dict[tuple[str, str], Amount]:
     amounts: defaultdict[tuple[str, str], Amount] = defaultdict(Amount)
     for site in sites:
-        amount = amounts[_code_texts(_telling_frames(site.stack))]
+        amount = amounts[allocating_code(site.stack)]
         amount.blocks += site.blocks
         amount.bytes += site.bytes
     return amounts
@@ -259,7 +230,7 @@ def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     allocations: Counter[tuple[str, tuple[str, str]]] = Counter()
     volume = allocations.copy()
     for site in result.busiest:
-        place = posixpath.basename(site.exe), _code_texts(_telling_frames(site.stack))
+        place = posixpath.basename(site.exe), allocating_code(site.stack)
         allocations[place] += site.allocations
         volume[place] += site.bytes
     if not allocations:

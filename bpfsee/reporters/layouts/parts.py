@@ -1,6 +1,5 @@
 """Cells and sections that several layouts use."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -8,16 +7,9 @@ from typing import Generic, NamedTuple, TypeVar
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.text import (
-    brief_name,
-    counted,
-    duration,
-    frame_name,
-    frame_place,
-    frame_text,
-    size,
-)
-from bpfsee.results.common import Bucket, CallSite, Frame, Stack
+from bpfsee.reporters.own_code import calling_frame, calling_line
+from bpfsee.reporters.text import counted, duration, frame_text, size
+from bpfsee.results.common import Bucket, CallSite
 
 Row = TypeVar("Row")
 
@@ -153,13 +145,8 @@ def caller_stacks(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Blo
     yield doc.Hidden(len(sites) - len(shown), "stack")
 
 
-def is_one_line(stack: Stack) -> bool:
-    """It is a single return address, however much was inlined there."""
-    return all(frame.inlined for frame in stack[:-1])
-
-
 def caller_lines(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Block]:
-    sites = _ranked_sites(callees, view, lambda site: frame_text(_own_frame(site.stack)))
+    sites = _ranked_sites(callees, view, lambda site: frame_text(calling_frame(site.stack)))
     if sites:
         yield doc.Heading("Callers")
     shown = first_with_busiest(sites, view, lambda pair: pair[1].calls)
@@ -180,24 +167,6 @@ def caller_lines(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Bloc
     ]
     yield doc.Table(columns, rows)
     yield doc.Hidden(len(sites) - len(shown), "caller")
-
-
-def is_from_toolchain(frame: Frame) -> bool:
-    return (frame.file or "").startswith(("/usr/include/", "/rustc/", "/usr/src/rustc"))
-
-
-def brief_frame_text(frame: Frame) -> str:
-    place = posixpath.basename(frame_place(frame))
-    return brief_name(frame_name(frame)) + (f" ({place})" if place else "")
-
-
-def _own_frame(stack: Stack) -> Frame:
-    """The user's own line, not that of a system header's wrapper that was inlined into it."""
-    return next((f for f in stack if not (f.inlined and is_from_toolchain(f))), Frame())
-
-
-def calling_line(stack: Stack) -> str:
-    return brief_frame_text(_own_frame(stack))
 
 
 def first_with_busiest(

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from unit.reporting import made_up
 
+from bpfsee.quoting import shell_line
 from bpfsee.reporters import prometheus
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
@@ -149,3 +150,9 @@ def test_a_table_loads_no_other_format_and_no_tracer(tmp_path):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "tabulate" in imports
     assert not re.search(r"\b(bcc|numpy|pyroute2|protobuf|prometheus_client)\b", imports)
+
+
+@pytest.mark.parametrize("program", ["/opt/app", "/my files/app", "/my\tfiles/app"])
+def test_the_target_label_is_the_programs_name(program):
+    result = SyscallsResult(target=shell_line([program, "a/b c"]))
+    assert {sample.labels["target"] for sample in samples(render(result, "prometheus"))} == {"app"}

@@ -20,8 +20,9 @@ from unit.reporting import made_up
 
 from bpfsee.errors import BpfseeError
 from bpfsee.reporters import destination
+from bpfsee.reporters.formats import render
 from bpfsee.reporters.options import OutputOptions
-from bpfsee.results.calls import FunctionRow
+from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.codec import decode, encode
 
 RESULT = made_up.calls()
@@ -191,3 +192,19 @@ def test_prometheus_scrapes_it(tmp_path, capfd):
             finally:
                 server.kill()
     assert [series["value"][1] for series in found] == ["2"]
+
+
+def test_a_metrics_file_keeps_its_labels_from_one_interval_to_the_next(tmp_path):
+    def written(count):
+        rows = [FunctionRow(names=[f"f{i}"], library="c", calls=i + 1) for i in range(count)]
+        opened.update(CallsResult(functions=rows))
+        return set(re.findall('function="(.*?)"', (tmp_path / "a.prom").read_text()))
+
+    with sink(tmp_path / "a.prom", interval=1) as opened:
+        assert written(10) < written(1000)
+
+
+def test_gaps_stay_out_of_the_report_when_stderr_is_closed(capfd, monkeypatch):
+    monkeypatch.setattr("sys.stderr", None)
+    write(format="csv")
+    assert capfd.readouterr().out == render(RESULT, "csv").decode()

@@ -14,9 +14,10 @@ from wcwidth import wcswidth
 from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
+from bpfsee.reporters.own_code import allocating_code
 from bpfsee.reporters.text import brief_name, duration, size
 from bpfsee.results.calls import CallsResult, FunctionRow
-from bpfsee.results.common import Bucket
+from bpfsee.results.common import Bucket, Frame
 
 
 def table(result, width=None, **view):
@@ -174,3 +175,34 @@ def test_figures_round_into_the_next_unit():
 )
 def test_a_long_name_gives_up_its_arguments_first(name, brief):
     assert brief_name(name) == brief
+
+
+def test_a_rust_stack_shows_its_authors_frames():
+    frames = (
+        Frame("malloc", module="libc.so.6"),
+        Frame("<alloc::raw_vec::RawVecInner>::try_allocate_in", module="app"),
+        *stack("do_alloc", "reserve", file="/rust/deps/hashbrown-0.16.1/src/raw/mod.rs"),
+        *stack("entry", file=f"/rustc/{'5e' * 20}/library/std/src/map.rs"),
+        *stack("count_words", "main", file="src/main.rs"),
+    )
+    result = leaks_of([leak("lost", 1, 8, frames)])
+    assert rows(table(result))[5:10] == [
+        "malloc libc.so.6",
+        "… 3 library frames",
+        "entry library/std/src/map.rs:10",
+        "count_words src/main.rs:10",
+        "main src/main.rs:11",
+    ]
+    assert "do_alloc" in table(result, stacks=0)
+    assert allocating_code(frames) == ("count_words (main.rs:10)", "main")
+
+
+@pytest.mark.parametrize("name", ["core::Engine::step(int)", "core::Engine::size() const"])
+def test_a_cxx_namespace_with_a_rust_crates_name_is_the_users(name):
+    frames = (*[Frame(name, module="app")] * 5, Frame("main", module="app"))
+    assert table(leaks_of([leak("lost", 1, 8, frames)])).count(name) == 5
+
+
+def test_the_overhead_of_many_threads_is_no_share_of_the_run():
+    assert "~20 ns (20.0%)" in table(CallsResult(wall_ns=100, overhead_ns=20))
+    assert "~200 ns (summed over threads)" in table(CallsResult(wall_ns=100, overhead_ns=200))

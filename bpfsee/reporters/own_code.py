@@ -1,0 +1,88 @@
+"""Finds the user's own code in a stack, among the frames of allocators and standard libraries."""
+
+import functools
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+
+from bpfsee.reporters.text import brief_name, frame_name, frame_place, module_name
+from bpfsee.results.common import Frame, Stack
+
+ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
+
+_TOOLCHAIN_FILE = re.compile(
+    r"^(?:/usr/include/|/rustc/|/rust/deps/|/usr/src/rustc)|/include/c\+\+/|/rustlib/src/rust/"
+)
+# A name that ends in parameters is C++, where `core` and `alloc` are anyone's to use.
+_TOOLCHAIN_NAME = re.compile(
+    r"(?:std|__gnu_cxx|<str>)::|__rust_|__rdl_"
+    r"|[<&]*(?:std|core|alloc|hashbrown)::(?!.*\)(?: const)?$)"
+)
+_FEWEST_FOLDED = 2
+
+
+def is_from_toolchain(frame: Frame) -> bool:
+    """Library code that was compiled into the program: templates, generics, headers' wrappers."""
+    if frame.file:
+        return bool(_TOOLCHAIN_FILE.search(frame.file))
+    return bool(_TOOLCHAIN_NAME.match(frame.function or ""))
+
+
+def is_own(frame: Frame) -> bool:
+    name = frame.function or ""
+    if name in ALLOCATORS or name.startswith("operator new") or is_from_toolchain(frame):
+        return False
+    return not module_name(frame).startswith(("libc.so", "libstdc++"))
+
+
+def folded(stack: Stack) -> Iterator[Frame | int]:
+    """Of each run of the toolchain's frames, the number of the inner ones and then the outermost.
+
+    That one is what the program called. Unfolded, a Rust stack has two own frames in thirty.
+    """
+    has_own = any(map(is_own, stack))
+    yield from stack[:1]
+    for is_library, run in itertools.groupby(stack[1:], is_from_toolchain):
+        frames = list(run)
+        if has_own and is_library and len(frames) > _FEWEST_FOLDED:
+            yield from (len(frames) - 1, frames[-1])
+        else:
+            yield from frames
+
+
+def is_one_line(stack: Stack) -> bool:
+    """It is a single return address, however much was inlined there."""
+    return all(frame.inlined for frame in stack[:-1])
+
+
+def calling_frame(stack: Stack) -> Frame:
+    """The user's own line, not that of a system header's wrapper that was inlined into it."""
+    return next((f for f in stack if not (f.inlined and is_from_toolchain(f))), Frame())
+
+
+def calling_line(stack: Stack) -> str:
+    return _brief_text(calling_frame(stack))
+
+
+def allocating_code(stack: Stack) -> tuple[str, str]:
+    """The innermost line that says more than "it allocates", and its caller's name.
+
+    They are apart so that a narrow terminal never cuts the line's number out.
+    """
+    return _line_and_caller(
+        tuple(itertools.islice(filter(is_own, stack), 2)) or stack[1:3] or stack
+    )
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _line_and_caller(frames: Stack) -> tuple[str, str]:
+    if not frames:
+        return "[unknown]", ""
+    callers = (brief_name(frame.function) for frame in frames[1:] if frame.function)
+    return _brief_text(frames[0]), next(callers, "")
+
+
+def _brief_text(frame: Frame) -> str:
+    place = posixpath.basename(frame_place(frame))
+    return brief_name(frame_name(frame)) + (f" ({place})" if place else "")
