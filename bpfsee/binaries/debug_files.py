@@ -20,6 +20,9 @@ class DebugFiles(NamedTuple):
 
 def find_debug_files(elf: Elf) -> DebugFiles:
     main = elf if _has_dwarf(elf) else _by_build_id(elf.build_id, elf.root) or _by_link(elf) or elf
+    if _has_dwarf(main) and main.section(".debug_sup"):
+        # From dwz --dwarf-5. libdw would look for the shared entries in the main file.
+        return DebugFiles(main, None, has_dwarf=False, lacks_shared=True)
     link = main.section_data(".gnu_debugaltlink")
     if not link or not _has_dwarf(main):  # a stripped file may have kept its link
         return DebugFiles(main, None, _has_dwarf(main))

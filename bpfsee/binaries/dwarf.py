@@ -17,6 +17,10 @@ _AT_NAME, _AT_COMP_DIR, _AT_CALL_FILE, _AT_CALL_LINE = 0x03, 0x1B, 0x58, 0x59
 _AT_LINKAGE_NAMES = (0x6E, 0x2007)
 _AT_DWO_NAMES = (0x76, 0x2130)
 
+_UNREADABLE = "is damaged, or too new for this libdw (zstd takes elfutils 0.189)"
+_SPLIT_IS_MISSING = "lacks a split part, in a .dwo file"
+_OVERLAPPED = "mixes its lines with those of code that the linker discarded"
+
 _Die = ctypes.c_uint64 * 4
 _Visitor = ctypes.CFUNCTYPE(ctypes.c_int, POINTER, POINTER)
 _WORD = ctypes.c_uint64
@@ -41,6 +45,8 @@ class Position(NamedTuple):
 
 
 class Dwarf:
+    """libdw fails quietly, so `trouble` says what answers have lacked."""
+
     def __init__(self, files: DebugFiles) -> None:
         begin = function("dwarf_begin", POINTER)
         self._handle = POINTER(begin(files.main.fd, 0))
@@ -50,27 +56,40 @@ class Dwarf:
             self._handle = self._handle if shared else shared
         self._path = os.readlink(f"/proc/self/fd/{files.main.fd}")
         self._units: dict[int, _Unit] = {}
+        self.trouble = None if next(self._unit_dies(), None) else _UNREADABLE
 
     def positions(self, address: int) -> list[Position]:
         """Innermost first; all but the last are inlined. Empty if the address isn't described."""
         die = _Die()
-        if not function("dwarf_addrdie", POINTER)(self._handle, _WORD(address), die):
+        is_indexed = function("dwarf_addrdie", POINTER)(self._handle, _WORD(address), die)
+        if not is_indexed or address < self._unit(die).discarded_end:
             scope = self._unit_ranges.at(address)
             if scope is None:
                 return []
             die = scope.die
+        unit = self._unit(die)
+        innermost, *outer = positions = unit.positions(address)
+        self.trouble = self.trouble or unit.trouble
+        if address < unit.discarded_end:  # libdw has sorted the rows of both together
+            self.trouble = self.trouble or _OVERLAPPED
+            return [Position(innermost.symbol, None, None), *outer]
+        return positions
+
+    def _unit(self, die: Any) -> "_Unit":
         if die[0] not in self._units:
             self._units[die[0]] = _Unit(die, self._path)
-        return self._units[die[0]].positions(address)
+        return self._units[die[0]]
 
     @cached_property
     def _unit_ranges(self) -> "_Ranges":
         """For files without .debug_aranges, which clang leaves out."""
-        unit, die, dies = POINTER(), _Die(), []
+        return _Ranges(self._unit_dies())
+
+    def _unit_dies(self) -> Iterator[Any]:
+        unit, die = POINTER(), _Die()
         advance = function("dwarf_get_units", ctypes.c_int)
         while not advance(self._handle, unit, ctypes.byref(unit), None, None, die, None):
-            dies.append(_Die.from_buffer_copy(die))
-        return _Ranges(dies)
+            yield _Die.from_buffer_copy(die)
 
 
 class _Unit:
@@ -79,8 +98,14 @@ class _Unit:
         self._folder = _text(die, _AT_COMP_DIR) or ""
         self._paths: dict[bytes | None, str | None] = {None: None}
         self._files = POINTER()
-        function("dwarf_getsrcfiles", ctypes.c_int)(die, ctypes.byref(self._files), None)
-        self._functions = _Ranges(_function_dies(self._split_part(debug_path) or die))
+        failed = function("dwarf_getsrcfiles", ctypes.c_int)(die, ctypes.byref(self._files), None)
+        self.trouble = _UNREADABLE if failed else None
+        split_name = _text(die, *_AT_DWO_NAMES)
+        split = self._split_part(split_name, debug_path) if split_name else None
+        if split_name and not split:
+            self.trouble = _SPLIT_IS_MISSING
+        self._functions = _Ranges(_function_dies(split or die))
+        self.discarded_end = self._functions.discarded_end
 
     def positions(self, address: int) -> list[Position]:
         positions = []
@@ -112,11 +137,8 @@ class _Unit:
             )
         return self._paths[raw]
 
-    def _split_part(self, debug_path: str) -> Any:
+    def _split_part(self, name: str, debug_path: str) -> Any:
         """The unit in a .dwo file, if every place where libdw would look is safe to open."""
-        name = _text(self._die, *_AT_DWO_NAMES)
-        if not name:
-            return None
         beside = os.path.dirname(debug_path)
         places = [os.path.join(beside, folder, name) for folder in ("", self._folder)]
         if any(os.path.exists(p) and not os.path.isfile(p) for p in [*places, debug_path + ".dwp"]):
@@ -155,11 +177,14 @@ class _Ranges:
 
     def __init__(self, dies: Iterable[Any]) -> None:
         self._ranges = []
+        self.discarded_end = 0  # a linker leaves the functions that it discards at 0
         for die in dies:
             scope = _Scope(die)
             cursor = 0
             while (cursor := _next_range(die, _WORD(cursor), *_RANGE_OUT)) > 0:
-                if 0 < _low.value < _high.value:  # discarded functions are left at 0
+                if not _low.value:
+                    self.discarded_end = max(self.discarded_end, _high.value)
+                elif _low.value < _high.value:
                     self._ranges.append((_low.value, _high.value, scope))
         self._ranges.sort(key=lambda each: each[:2])
         self._starts = [start for start, _, _ in self._ranges]

@@ -9,12 +9,10 @@ from functools import cached_property
 from bpfsee.binaries import cache
 from bpfsee.binaries.debug_files import DebugFiles, find_debug_files
 from bpfsee.binaries.dwarf import Dwarf, Position
-from bpfsee.binaries.elf import Elf, ElfError, open_elf
+from bpfsee.binaries.elf import Elf, ElfError
 from bpfsee.binaries.names import FunctionIndex, demangle, public_name
 from bpfsee.binaries.worker import Worker, WorkerError
 from bpfsee.results.common import Frame, Gap
-
-__all__ = ["Symbolizer", "open_elf"]
 
 _MAX_WORKERS = 32
 _ADDRESSES_PER_QUESTION = 500
@@ -109,7 +107,7 @@ class _Module:
                 self.answers = dict(json.loads(cache.load("frames", self._key) or "[]"))
                 self._files = files
                 if files.lacks_shared:
-                    self.trouble = "has debug information whose shared part, from dwz, is missing"
+                    self.trouble = "has debug information whose part from dwz can't be read"
 
     def look_up(self, addresses: list[int]) -> None:
         answers = self._ask(addresses)
@@ -136,7 +134,10 @@ class _Module:
                 if self._worker is None:
                     read = [each for each in (files.main, self.elf, files.shared) if each]
                     self._worker = Worker(_Reader(self.elf, files).answer, read, ["multi_demangle"])
-                return list(json.loads(self._worker.ask(json.dumps(addresses).encode())))
+                answers, trouble = json.loads(self._worker.ask(json.dumps(addresses).encode()))
+                if trouble:
+                    self.trouble = f"has debug information that {trouble}"
+                return list(answers)
             except WorkerError as error:
                 self.trouble = f"has debug information that can't be read ({error})"
                 self._worker = None
@@ -153,7 +154,8 @@ class _Reader:
 
     def answer(self, question: bytes) -> bytes:
         found = [(address, self._positions(address)) for address in json.loads(question)]
-        return json.dumps([self._name(*each) for each in found]).encode()
+        trouble = self._dwarf.trouble if self._files.has_dwarf else None
+        return json.dumps([[self._name(*each) for each in found], trouble]).encode()
 
     def _positions(self, address: int) -> list[Position]:
         positions = self._dwarf.positions(address) if self._files.has_dwarf else []

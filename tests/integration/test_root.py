@@ -122,4 +122,4 @@ def test_split_units_are_read_with_the_owners_rights(build, is_readable):
     addresses = range(outer.address + 1, outer.address + outer.size)
     frames = [frame for at in addresses for frame in symbolizer.frames(elf, at)]
     assert any(frame.inlined for frame in frames) == is_readable
-    assert symbolizer.gaps() == []
+    assert len(symbolizer.gaps()) == (not is_readable)

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from bpfsee.binaries import cache, symbols, worker
+from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.names import demangle
-from bpfsee.binaries.symbols import Symbolizer, open_elf
+from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.results.common import Frame
 
 WHOLE = [("app::inner(int)", 12, True), ("app::middle(char)", 13, True)]
@@ -99,12 +100,43 @@ def test_a_file_shared_by_dwz(program):
     assert summary(program) == NAME_ONLY
 
 
-def test_a_fifo_in_place_of_a_split_unit(build):
-    program = build("inlined.cpp", "-gsplit-dwarf", "-O2")
+@pytest.mark.skipif(not shutil.which("dwz"), reason="dwz is not installed")
+def test_the_standard_form_of_a_shared_file_is_a_gap(program):
+    shell(program, "cp app twin && dwz --dwarf-5 -m shared app twin")
+    symbolizer = Symbolizer()
+    assert summary(program, symbolizer=symbolizer) == NAME_ONLY
+    assert "dwz" in symbolizer.gaps()[0].cause
+
+
+def test_a_missing_split_unit_is_a_gap_until_it_is_back(build):
+    program, symbolizer = build("inlined.cpp", "-gsplit-dwarf", "-O2"), Symbolizer()
     (unit,) = program.parent.glob("*.dwo")
-    unit.unlink()
+    aside = unit.rename(unit.with_suffix(".aside"))
     os.mkfifo(unit)
-    assert summary(program) == [("app::outer(long)", 12, False)]
+    assert summary(program, symbolizer=symbolizer) == [("app::outer(long)", 12, False)]
+    assert ".dwo" in symbolizer.gaps()[0].cause
+    aside.replace(unit)
+    assert summary(program) == WHOLE
+
+
+def test_zstd_is_read_or_is_a_gap(program):
+    shell(program, "objcopy --compress-debug-sections=zstd app")
+    symbolizer = Symbolizer()
+    found = summary(program, symbolizer=symbolizer), ["zstd" in g.cause for g in symbolizer.gaps()]
+    assert found in [(WHOLE, []), (NAME_ONLY, [True])]
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_code_that_the_linker_discarded_lends_no_lines(build, tmp_path, is_apart):
+    """It is described as if at address 0, and so over the program's own if it is long."""
+    unused = tmp_path / "unused.cpp"
+    unused.write_text("void unused(volatile char *byte) {\n" + "*byte = 0;\n" * 3000 + "}\n")
+    flags = [str(unused)] if is_apart else ["-include", str(unused)]
+    program = build("inlined.cpp", "-ffunction-sections", "-Wl,--gc-sections", *flags)
+    symbolizer = Symbolizer()
+    expected = WHOLE if is_apart else [("app::inner(int)", None, True), *WHOLE[1:]]
+    assert summary(program, symbolizer=symbolizer) == expected
+    assert len(symbolizer.gaps()) == (not is_apart)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="giving a file away needs root")
@@ -139,10 +171,10 @@ def test_a_second_run_parses_nothing(program, monkeypatch):
 
 def test_answers_are_saved_at_exit(program, tmp_path):
     script = f"""
-from bpfsee.binaries import cache, symbols
+from bpfsee.binaries import cache, elf, symbols
 cache.location = lambda: {cache.location()!r}
 symbolizer = symbols.Symbolizer()
-symbolizer.frames(symbols.open_elf({str(program)!r}), 1)
+symbolizer.frames(elf.open_elf({str(program)!r}), 1)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b""
     assert list((tmp_path / "cache").glob("frames-*"))
