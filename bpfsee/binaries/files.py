@@ -1,7 +1,9 @@
 """Opening files whose names come from a target."""
 
+import contextlib
 import ctypes
 import errno
+import functools
 import os
 import stat
 import struct
@@ -10,6 +12,7 @@ from bpfsee.linux import check, libc, syscall
 
 _SYS_OPENAT2 = 437
 _RESOLVE_IN_ROOT = 0x10
+_RETRIES = 1000
 # The files of proc, sysfs, debugfs and tracefs look regular, but a read can act, or block.
 _KERNEL_INTERFACES = (0x9FA0, 0x62656572, 0x64626720, 0x74726163)
 
@@ -31,7 +34,12 @@ def open_regular(path: str, root: int | None = None) -> int:
 
 def _locate_in_root(path: str, root: int) -> int:
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-    return syscall(_SYS_OPENAT2, root, os.fsencode(path), how, len(how))
+    locate = functools.partial(syscall, _SYS_OPENAT2, root, os.fsencode(path), how, len(how))
+    for _ in range(_RETRIES):
+        # It gives up at a ".." if anything on the machine was renamed or mounted meanwhile.
+        with contextlib.suppress(BlockingIOError):
+            return locate()
+    return locate()
 
 
 def _is_kernel_interface(handle: int) -> bool:

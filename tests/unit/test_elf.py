@@ -4,12 +4,14 @@ import os
 import random
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from bpfsee.binaries import cache
 from bpfsee.binaries.elf import ElfError, RelocationKind, open_elf
+from bpfsee.binaries.files import open_regular
 from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.binaries.unwind import unwind_rows
 from bpfsee.targets.mappings import Mapping, parse_maps
@@ -77,6 +79,24 @@ def test_what_is_no_elf_file_is_refused(tmp_path):
     for path in (tmp_path / "fifo", tmp_path / "short", tmp_path / "none", tmp_path, "/etc/passwd"):
         with pytest.raises(ElfError, match=str(path)):
             open_elf(str(path))
+
+
+def test_renames_elsewhere_do_not_hide_a_containers_file(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "file").touch()
+    root = os.open(tmp_path, os.O_PATH)
+    script = "import os\nprint(flush=True)\nwhile 1: os.rename('b', 'c'); os.rename('c', 'b')"
+    (tmp_path / "b").touch()
+    words = [sys.executable, "-c", script]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE) as renamer:
+        try:
+            renamer.stdout.readline()
+            for _ in range(3000):
+                with open(open_regular("/a/.." * 10 + "/file", root)) as file:
+                    assert file.read() == ""
+        finally:
+            renamer.kill()
+            os.close(root)
 
 
 def test_the_digest_follows_the_content_and_who_can_write_it(tmp_path):
