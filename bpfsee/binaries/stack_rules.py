@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.binaries.elf import Elf
-from bpfsee.binaries.unwind import ROW, unwind_rows
+from bpfsee.binaries.elf import MAX_CODE_ADDRESS, Elf
+from bpfsee.binaries.unwind import ROW, unwind_rows, without_repeats
 from bpfsee.binaries.worker import WorkerError, run_isolated
 
 _MOST_INFERRED_BYTES = 4 << 20  # at about a second a megabyte, once
@@ -33,17 +33,16 @@ def _build(elf: Elf) -> bytes:
     if not inferred:  # its sections are said to be where the file has nothing
         return rows.tobytes()
     rows = np.concatenate([rows, np.frombuffer(inferred, ROW)])
-    rows = rows[np.lexsort([rows["rule"], rows["start"]])]
-    rows = rows[np.append(rows["start"][:-1] != rows["start"][1:], True)]  # a rule beats none
-    return bytes(rows[np.append(True, rows["rule"][:-1] != rows["rule"][1:])].tobytes())
+    order = np.lexsort([rows["rule"], rows["start"]])  # a rule beats none
+    return without_repeats(rows[order]).tobytes()
 
 
 def _without_rules(elf: Elf, rows: NDArray[Any]) -> list[tuple[int, int]]:
     is_bare = np.append(True, rows["rule"] == 0)
-    edges = np.concatenate([[0], rows["start"].astype(np.int64), [(1 << 32) - 1]])
+    edges = np.concatenate([[0], rows["start"].astype(np.int64), [MAX_CODE_ADDRESS - 1]])
     bare = []
     for start, size in elf.code_sections:
-        if start + size < 1 << 32:
+        if start + size < MAX_CODE_ADDRESS:
             inside = edges.clip(start, start + size)
             at = np.flatnonzero(is_bare & (np.diff(inside) > _LONGEST_PADDING))
             bare += list(zip(inside[at].tolist(), inside[at + 1].tolist(), strict=True))

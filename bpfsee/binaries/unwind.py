@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.binaries.eh_frame import Fde
-from bpfsee.binaries.elf import Elf
+from bpfsee.binaries.elf import MAX_CODE_ADDRESS, Elf
 from bpfsee.binaries.elfutils import POINTER, elf_handle, function
 from bpfsee.binaries.worker import WorkerError, run_isolated
 from bpfsee.linux import libc
@@ -71,7 +71,7 @@ def _build(elf: Elf) -> bytes:
         table = _Table(_RuleReader(handle))
         covered = 0
         for fde in elf.read_fdes():
-            if fde.start >= covered and fde.end < 1 << 32:
+            if fde.start >= covered and fde.end < MAX_CODE_ADDRESS:
                 table.add(fde)
                 covered = fde.end
     return table.rows().tobytes()
@@ -197,7 +197,12 @@ class _Table:
     def rows(self) -> NDArray[Any]:
         rows = np.empty(len(self._starts), ROW)
         rows["start"], rows["rule"] = self._starts, self._rules
-        if len(rows):
-            rows = rows[np.append(rows["start"][:-1] != rows["start"][1:], True)]
-            rows = rows[np.append(True, rows["rule"][:-1] != rows["rule"][1:])]
-        return rows
+        return without_repeats(rows)
+
+
+def without_repeats(rows: NDArray[Any]) -> NDArray[Any]:
+    """Keeps the last row at each address, unless it has the rule of the one before."""
+    if len(rows):
+        rows = rows[np.append(rows["start"][:-1] != rows["start"][1:], True)]
+        rows = rows[np.append(True, rows["rule"][:-1] != rows["rule"][1:])]
+    return rows
