@@ -104,10 +104,7 @@ def _ask(pid: int, wanted: dict[int, Socket]) -> list[Socket]:
 
 
 def _unix_sockets(answers: Collection[Any], wanted: dict[int, Socket]) -> Iterator[Socket]:
-    names = {
-        each.get("udiag_ino"): unix_address(os.fsencode(each.get_attr("UNIX_DIAG_NAME") or ""))
-        for each in answers
-    }
+    names = {each.get("udiag_ino"): _unix_name(each) for each in answers}
     for answer in answers:
         if known := wanted.get(answer.get("udiag_ino")):
             peer = answer.get_attr("UNIX_DIAG_PEER")
@@ -117,6 +114,15 @@ def _unix_sockets(answers: Collection[Any], wanted: dict[int, Socket]) -> Iterat
                 peer_address=names.get(peer) or f"unix:[{peer}]" if peer else "",
                 is_listening=answer["udiag_state"] == _LISTENING,
             )
+
+
+def _unix_name(answer: Any) -> str:
+    """pyroute2 strips the NUL that marks an abstract name, but only a path has a file."""
+    name = answer.get_attr("UNIX_DIAG_NAME")
+    if name is None:
+        return ""
+    is_abstract = answer.get_attr("UNIX_DIAG_VFS") is None
+    return unix_address(b"\0" * is_abstract + os.fsencode(name))
 
 
 def _internet_sockets(answers: Collection[Any], wanted: dict[int, Socket]) -> Iterator[Socket]:
