@@ -14,23 +14,25 @@ ANY, ONLY_NEW, ONLY_EXISTING = 0, 1, 2
 _BATCH = "QQQQIIQQ"  # position in, position out, keys, values, count, map, two sets of flags
 _COUNT_OFFSET = 32
 _BATCH_BYTES = 4 << 20
+_LONGEST_BUCKET = 256  # one that doesn't fit in a batch is an error
 
 
 class Map:
-    """Keys and values are numbers or, for structures, tuples or numpy records."""
+    """Keys and values are numbers or, for structures, tuples or numpy records.
 
-    def __init__(self, fd: int, key: Any, value: Any, capacity: int, cpus: int | None) -> None:
-        """`cpus` is given for a per-CPU map, whose values get that extra axis."""
+    Not for reading a per-CPU map, of which the kernel would write a value for each CPU.
+    """
+
+    def __init__(self, fd: int, key: Any, value: Any, capacity: int) -> None:
         self.fd = fd
         self.key = np.dtype(key)
         self.value = np.dtype(value)
         self.capacity = capacity
-        self._shape = (cpus,) if cpus else ()
         self._shared: NDArray[Any] | None = None
 
     def get(self, key: Any) -> Any:
         """The value, or None."""
-        value = np.zeros(self._shape, self.value)
+        value = np.zeros((), self.value)
         return value[()] if self._act(Command.MAP_LOOKUP_ELEM, key, value) else None
 
     def put(self, key: Any, value: Any, mode: int = ANY) -> bool:
@@ -43,12 +45,12 @@ class Map:
     def items(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """All keys, and their values. A hash is read whole buckets at a time."""
         position = ctypes.create_string_buffer(max(self.key.itemsize, 8))
-        entry_bytes = self.key.itemsize + self.value.itemsize * max(self._shape, default=1)
-        size = min(self.capacity + 1, max(_BATCH_BYTES // entry_bytes, 256))
+        entry_bytes = self.key.itemsize + self.value.itemsize
+        size = max(min(self.capacity + 1, _BATCH_BYTES // entry_bytes), _LONGEST_BUCKET)
         parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
         is_last = False
         while not is_last:
-            keys, values = np.empty(size, self.key), np.empty((size, *self._shape), self.value)
+            keys, values = np.empty(size, self.key), np.empty(size, self.value)
             resume = position if parts else 0
             attr = attributes(_BATCH, resume, position, keys, values, size, self.fd, 0, 0)
             is_last = not _attempt(Command.MAP_LOOKUP_BATCH, attr)

@@ -1,5 +1,6 @@
 """One file of bpf/ in the kernel: its maps, its functions and their attachments."""
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -16,7 +17,6 @@ from bpfsee.kernel.compiler import compile_source
 from bpfsee.kernel.maps import Map
 from bpfsee.kernel.syscall import Command, attributes, bpf
 
-_PER_CPU_HASH, _PER_CPU_ARRAY = 5, 6
 _PERF_TYPE_SOFTWARE, _PERF_COUNT_SW_CPU_CLOCK = 1, 0
 
 
@@ -28,15 +28,14 @@ class Program:
         self._attachments: list[int] = []
         self._ring: int | None = None
         self._receivers: dict[str, Callable[[bytes], None]] = {}
+        self._records: collections.deque[tuple[str, bytes]] = collections.deque()
         self._callbacks: list[Any] = []  # ctypes frees those that nothing refers to
-        cpus = len(load_bcc().utils.get_possible_cpus())
         with contextlib.ExitStack() as cleanup:
             for name, kind, *layouts, capacity, flags, _ in self._compiled.maps:
                 key, value = map(descr_to_dtype, layouts)
                 fd = loading.create_map(name, kind, key.itemsize, value.itemsize, capacity, flags)
                 cleanup.callback(os.close, fd)
-                is_per_cpu = kind in (_PER_CPU_HASH, _PER_CPU_ARRAY)
-                self._maps[name] = Map(fd, key, value, capacity, cpus if is_per_cpu else None)
+                self._maps[name] = Map(fd, key, value, capacity)
             cleanup.callback(self.detach)
             self._cleanup = cleanup.pop_all()
 
@@ -100,7 +99,7 @@ class Program:
         """Has `consume()` pass on each record. The map's descriptor is readable when any waits."""
 
         def copy(_: Any, address: int, size: int) -> int:
-            self._receivers[name](ctypes.string_at(address, size))
+            self._records.append((name, ctypes.string_at(address, size)))
             return 0
 
         if name not in self._receivers:
@@ -119,6 +118,9 @@ class Program:
 
     def consume(self) -> None:
         load_bcc().lib.bpf_consume_ringbuf(self._ring)
+        while self._records:  # not in the callback, as ctypes would swallow an error
+            name, record = self._records.popleft()
+            self._receivers[name](record)
 
     def detach(self) -> None:
         while self._attachments:

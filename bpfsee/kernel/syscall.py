@@ -39,7 +39,7 @@ def bpf(command: Command, attr: "ctypes.Array[ctypes.c_char]") -> int:
 
 def _value_of(field: Any) -> Any:
     if isinstance(field, bytes):
-        return ctypes.cast(field, ctypes.c_void_p).value  # type: ignore[arg-type]
+        return ctypes.cast(ctypes.c_char_p(field), ctypes.c_void_p).value
     if isinstance(field, ctypes.Array):
         return ctypes.addressof(field)
     return field.ctypes.data if hasattr(field, "ctypes") else field
