@@ -26,6 +26,8 @@ from bpfsee.targets.relay import Relay, take_default_action
 
 _CLONE_NEWNS = 0x20000
 _MS_REC_SLAVE = 0x4000 | 0x80000
+_SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
+_SIG_IGN = ctypes.c_void_p(signal.SIG_IGN)
 _WARNING_FILTERS = threading.Lock()  # catch_warnings is not safe among threads
 _ERRORS = {
     error.status: error for error in (BpfseeError, CommandNotExecutableError, CommandNotFoundError)
@@ -68,7 +70,7 @@ class Child:
         self._started = False
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self.pid = _fork()
+            self.pid = fork()
             if self.pid == 0:
                 _become(launch, origin, identity, environment, theirs)
         self._pidfd = -1
@@ -194,9 +196,9 @@ def _environment(launch: Launch, origin: Caller, identity: Identity | None) -> l
     return kept + [f"{name}={value}" for name, value in changes.items()]
 
 
-def _fork() -> int:
+def fork() -> int:
     """Fork. The child starts with all signals blocked, so that none runs a handler of ours."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     pid = -1
     try:
         with _WARNING_FILTERS, warnings.catch_warnings():
@@ -235,9 +237,8 @@ def _become(
             os.chdir(launch.cwd)
         path, argv = program.resolve(launch.argv, _variables(environment).get("PATH"))
         arguments = os.fsencode(path), _c_strings(argv), _c_strings(environment)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            ignored = number in origin.ignored_signals
-            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
+        for number in _SIGNALS:  # Python's own signal() would add a tenth to a hunt's trial
+            libc.signal(number, _SIG_IGN if number in origin.ignored_signals else None)
         signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked_signals)
         ready = {"executable": os.path.abspath(path), "private_mounts": private_mounts}
         os.write(channel, json.dumps(ready).encode())
