@@ -1,5 +1,9 @@
 /* Chooses what becomes of one call, and counts it. */
-#include "shim.h"
+#include "sites.h"
+
+#define SHARED 1 /* as a site's owner */
+#define PAGE 4096ul
+#define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE */
 
 enum purpose { WHETHER_TO_CUT = MAX_RULES, HOW_SHORT }; /* below these: a rule's number */
 
@@ -20,12 +24,25 @@ void count(enum function function, enum outcome outcome, int amount)
         ADD(state->counts[thread.lineage % SHARDS][function][outcome], amount);
 }
 
+/* The log is a sparse file, so on a full disk a plain write to a new page would be SIGBUS. */
+static bool has_room(const struct event *event)
+{
+    static uintptr_t ready; /* the last page that was found room for */
+    uintptr_t first = (uintptr_t)event & -PAGE, last = ((uintptr_t)(event + 1) - 1) & -PAGE;
+    if (first == last && last == ready)
+        return true;
+    if (OWN(OWN_MADVISE, madvise, first, last + PAGE - first, POPULATE_WRITE) == -EFAULT)
+        return ADD(state->totals.log_holes, 1), false;
+    ready = last;
+    return true;
+}
+
 static void log_fault(const struct call *call, enum outcome outcome, uint64_t given)
 {
     if (!state->plan.log_capacity)
         return;
     uint64_t place = ADD(state->totals.logged, 1);
-    if (place >= state->plan.log_capacity)
+    if (place >= state->plan.log_capacity || !has_room(&state->log[place]))
         return;
     struct event *event = &state->log[place];
     event->lineage = thread.lineage;
@@ -67,12 +84,13 @@ static bool on_chosen_path(const struct call *call)
     return fd_is_aimed_at(call->fd) || (is_copy(function) && fd_is_aimed_at(call->source));
 }
 
-static void add_traits(struct call *call)
+static uint64_t find_site(struct call *call)
 {
     if (!call->path && call->fd >= 0)
         call->traits |= traits_of(call->fd);
     if (is_transfer(call->function) && call->whole == PASSED)
         call->traits |= CAN_SHORTEN;
+    return site_of(call->function, call->caller, call->traits);
 }
 
 static bool still_cuttable(struct call *call)
@@ -91,33 +109,54 @@ static struct rule *rule_in(struct group *group, struct call *call, uint64_t num
     return NULL;
 }
 
+/* A locked add would double what a trial adds to a call, so the first thread at a site does
+ * without until a second one comes. That one pauses, for an add under way to end. */
+static inline uint64_t count_hit(struct group *group)
+{
+    uint64_t self = (uintptr_t)&thread ^ (uint64_t)process.pid << 42, before = 1;
+    if (likely(group->owner == self)) {
+        __asm__("xadd %0, %1" : "+r"(before), "+m"(group->hits)); /* whole, even under a signal */
+        return before + 1;
+    }
+    if (group->owner != SHARED && !SWAP(group->owner, 0, self)) {
+        __atomic_store_n(&group->owner, SHARED, __ATOMIC_SEQ_CST);
+        KERNEL(sched_yield, 0);
+    }
+    return ADD(group->hits, 1) + 1;
+}
+
+static struct rule *fire(struct group *group, struct rule *rule, struct call *call)
+{
+    ADD(rule->fired, 1);
+    call->aimed = group->site;
+    if ((call->aimed || rule->first == rule->last) && SWAP(group->has_stack, 0, 1))
+        record_stack(call, rule->error);
+    return rule;
+}
+
 static struct rule *rule_for(struct call *call)
 {
     uint64_t site = 0;
+    bool live = false;
     for (struct group *group = state->groups; group < state->groups + state->plan.groups; group++) {
-        if (group->function != call->function)
+        if (group->function != call->function || (group->site && group->hits >= group->last))
             continue;
+        live = true;
         uint64_t number = call->ordinal;
         if (group->site) {
-            if (!may_be(group->site, call->caller) || group->hits >= group->last)
+            if (!may_be(group->site, call->caller))
                 continue;
-            if (!site) {
-                add_traits(call);
-                site = site_of(call);
-            }
+            site = site ?: find_site(call);
             if (site != group->site)
                 continue;
-            number = ADD(group->hits, 1) + 1;
+            number = count_hit(group);
         }
         struct rule *rule = rule_in(group, call, number);
-        if (!rule)
-            continue;
-        ADD(rule->fired, 1);
-        call->aimed = group->site;
-        if ((call->aimed || rule->first == rule->last) && SWAP(group->has_stack, 0, 1))
-            record_stack(call, rule->error);
-        return rule;
+        if (rule)
+            return fire(group, rule, call);
     }
+    if (!live && state->plan.options & UNCOUNTED)
+        idle[call->function] = true;
     return NULL;
 }
 
@@ -134,23 +173,6 @@ static size_t shorter(const struct call *call)
     return low + (dice >> 32) % (most - low + 1 < low ? most - low + 1 : low);
 }
 
-/* In a hunt's trial: whether a rule may still strike at this caller. Once none can strike
- * anywhere, the function is left alone. */
-static inline bool may_strike(enum function function, const void *caller)
-{
-    bool live = false;
-    for (struct group *group = state->groups; group < state->groups + state->plan.groups; group++) {
-        if (group->function != function || group->hits >= group->last)
-            continue;
-        if (may_be(group->site, caller))
-            return true;
-        live = true;
-    }
-    if (!live)
-        idle[function] = true;
-    return false;
-}
-
 /* Returns the errno to fail with, or 0. A transfer that is to be cut has its size lowered. */
 int decide(struct call *call)
 {
@@ -163,14 +185,10 @@ int decide(struct call *call)
     call->ordinal = ++thread.calls[function];
     if (is_transfer(function))
         call->whole = reason_to_stay_whole(call, false);
-    if (state->plan.options & UNCOUNTED && !may_strike(function, call->caller))
-        return 0;
-    if (state->plan.options & SURVEY) {
-        add_traits(call);
-        record_site(site_of(call), call);
-    } else if (state->plan.options & FIND_OUTPUT && !state->totals.output_found) {
+    if (state->plan.options & SURVEY)
+        record_site(find_site(call), call);
+    else if (state->plan.options & FIND_OUTPUT && !state->totals.output_found)
         look_for_output(call);
-    }
 
     enum outcome outcome = PASSED;
     const struct rule *rule = rule_for(call);
@@ -206,11 +224,27 @@ void settle(const struct call *call, ssize_t result)
     count(call->function, SHORTENED, -1);
 }
 
+/* What decide() comes to in a hunt's trial of one call, in a fraction of the time: a program may
+ * allocate millions of times on the way there. */
+static int error_in_trial(enum function function, void *caller)
+{
+    struct group *group = state->groups;
+    if (group->hits >= group->last)
+        return idle[function] = true, 0;
+    if (!may_be(group->site, caller) || thread.busy ||
+        site_of(function, caller, 0) != group->site || count_hit(group) != group->last)
+        return 0;
+    return fire(group, state->rules, &(struct call){function, caller, .fd = -1})->error;
+}
+
+__attribute__((noinline)) static int error_by_plan(enum function function, void *caller)
+{
+    return decide(&(struct call){function, caller, .fd = -1});
+}
+
 /* For a call that has no file. */
 int plain_error(enum function function, void *caller)
 {
-    if (state->plan.options & UNCOUNTED && !may_strike(function, caller))
-        return 0;
-    struct call call = {.function = function, .caller = caller, .fd = -1};
-    return decide(&call);
+    return state->plan.options & ONE_CALL ? error_in_trial(function, caller)
+                                          : error_by_plan(function, caller);
 }

@@ -8,14 +8,12 @@
 #include <linux/magic.h>
 #include <netinet/in.h>
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 
 #define MAX_FDS 65536
-#define OWN(counter, ...) (ADD(state->totals.own_calls[counter], 1), KERNEL(__VA_ARGS__))
 
 struct descriptor {
     uint32_t inode;
@@ -200,6 +198,12 @@ void forget(int fd)
         descriptors[fd] = (struct descriptor){0};
 }
 
+void forget_from(unsigned first)
+{
+    for (unsigned fd = first; fd < (unsigned)descriptors_end; fd++)
+        forget(fd);
+}
+
 void promise(int fd)
 {
     if (in_table(fd))
@@ -208,10 +212,10 @@ void promise(int fd)
 
 static bool may_shorten(void)
 {
-    return start() && (state->plan.watched & ((2ull << F_COPY_FILE_RANGE) - 1));
+    return start() && state->plan.watched & span(F_READ, F_COPY_FILE_RANGE);
 }
 
-static void mark(int fd, enum outcome whole)
+void mark(int fd, enum outcome whole)
 {
     if (!in_table(fd) || !may_shorten())
         return;
@@ -229,74 +233,23 @@ static void mark(int fd, enum outcome whole)
         examine(fd); /* so that arming it again is free */
 }
 
-WRAP(int, epoll_ctl, int epoll, int operation, int fd, struct epoll_event *event)
+void note_epoll(int fd)
 {
-    /* A short transfer would say "drained", and no further event would come. */
-    if (operation != EPOLL_CTL_DEL && event && event->events & EPOLLET)
-        mark(fd, EDGE_TRIGGERED);
-    else if (operation == EPOLL_CTL_ADD && in_table(fd))
+    if (in_table(fd))
         descriptors[fd].in_epoll = true;
-    return NEXT(epoll_ctl)(epoll, operation, fd, event);
 }
 
-WRAP(int, setsockopt, int fd, int level, int name, const void *value, socklen_t size)
+void note_pair(const int *fds, enum outcome whole)
 {
-    int result = NEXT(setsockopt)(fd, level, name, value, size);
-    if (result == 0 && level == SOL_SOCKET && name == SO_RCVLOWAT && *(const int *)value > 1)
-        mark(fd, WAITALL);
-    return result;
+    forget(fds[0]);
+    forget(fds[1]);
+    if (whole != PASSED)
+        mark(fds[0], whole);
+    if (whole == PIPE_WORD && in_table(fds[0]) && in_table(fds[1]))
+        marks[fds[1]] = (struct mark){marks[fds[0]].inode, PASSED, true};
 }
 
-static int made_pair(int result, int *fds, enum outcome whole)
-{
-    if (result == 0) {
-        forget(fds[0]);
-        forget(fds[1]);
-        if (whole != PASSED)
-            mark(fds[0], whole);
-        if (whole == PIPE_WORD && in_table(fds[0]) && in_table(fds[1]))
-            marks[fds[1]] = (struct mark){marks[fds[0]].inode, PASSED, true};
-    }
-    return result;
-}
-
-WRAP(int, pipe, int *fds) { return made_pair(NEXT(pipe)(fds), fds, PIPE_WORD); }
-
-WRAP(int, pipe2, int *fds, int flags)
-{
-    enum outcome whole = flags & O_DIRECT ? DATAGRAM : flags & O_NONBLOCK ? SELF_PIPE : PIPE_WORD;
-    return made_pair(NEXT(pipe2)(fds, flags), fds, whole);
-}
-
-WRAP(int, socketpair, int domain, int type, int protocol, int *fds)
-{
-    return made_pair(NEXT(socketpair)(domain, type, protocol, fds), fds, PASSED);
-}
-
-#define MAKES_FD(name, parameters, arguments) \
-    WRAP(int, name, LIST parameters)          \
-    {                                         \
-        int fd = NEXT(name) arguments;        \
-        forget(fd);                           \
-        return fd;                            \
-    }
-MAKES_FD(socket, (int domain, int type, int protocol), (domain, type, protocol))
-MAKES_FD(dup, (int old), (old))
-MAKES_FD(dup2, (int old, int new), (old, new))
-MAKES_FD(dup3, (int old, int new, int flags), (old, new, flags))
-
-/* On x86-64 a variadic argument travels as a declared one does. */
-#define FCNTL(name)                                               \
-    WRAP(int, name, int fd, int command, long argument)           \
-    {                                                             \
-        int result = NEXT(name)(fd, command, argument);           \
-        if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)     \
-            forget(result);                                       \
-        else if (command == F_SETFL && result == 0)               \
-            flags_changed(fd, argument);                          \
-        return result;                                            \
-    }
-static void flags_changed(int fd, long flags)
+void note_flags(int fd, long flags)
 {
     if (flags & O_DIRECT)
         mark(fd, DIRECT_IO);
@@ -305,32 +258,4 @@ static void flags_changed(int fd, long flags)
     else if (flags & O_NONBLOCK && in_table(fd) && marks[fd].writes_own_pipe && may_shorten() &&
              describe(fd).inode == marks[fd].inode)
         mark(fd, SELF_PIPE);
-}
-FCNTL(fcntl)
-FCNTL(fcntl64)
-
-WRAP(int, ioctl, int fd, unsigned long request, void *argument)
-{
-    int result = NEXT(ioctl)(fd, request, argument);
-    if (result == 0 && request == FIONREAD && *(int *)argument > 0)
-        promise(fd);
-    return result;
-}
-
-static void forget_from(unsigned first)
-{
-    for (unsigned fd = first; fd < (unsigned)descriptors_end; fd++)
-        forget(fd);
-}
-
-WRAP(int, close_range, unsigned first, unsigned last, int flags)
-{
-    forget_from(first);
-    return NEXT(close_range)(first, last, flags);
-}
-
-WRAP(void, closefrom, int first)
-{
-    forget_from(first);
-    NEXT(closefrom)(first);
 }

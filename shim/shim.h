@@ -74,7 +74,6 @@ struct call {
 
 /* start.c */
 bool start(void);
-void add_pid(pid_t pid);
 static inline bool watching(enum function function)
 {
     return !likely(idle[function]) && start() && !idle[function] && !state->totals.over;
@@ -87,13 +86,22 @@ void settle(const struct call *call, ssize_t result);
 void count(enum function function, enum outcome outcome, int amount);
 void surprised(enum function function);
 uint64_t roll(enum function function, uint64_t ordinal, uint64_t purpose);
+static inline int error_for(enum function function, void *caller)
+{
+    return watching(function) ? plain_error(function, caller) : 0;
+}
 
 /* descriptors.c */
 enum outcome reason_to_stay_whole(const struct call *call, bool recheck);
 unsigned traits_of(int fd);
 bool fd_is_aimed_at(int fd);
 void forget(int fd);
+void forget_from(unsigned first);
 void promise(int fd);
+void mark(int fd, enum outcome whole);
+void note_epoll(int fd);
+void note_pair(const int *fds, enum outcome whole);
+void note_flags(int fd, long flags);
 
 /* text.c */
 size_t length(const char *text);
@@ -106,18 +114,19 @@ bool matches(const char *globs, const char *path);
 void locate(int fd, const char *path, char *out, size_t size);
 
 /* sites.c */
-uint64_t site_of(const struct call *call);
 void record_site(uint64_t id, const struct call *call);
 void record_stack(const struct call *call, int error);
 void look_for_output(const struct call *call);
-static inline bool may_be(uint64_t site, const void *caller)
-{
-    return ((site ^ (uintptr_t)caller) & 0xfff) == 0; /* ASLR moves whole pages */
-}
 
 /* processes.c */
-#define LINEAGE_VARIABLE "BPFSEE_LINEAGE="
+uint64_t next_child(void);
+void add_pid(pid_t pid);
+void enlist(void);
 void follow_forks(void);
+int reaped(int status);
+
+/* programs.c */
+#define LINEAGE_VARIABLE "BPFSEE_LINEAGE="
 void report_arrival(void);
 
 static inline bool is_transfer(enum function function) { return function <= F_COPY_FILE_RANGE; }
@@ -125,6 +134,12 @@ static inline bool is_read(enum function function) { return function <= F_RECVMS
 static inline bool is_copy(enum function function)
 {
     return function >= F_SENDFILE && is_transfer(function);
+}
+
+/* A bit for each function. */
+static inline uint64_t span(enum function first, enum function last)
+{
+    return (2ull << last) - (1ull << first);
 }
 
 static inline int fail_with(int error)
@@ -153,5 +168,7 @@ static inline long raw_syscall(long number, long a, long b, long c, long d, long
 }
 #define SIX(a, b, c, d, e, f, ...) (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f)
 #define KERNEL(name, ...) raw_syscall(SYS_##name, SIX(__VA_ARGS__, 0, 0, 0, 0, 0, 0))
+/* One that is counted, so that a report of the program's system calls can say so. */
+#define OWN(counter, ...) (ADD(state->totals.own_calls[counter], 1), KERNEL(__VA_ARGS__))
 
 #pragma GCC visibility pop

@@ -1,5 +1,5 @@
 /* Tells calls apart by their stacks, in a way that holds under ASLR and in other processes. */
-#include "shim.h"
+#include "sites.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -8,12 +8,11 @@
 #include <sys/mman.h>
 #include <unwind.h>
 
-#define SITE_DEPTH 16
 #define SHOWN_DEPTH 48
-#define SETS 512
-#define WAYS 8
 
 extern const char __ehdr_start[], __etext[];
+
+struct memo *memos;
 
 struct walk {
     uintptr_t caller;
@@ -39,9 +38,9 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     return full ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
-static void unwind(struct walk *walk, const struct call *call, bool for_site)
+static void unwind(struct walk *walk, void *caller, bool for_site)
 {
-    walk->caller = (uintptr_t)call->caller;
+    walk->caller = (uintptr_t)caller;
     walk->for_site = for_site;
     walk->depth = 0;
     _Unwind_Backtrace(visit, walk);
@@ -86,32 +85,13 @@ static uint64_t hash_walk(const struct walk *walk)
     return hash;
 }
 
-/* Unwinding takes microseconds. A stack seen before is known in nanoseconds, by finding the same
- * return addresses in the same places. */
-static struct memo {
-    uint32_t version; /* odd while it is being written */
-    uint32_t depth;
-    uintptr_t frame, hash;
-    struct {
-        uintptr_t *slot, address;
-    } frames[SITE_DEPTH];
-} (*memos)[WAYS];
-
-static bool recall(const volatile struct memo *memo, uintptr_t frame, uint64_t *hash)
+/* 48 bits, of which the lowest 12 are the caller's: may_be() rules most calls out by those. */
+static uint64_t name_site(const struct walk *walk, unsigned kind)
 {
-    uint32_t version = memo->version;
-    if (version & 1 || memo->frame != frame)
-        return false;
-    for (unsigned index = 0; index < memo->depth; index++) {
-        uintptr_t *slot = memo->frames[index].slot, address = memo->frames[index].address;
-        if (memo->version != version || *slot != address)
-            return false;
-    }
-    *hash = memo->hash;
-    return memo->version == version;
+    return (mix(hash_walk(walk), kind) >> 28 | 1ull << 35) << 12 | (walk->caller & 0xfff);
 }
 
-static void memorise(struct memo *memo, uintptr_t frame, const struct walk *walk, uint64_t hash)
+static void memorise(struct memo *memo, uint64_t key, const struct walk *walk, uint64_t site)
 {
     for (unsigned index = 0; index < walk->depth; index++)
         if (*walk->slots[index] != walk->addresses[index])
@@ -120,8 +100,8 @@ static void memorise(struct memo *memo, uintptr_t frame, const struct walk *walk
     if (version & 1 || !SWAP(memo->version, version, version + 1))
         return;
     memo->depth = walk->depth;
-    memo->frame = frame;
-    memo->hash = hash;
+    memo->key = key;
+    memo->site = site;
     for (unsigned index = 0; index < walk->depth; index++) {
         memo->frames[index].slot = walk->slots[index];
         memo->frames[index].address = walk->addresses[index];
@@ -129,39 +109,30 @@ static void memorise(struct memo *memo, uintptr_t frame, const struct walk *walk
     __atomic_store_n(&memo->version, version + 2, __ATOMIC_RELEASE);
 }
 
-static uint64_t hash_stack(const struct call *call)
+uint64_t learn_site(void *caller, unsigned kind, uint64_t key)
 {
+    static unsigned evictions;
+    struct walk walk;
+    thread.busy = true;
+    unwind(&walk, caller, true);
+    uint64_t site = name_site(&walk, kind);
+    thread.busy = false;
     if (!memos) {
-        long address = KERNEL(mmap, 0, SETS * sizeof *memos, PROT_READ | PROT_WRITE,
-                              MAP_PRIVATE | MAP_ANONYMOUS, -1);
+        long address = KERNEL(mmap, 0, sizeof *memos * ((1 << MEMO_BITS) + WAYS),
+                              PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
         SWAP(memos, NULL, address < 0 ? NULL : (void *)address);
     }
-    uintptr_t frame = (uintptr_t)__builtin_frame_address(0);
-    struct memo *set = memos ? memos[mix(frame, (uintptr_t)call->caller) % SETS] : NULL;
-    uint64_t hash;
-    unsigned way = 0;
-    for (; set && way < WAYS && set[way].version; way++)
-        if (recall(&set[way], frame, &hash))
-            return hash;
-
-    struct walk walk;
-    unwind(&walk, call, true);
-    hash = hash_walk(&walk);
-    if (set && walk.depth)
-        memorise(&set[way < WAYS ? way : call->ordinal % WAYS], frame, &walk, hash);
-    return hash;
+    if (memos && walk.depth) {
+        struct memo *ways = ways_for(key);
+        unsigned way = 0;
+        while (way < WAYS && ways[way].version)
+            way++;
+        memorise(&ways[way < WAYS ? way : mix(evictions++, 0) % WAYS], key, &walk, site);
+    }
+    return site;
 }
 
-/* 48 bits, of which the lowest 12 are the caller's: may_be() rules most calls out by those. */
-uint64_t site_of(const struct call *call)
-{
-    thread.busy = true;
-    uint64_t hash = mix(hash_stack(call), call->function << 8 | call->traits);
-    thread.busy = false;
-    return (hash >> 28 | 1ull << 35) << 12 | ((uintptr_t)call->caller & 0xfff);
-}
-
-static struct site *find_site(uint64_t id, const struct call *call)
+static struct site *record_of(uint64_t id, const struct call *call)
 {
     uint32_t added = 0;
     for (uint64_t probe = id >> 12;; probe++) {
@@ -181,7 +152,7 @@ static struct site *find_site(uint64_t id, const struct call *call)
 
 void record_site(uint64_t id, const struct call *call)
 {
-    struct site *site = find_site(id, call);
+    struct site *site = record_of(id, call);
     if (!site) {
         ADD(state->totals.sites_dropped, 1);
         return;
@@ -205,7 +176,7 @@ void record_stack(const struct call *call, int error)
 
     struct walk walk;
     thread.busy = true;
-    unwind(&walk, call, false);
+    unwind(&walk, call->caller, false);
     char *at = stack->text, *end = at + sizeof stack->text;
     for (unsigned depth = 0; depth < walk.depth && end - at > 1024; depth++) {
         const char *module = place(&walk.addresses[depth]);

@@ -55,11 +55,6 @@ static struct state *shared_state(void)
     return shared && shared->plan.size == sizeof *shared ? shared : NULL;
 }
 
-static uint64_t span(enum function first, enum function last)
-{
-    return (2ull << last) - (1ull << first);
-}
-
 static struct state *state_from_environment(void)
 {
     struct state *own = map(-1, sizeof *own, MAP_PRIVATE | MAP_ANONYMOUS);
@@ -77,11 +72,6 @@ static struct state *state_from_environment(void)
     own->plan.short_chance = ALWAYS;
     own->plan.options = SMALL_PIPE_WRITES;
     return own;
-}
-
-void add_pid(pid_t pid)
-{
-    state->pids[ADD(state->totals.pids, 1) % MAX_PIDS] = pid;
 }
 
 static void prepare_trial(bool is_command)
@@ -110,7 +100,7 @@ static bool join(void)
         return false;
 
     const struct plan *plan = &state->plan;
-    process.pid = KERNEL(getpid, 0);
+    enlist();
     process.lineage = thread.lineage = number_in(LINEAGE_VARIABLE, 16, 1);
     KERNEL(readlink, "/proc/self/exe", process.exe, sizeof process.exe - 1);
     process.started_as = (const char *)getauxval(AT_EXECFN) ?: process.exe;
@@ -118,7 +108,6 @@ static bool join(void)
     state->totals.command_loaded |= is_command;
     if (plan->options & TRIAL)
         prepare_trial(is_command);
-    add_pid(process.pid);
     report_arrival();
     follow_forks();
 

@@ -30,7 +30,8 @@ enum quirk {
 };
 
 enum option {
-    ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8, FIND_OUTPUT = 16, UNCOUNTED = 32
+    ALL_FDS = 1, SMALL_PIPE_WRITES = 2, SURVEY = 4, TRIAL = 8, FIND_OUTPUT = 16, UNCOUNTED = 32,
+    ONE_CALL = 64
 };
 
 /* What decides which faults fit a call. Calls from one stack that differ in these are two sites. */
@@ -40,7 +41,8 @@ enum trait {
 };
 
 enum own_call {
-    OWN_FSTAT, OWN_FSTATFS, OWN_FCNTL, OWN_GETSOCKOPT, OWN_IOCTL, OWN_POLL, OWN_CALLS
+    OWN_FSTAT, OWN_FSTATFS, OWN_FCNTL, OWN_GETSOCKOPT, OWN_IOCTL, OWN_POLL, OWN_KILL, OWN_MADVISE,
+    OWN_CALLS
 };
 
 enum limit {
@@ -59,7 +61,7 @@ struct rule {
 
 /* The rules of one site, or of one function if `site` is 0. */
 struct group {
-    uint64_t site, last, hits;
+    uint64_t site, last, hits, owner;
     uint32_t function, first_rule, rules, has_stack;
 };
 
@@ -74,10 +76,11 @@ struct plan {
 
 struct totals {
     uint64_t child_signals; /* a bit for each signal that a reaped child died of */
-    uint64_t logged, own_calls[OWN_CALLS];
-    uint32_t over; /* bpfsee has reported, so faults stop */
-    uint32_t command_loaded, images, skipped_images, pids, forks_under_way, starts_unrecorded;
-    uint32_t stacks, sites, sites_dropped, partly_junked, output_found;
+    uint64_t logged, log_holes, own_calls[OWN_CALLS];
+    uint32_t over;   /* bpfsee has reported, so faults stop */
+    uint32_t doomed; /* bpfsee is killing the run's processes */
+    uint32_t command_loaded, images, skipped_images, pids, pids_dropped, forks_under_way;
+    uint32_t starts_unrecorded, stacks, sites, sites_dropped, partly_junked, output_found;
 };
 
 /* A program that was started and hasn't loaded the shim yet. */

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +12,7 @@ from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import Command, output_options
 from bpfsee.commands.stopping import stop_signals
 from bpfsee.commands.verdict import repeat_verdict
-from bpfsee.errors import UsageError
+from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
@@ -93,22 +93,31 @@ def command(
             "What it writes, sends or deletes is not undone.",
             err=True,
         )
-        with _progress_bar() as show:
-            launch = Launch(argv, user, stdin=0)
-            result = hunt(launch, options, on_progress=show, interrupted=lambda: bool(received))
+        try:
+            with _progress_bar() as show:
+                launch = Launch(argv, user, stdin=0)
+                result = hunt(launch, options, on_progress=show, interrupted=lambda: bool(received))
+        except BpfseeError as error:
+            error.status = 128 + received[0] if received else error.status
+            raise
         sink.write(result)
     repeat_verdict(result, output)
-    sys.exit(FOUND_STATUS if result.failed else 128 + received[0] if received else 0)
+    if result.failed:
+        sys.exit(FOUND_STATUS)
+    if received or result.stopped == "error":
+        sys.exit(128 + received[0] if received else BpfseeError.status)
 
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
-    with ExitStack() as cleanup:
-        bar: Any = None
+    """A terminal that has hung up can't be written to, and that must not cost the report."""
+    cleanup = ExitStack()
+    bar: Any = None
 
-        def show(progress: "Progress") -> None:
-            nonlocal bar
-            if sys.stderr and sys.stderr.isatty():
+    def show(progress: "Progress") -> None:
+        nonlocal bar
+        if sys.stderr and sys.stderr.isatty():
+            with suppress(OSError):
                 bar = bar or cleanup.enter_context(
                     click.progressbar(
                         length=progress.steps, width=20, item_show_func=_status, file=sys.stderr
@@ -116,7 +125,11 @@ def _progress_bar() -> Iterator[Callable[["Progress"], None]]:
                 )
                 bar.update(progress.done - bar.pos, progress)
 
+    try:
         yield show
+    finally:
+        with suppress(OSError):
+            cleanup.close()
 
 
 def _status(progress: Any) -> str:

@@ -73,4 +73,7 @@ def escape_gaps(state: SharedState, command: str) -> list[Gap]:
     if totals.starts_unrecorded:
         cause = "further programs were started, and may have run without the shim"
         gaps.append(Gap(cause, totals.starts_unrecorded, ""))
+    if totals.pids_dropped:
+        cause = "processes started while too many others ran, and may still be running"
+        gaps.append(Gap(cause, totals.pids_dropped, ""))
     return gaps

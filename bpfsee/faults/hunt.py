@@ -1,5 +1,6 @@
 """Finds the one fault that breaks a program."""
 
+import resource
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -28,12 +29,14 @@ from bpfsee.faults.surroundings import ending
 from bpfsee.quoting import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
+from bpfsee.targets.caller import open_descriptors
 from bpfsee.targets.launch import Launch
 from bpfsee.targets.privileges import ensure_root
 
 __all__ = ["HuntOptions", "Progress", "hunt"]
 
 _CLEAN_RUNS = 3
+_DESCRIPTORS_PER_JOB = 10
 _SPARE_SECONDS, _SLOWDOWN = 2.0, 10
 _SPARE_OUTPUT_BYTES = 64 << 20
 _USE_CHECK = "--check CMD can say what a right result is, and --setup CMD can reset state."
@@ -96,6 +99,10 @@ def hunt(
             result.stopped = (
                 "interrupt" if interrupted() else "budget" if should_stop() else "drift"
             )
+        except (BpfseeError, OSError) as error:  # what was found so far is still worth having
+            result.stopped = "interrupt" if interrupted() else "error"
+            said = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+            survey.gaps.insert(0, Gap(f"the hunt ended early: {said}", 0, ""))
         findings.write_into(result)
 
     result.exit = survey.baseline.run.exit
@@ -107,7 +114,7 @@ def hunt(
     result.steady = survey.baseline.steady_status and not survey.baseline.unsteady
     result.gaps = _gaps(result, survey.baseline, search) + survey.gaps
     result.complete = not result.gaps
-    result.notes += _notes(survey.baseline.run, options)
+    result.notes += _notes(survey.baseline.run, options) + stdin.notes
     result.wall_ns = round((time.monotonic() - started) * 1e9)
     return result
 
@@ -180,7 +187,12 @@ def _jobs(options: HuntOptions, sites: Sequence[Site], result: HuntResult) -> in
     reason = next((reason for reason, holds in reasons.items() if holds), None)
     if options.jobs > 1 and reason:
         result.notes.append(f"-j was not used: {reason}.")
-    return 1 if reason else options.jobs
+        return 1
+    spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(open_descriptors())
+    jobs = max(min(options.jobs, spare // _DESCRIPTORS_PER_JOB - 1), 1)
+    if jobs < options.jobs:
+        result.notes.append(f"-j was lowered to {jobs}, as `ulimit -n` allows no more.")
+    return jobs
 
 
 def _limits(survey: _Survey, options: HuntOptions) -> Limits:
@@ -201,6 +213,8 @@ def _gaps(result: HuntResult, baseline: Baseline, search: Search) -> list[Gap]:
     advice = "A longer --budget, or -j, gets further." if result.stopped == "budget" else ""
     if result.sites_untried:
         gaps.append(Gap("sites weren't tried", result.sites_untried, advice))
+    if search.full_stdout_untried():
+        gaps.append(Gap("a full stdout wasn't tried", 0, ""))
     if search.mixes_done < search.mixes:
         gaps.append(Gap("mixes of short I/O weren't tried", search.mixes - search.mixes_done, ""))
     if unreached := search.sites_unreached():

@@ -10,7 +10,7 @@ MAX_GROUPS, MAX_RULES, MAX_SITES, MAX_STACKS, MAX_PIDS = 256, 4096, 32768, 4, 16
 MAX_STARTS, SHARDS, GLOBS_SIZE, STACK_TEXT, NAME_SIZE = 256, 4, 4096, 8192, 244
 ALWAYS = 1 << 32
 OUTCOMES = (*catalog.OUTCOMES, *REASONS)
-OWN_CALLS = ("fstat", "fstatfs", "fcntl", "getsockopt", "ioctl", "poll")
+OWN_CALLS = ("fstat", "fstatfs", "fcntl", "getsockopt", "ioctl", "poll", "kill", "madvise")
 
 
 class Option(IntFlag):
@@ -20,6 +20,7 @@ class Option(IntFlag):
     TRIAL = 8  # leave no core, and die with bpfsee
     FIND_OUTPUT = 16  # record the first write to a full stdout
     UNCOUNTED = 32  # only the rules at sites matter, so other calls can pass at once
+    ONE_CALL = 64  # and there is just one rule, for one call
 
 
 class Trait(IntFlag):
@@ -46,7 +47,7 @@ class Rule(Structure):
 
 class Group(Structure):
     _fields_ = (
-        *_all(c_uint64, "site last hits"),
+        *_all(c_uint64, "site last hits owner"),
         *_all(c_uint32, "function first_rule rules has_stack"),
     )
 
@@ -62,9 +63,10 @@ class Plan(Structure):
 
 class Totals(Structure):
     _fields_ = (
-        *_all(c_uint64, "child_signals logged"),
+        *_all(c_uint64, "child_signals logged log_holes"),
         ("own_calls", c_uint64 * len(OWN_CALLS)),
-        *_all(c_uint32, "over command_loaded images skipped_images pids forks_under_way"),
+        *_all(c_uint32, "over doomed"),
+        *_all(c_uint32, "command_loaded images skipped_images pids pids_dropped forks_under_way"),
         *_all(c_uint32, "starts_unrecorded stacks sites sites_dropped partly_junked output_found"),
     )
 

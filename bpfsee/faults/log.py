@@ -2,21 +2,19 @@
 
 import errno
 import os
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.state import SharedState
 from bpfsee.quoting import safe
-from bpfsee.reporters.destination import open_destination
-
-if TYPE_CHECKING:
-    from bpfsee.reporters.destination import File, Stream
+from bpfsee.reporters.destination import File, Stream, open_destination
+from bpfsee.results.common import Gap
 
 _SHORTENED, _FAILED = layout.OUTCOMES.index("shortened"), layout.OUTCOMES.index("failed")
 
 
-def open_log(path: str) -> "File | Stream":
+def open_log(path: str) -> File | Stream:
     try:
         return open_destination(path)
     except BpfseeError as error:
@@ -24,10 +22,17 @@ def open_log(path: str) -> "File | Stream":
         raise BpfseeError(message) from None
 
 
-def write_log(state: SharedState, destination: "File | Stream") -> None:
-    destination.write(b"")
-    for events in state.events():
-        destination.append("".join(_line(event) for event in events if event.outcome).encode())
+def write_log(state: SharedState, destination: File | Stream) -> list[Gap]:
+    """A log that can't be written must not cost the report."""
+    try:
+        with suppress(BrokenPipeError):  # the reader has had enough, as `head` does
+            destination.write(b"")
+            for events in state.events():
+                lines = (_line(event) for event in events if event.outcome)
+                destination.append("".join(lines).encode())
+    except OSError as error:
+        return [Gap(f"the log {destination.name} is cut short: {error.strerror}", 0, "")]
+    return []
 
 
 def _line(event: layout.Event) -> str:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import IO
@@ -14,7 +14,7 @@ from bpfsee.faults.escapes import ShimNotLoadedError, escape_gaps
 from bpfsee.faults.log import open_log, write_log
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.stage import Stage
-from bpfsee.faults.surroundings import scratch_file, setup_failure, shell_launch
+from bpfsee.faults.surroundings import lack_of_room, scratch_file, setup_failure, shell_launch
 from bpfsee.quoting import shell_line
 from bpfsee.results.common import Exit, Gap, Result
 from bpfsee.results.fault import FaultResult
@@ -44,41 +44,33 @@ class FaultedRun:
             _set_up(plan.setup, launch)
         self.launch = self._stage.preloaded(self._with_streams(launch, cleanup))
 
-    @property
-    def loaded(self) -> bool:
-        return bool(self._state.totals().images)
-
-    def own_syscalls(self) -> dict[str, int]:
-        """Those that the shim made to learn about descriptors, which a trace of it includes."""
-        counts = zip(layout.OWN_CALLS, self._state.totals().own_calls, strict=True)
-        return {name: count for name, count in counts if count}
-
-    def survivors(self) -> list[int]:
-        """The descendants that still run."""
-        deadline = time.monotonic() + _START_SECONDS
-        while self._is_starting() and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return self._stage.survivors()
+    def wait_for_survivors(self, interrupted: Callable[[], bool]) -> None:
+        while not interrupted() and (pids := self._survivors()):
+            while not interrupted() and any(map(self._stage.is_running, pids)):
+                time.sleep(_POLL_SECONDS)
 
     def finish(self, exit_: Exit | None, wall_ns: int = 0) -> FaultResult:
         """Ends the faults, and sums them up. Raises ShimNotLoadedError if it was needed."""
-        survivors = self.survivors()
+        survivors = self._survivors()
         self._state.end_faults()
-        self._pass_output_on()
-        if not self.loaded and (self._plan.watched or not self._plan.stdout_full):
+        if survivors:  # a program that is starting would miss the shim, and its loader complain
+            self._await_starts()
+        gaps = self._pass_output_on()
+        if not self._state.totals().images and (self._plan.watched or not self._plan.stdout_full):
             raise ShimNotLoadedError(self._argv[0])
         result = summary.summarize(self._plan, self._processes, self._state, exit_)
         result.target, result.wall_ns = shell_line(self._argv), wall_ns
         result.replay = summary.replay("fault", self._plan, self._processes, self._argv)
+        result.gaps += gaps
         if self._plan.watched:
             result.gaps += escape_gaps(self._state, self._argv[0])
         if survivors and exit_:
             cause = f"processes outlived the command: PID {', '.join(map(str, survivors[:10]))}"
             advice = "Their faults have stopped. --wait-all waits for them."
             result.gaps.append(Gap(cause, len(survivors), advice))
-        result.complete = not result.gaps
         if self._log:
-            write_log(self._state, self._log)
+            result.gaps += write_log(self._state, self._log)
+        result.complete = not result.gaps
         return result
 
     def add_summary_to(self, traced: Result) -> None:
@@ -87,15 +79,18 @@ class FaultedRun:
         traced.gaps += faults.gaps
         traced.complete &= faults.complete
         traced.notes += summary.as_notes(faults, self._plan)
-        if traced.kind == "syscalls" and (own := self.own_syscalls()):
-            listed = ", ".join(f"{count:,} {name}" for name, count in own.items())
-            traced.notes.append(f"The counts include the fault shim's own start-up, and {listed}.")
-        elif traced.kind == "syscalls":
-            traced.notes.append("The counts include the fault shim's own start-up in each process.")
+        if traced.kind == "syscalls":
+            traced.notes.append(summary.own_syscalls(self._state))
 
-    def _is_starting(self) -> bool:
-        starting = any(not passed_on for _, passed_on in self._state.starts())
-        return starting or bool(self._state.totals().forks_under_way)
+    def _survivors(self) -> list[int]:
+        """The descendants that still run."""
+        self._await_starts()
+        return self._stage.survivors()
+
+    def _await_starts(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._state.is_starting() and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def _with_streams(self, launch: Launch, cleanup: ExitStack) -> Launch:
         if stdin := self._plan.stdin or (self._plan.replay and os.devnull):
@@ -108,11 +103,17 @@ class FaultedRun:
             return replace(launch, stdout=self._captured.fileno())
         return launch
 
-    def _pass_output_on(self) -> None:
-        if self._captured:
-            self._captured.seek(0)
+    def _pass_output_on(self) -> list[Gap]:
+        if not self._captured:
+            return []
+        trouble = lack_of_room()
+        self._captured.seek(0)
+        try:
             with suppress(BrokenPipeError), open(self._stdout, "wb", closefd=False) as stdout:
                 shutil.copyfileobj(self._captured, stdout)
+        except OSError as error:
+            trouble = f"can't pass the command's output on: {error.strerror}"
+        return [Gap(trouble, 0, "")] if trouble else []
 
 
 @contextmanager
@@ -137,8 +138,8 @@ def run_fault(
             started = time.monotonic_ns()
             child.start()
             exit_ = child.wait()
-            while wait_all and not child.interrupted and run.survivors():
-                time.sleep(_POLL_SECONDS)
+            if wait_all:
+                run.wait_for_survivors(lambda: child.interrupted)
             wall_ns = time.monotonic_ns() - started
         return run.finish(exit_, wall_ns)
 

@@ -1,18 +1,19 @@
-"""Writes a plan into the shim's shared file, and reads back what happened.
+"""The file that the shim shares with bpfsee: a plan goes in, and what happened comes out.
 
 The program can write anything there, or shrink it, so it is read by copy and never mapped.
 """
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
-from ctypes import Structure, c_uint64, sizeof
+from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import Structure, sizeof
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bpfsee.errors import UsageError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.layout import Option, State, Trait
+from bpfsee.faults.packing import write_plan
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.targets.selection import ProcessFilter
 
@@ -44,28 +45,30 @@ class RawStack:
 
 
 class SharedState:
-    def __init__(
-        self, path: str, plan: FaultPlan, processes: ProcessFilter, options: Option
-    ) -> None:
+    def __init__(self, path: str, flags: int = 0) -> None:
         self._rules: list[Rule] = []
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            os.fchmod(self._fd, 0o666)  # a child may change its user; the folder's name is secret
-            self._log_capacity = self._room_for_log() if plan.log else 0
-            os.ftruncate(self._fd, sizeof(State) + self._log_capacity * sizeof(layout.Event))
-            # A full disk must fail here, and not as SIGBUS in the program.
-            used = sizeof(State) if options & Option.SURVEY else State.sites.offset
-            os.posix_fallocate(self._fd, 0, used)
-            self._write_plan(plan, processes, options)
-        except BaseException:
-            self.close()
-            raise
+        self._log_capacity = 0
+        self._fd = os.open(path, os.O_RDWR | flags, 0o600)
+
+    def prepare(self, plan: FaultPlan, processes: ProcessFilter, options: Option) -> None:
+        """Fills a new file."""
+        os.fchmod(self._fd, 0o666)  # a child may change its user; the folder's name is secret
+        self._log_capacity = self._room_for_log() if plan.log else 0
+        os.ftruncate(self._fd, sizeof(State) + self._log_capacity * sizeof(layout.Event))
+        # A full disk must fail here, and not as SIGBUS in the program.
+        used = sizeof(State) if options & Option.SURVEY else State.sites.offset
+        os.posix_fallocate(self._fd, 0, used)
+        self._rules = write_plan(self._fd, plan, processes, options, self._log_capacity)
 
     def close(self) -> None:
         os.close(self._fd)
 
     def end_faults(self) -> None:
-        os.pwrite(self._fd, b"\1", State.totals.offset + layout.Totals.over.offset)
+        self._raise_flag(layout.Totals.over.offset)
+
+    def doom(self) -> None:
+        """From now on, a process that joins the run kills itself."""
+        self._raise_flag(layout.Totals.doomed.offset)
 
     def totals(self) -> layout.Totals:
         return self._records(layout.Totals, State.totals.offset, 1)[0]
@@ -93,6 +96,11 @@ class SharedState:
         """Programs in which the shim hasn't loaded, and whether it did in something they ran."""
         records = self._records(layout.Start, State.starts.offset, layout.MAX_STARTS)
         return [(os.fsdecode(each.path), bool(each.passed_on)) for each in records if each.lineage]
+
+    def is_starting(self) -> bool:
+        """Whether a process is on its way that the list doesn't have yet."""
+        starting = any(not passed_on for _, passed_on in self.starts())
+        return starting or bool(self.totals().forks_under_way)
 
     def sites(self) -> list[Site]:
         """In the order in which they were first reached."""
@@ -122,61 +130,22 @@ class SharedState:
             yield self._records(layout.Event, offset, min(_EVENTS_PER_READ, count - first))
 
     def events_dropped(self) -> int:
-        logged: int = self.totals().logged
-        return max(logged - self._log_capacity, 0)
+        totals = self.totals()
+        return int(max(totals.logged - self._log_capacity, 0) + totals.log_holes)
+
+    def _raise_flag(self, offset: int) -> None:
+        with suppress(OSError):  # there was no room for the file, so nothing has run with it
+            os.pwrite(self._fd, b"\1", State.totals.offset + offset)
 
     def _room_for_log(self) -> int:
         space = os.fstatvfs(self._fd)
         return max(min(MAX_LOG, space.f_bavail * space.f_frsize // 2 // sizeof(layout.Event)), 1)
-
-    def _write_plan(self, plan: FaultPlan, processes: ProcessFilter, options: Option) -> None:
-        groups = self._write_rules(plan.rules)
-        quirks = list(catalog.QUIRKS)
-        header = layout.Plan(
-            size=sizeof(State),
-            seed=plan.seed,
-            short_chance=round(plan.rate * layout.ALWAYS),
-            log_capacity=self._log_capacity,
-            watched=_bits(_watched(plan, options)),
-            shortened=_bits(plan.shortened),
-            quirks=sum({1 << quirks.index(quirk) for quirk in plan.quirks}),
-            options=options | (Option.ALL_FDS if plan.all_fds else 0),
-            groups=groups,
-            parent=os.getpid(),
-        )
-        fixed = bytes(header)[: layout.Plan.paths.offset]
-        lists = (_path_globs(plan.paths), processes.include, processes.exclude)
-        os.pwrite(self._fd, fixed + b"".join(map(_glob_list, lists)), 0)
-
-    def _write_rules(self, rules: tuple[Rule, ...]) -> int:
-        grouped: dict[tuple[str, int | None], list[Rule]] = {}
-        for rule in rules:
-            grouped.setdefault((rule.function, rule.site), []).append(rule)
-        if len(grouped) > layout.MAX_GROUPS or len(rules) > layout.MAX_RULES:
-            raise UsageError(
-                f"too many faults: the limits are {layout.MAX_RULES} rules "
-                f"at {layout.MAX_GROUPS} sites."
-            )
-        groups = []
-        for (function, site), members in grouped.items():
-            last, number = max(rule.last for rule in members), catalog.NAMES.index(function)
-            groups.append(layout.Group(site or 0, last, 0, number, len(self._rules), len(members)))
-            self._rules += members
-        os.pwrite(self._fd, b"".join(map(bytes, groups)), State.groups.offset)
-        os.pwrite(self._fd, b"".join(map(_packed, self._rules)), State.rules.offset)
-        return len(groups)
 
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, size, offset).ljust(size, b"\0")
 
     def _records(self, kind: type[Record], offset: int, count: int) -> list[Record]:
         return list((kind * count).from_buffer_copy(self._read(offset, count * sizeof(kind))))
-
-
-def _watched(plan: FaultPlan, options: Option) -> Iterable[str]:
-    if Option.FIND_OUTPUT in options:
-        return {*plan.watched, *catalog.WRITES, *catalog.COPIES, "fwrite", "malloc"}
-    return catalog.FAILABLE if Option.SURVEY in options else plan.watched
 
 
 def _subject(path: str, fd: int) -> str | None:
@@ -187,18 +156,8 @@ def _subject(path: str, fd: int) -> str | None:
     return {0: "stdin", 1: "stdout", 2: "stderr"}.get(fd)
 
 
-def _packed(rule: Rule) -> bytes:
-    error = getattr(errno, rule.errno) if rule.errno else 0
-    chance = round(rule.rate * layout.ALWAYS)
-    return bytes(layout.Rule(rule.first, rule.last, chance, error, rule.size))
-
-
 def _name(function: int) -> str:
     return catalog.NAMES[function % len(catalog.NAMES)]
-
-
-def _bits(functions: Iterable[str]) -> c_uint64:
-    return c_uint64(sum(1 << catalog.NAMES.index(name) for name in functions))
 
 
 def _frames(text: bytes) -> Iterator[tuple[str, int]]:
@@ -206,21 +165,3 @@ def _frames(text: bytes) -> Iterator[tuple[str, int]]:
         address, _, module = line.partition(b" ")
         if 0 < len(address) <= 16 and not address.strip(b"0123456789abcdef"):
             yield os.fsdecode(module), int(address, 16)
-
-
-def _path_globs(globs: Iterable[str]) -> list[str]:
-    """The shim sees a descriptor's file by its absolute name, with links resolved."""
-    spellings = []
-    for glob in globs:
-        spellings.append(glob)
-        if not glob.startswith("*") and ("/" in glob or os.path.islink(glob)):
-            folder = os.getcwd().translate({ord(special): f"[{special}]" for special in "*?["})
-            spellings += [os.path.normpath(os.path.join(folder, glob)), os.path.realpath(glob)]
-    return list(dict.fromkeys(spellings))
-
-
-def _glob_list(globs: Iterable[str]) -> bytes:
-    packed = b"".join(os.fsencode(glob) + b"\0" for glob in globs if glob)
-    if len(packed) >= layout.GLOBS_SIZE:
-        raise UsageError(f"the globs of one option may have {layout.GLOBS_SIZE} bytes in all.")
-    return packed.ljust(layout.GLOBS_SIZE, b"\0")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from bpfsee.faults import catalog
+from bpfsee.faults import catalog, layout
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.state import MAX_LOG, SharedState
 from bpfsee.quoting import shell_line
@@ -35,7 +35,7 @@ def summarize(
     if (exit_ and exit_.signal) or state.totals().child_signals or _has_aim(plan, rows):
         result.injections = _injections(state)
     if dropped := state.events_dropped():
-        advice = f"It holds up to {MAX_LOG:,}. --rate or --path makes for fewer."
+        advice = f"It holds up to {MAX_LOG:,}, as room allows. --rate or --path makes for fewer."
         result.gaps.append(Gap("faults are missing from the log", dropped, advice))
     if huge := state.totals().partly_junked:
         result.notes.append(f"Junk filled only the first 64 MiB of {counted(huge, 'block')}.")
@@ -52,6 +52,14 @@ def as_notes(faults: FaultResult, plan: FaultPlan) -> list[str]:
     hit += ["a full stdout"] if faults.stdout_full else []
     what = f"Faults: {', '.join(hit)}." if hit else "Nothing was injected: this run met no fault."
     return [f"{what} To repeat: {shell_line(plan.arguments())}", *faults.notes]
+
+
+def own_syscalls(state: SharedState) -> str:
+    """A note on the system calls that the shim made itself, which a trace of it includes."""
+    counts = zip(layout.OWN_CALLS, state.totals().own_calls, strict=True)
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts if count)
+    more = f", and {listed}" if listed else " in each process"
+    return f"The counts include the fault shim's own start-up{more}."
 
 
 def _row(name: str, outcomes: dict[str, int]) -> FunctionFaults:

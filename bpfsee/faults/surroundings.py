@@ -9,12 +9,24 @@ from bpfsee.errors import BpfseeError
 from bpfsee.results.common import Exit
 from bpfsee.targets.launch import Launch
 
+_SPARE_BYTES = 64 << 10
+
 
 def scratch_file() -> IO[bytes]:
     """A regular file with no name. A program of another user can open it again as /dev/stdout."""
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     os.fchmod(file.fileno(), 0o666)
     return file
+
+
+def lack_of_room() -> str | None:
+    """Says so if a scratch file couldn't grow: a run's output may then have been cut off."""
+    try:
+        with scratch_file() as probe:
+            os.posix_fallocate(probe.fileno(), 0, _SPARE_BYTES)
+    except OSError as error:
+        return f"can't keep the command's output in {tempfile.gettempdir()}: {error.strerror}"
+    return None
 
 
 def shell_launch(command: str, beside: Launch) -> Launch:

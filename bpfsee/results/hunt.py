@@ -49,7 +49,7 @@ class HuntResult(Result):
     mixes: int = 0
     timeout_ns: int = 0
     steady: bool = True  # all clean runs gave the same result
-    stopped: Literal["interrupt", "budget", "drift"] | None = None
+    stopped: Literal["interrupt", "budget", "drift", "error"] | None = None
     findings: list[Finding] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 

@@ -20,12 +20,12 @@ Item = TypeVar("Item")
 def mix(sites: Sequence[Site], seed: int, number: int) -> list[Rule]:
     """A rule for each cut. Mix 0 cuts every call to one byte."""
     dice = random.Random(f"{seed}/{number}")
-    chosen = dice.sample(sites, min(len(sites), MAX_GROUPS))
+    chosen = dice.sample(range(len(sites)), min(len(sites), MAX_GROUPS))
     if number % 2 == 0 and number:  # one site's cuts can hide what another's would show
         del chosen[dice.randint(1, len(chosen)) :]
     share = MAX_CUTS // len(chosen)
     cuts = []
-    for site in sorted(chosen, key=sites.index):
+    for site in (sites[index] for index in sorted(chosen)):
         if number == 0:
             cuts += [_cut(site, turn, 1) for turn in range(1, share + 1)]
             continue

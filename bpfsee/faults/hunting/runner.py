@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO
 
+from bpfsee.errors import BpfseeError
 from bpfsee.faults.hunting.content import Content, Watched, Watcher
 from bpfsee.faults.hunting.leaks import check_leaks
 from bpfsee.faults.hunting.options import HuntOptions
@@ -18,7 +19,13 @@ from bpfsee.faults.layout import Option
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.state import RawStack, SharedState
-from bpfsee.faults.surroundings import ending, scratch_file, setup_failure, shell_launch
+from bpfsee.faults.surroundings import (
+    ending,
+    lack_of_room,
+    scratch_file,
+    setup_failure,
+    shell_launch,
+)
 from bpfsee.results.common import Exit
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.targets.launch import Child, Launch
@@ -58,6 +65,18 @@ class Run:
     leaks: LeaksResult | None = None
 
 
+class _Stopwatch:
+    """Read at each poll. A longer pause means that bpfsee was stopped, and is left out."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, 2 * _POLL_MS / 1000)
+        return self._seconds
+
+
 class Runner:
     """A context manager, for one run at a time."""
 
@@ -70,7 +89,7 @@ class Runner:
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
-        self._stage = Stage()
+        self._stage = Stage(trials=True)
         self._preloaded = self._stage.preloaded(self._launch)
         self.state: SharedState  # of the last run
 
@@ -82,6 +101,8 @@ class Runner:
 
     def run(self, plan: FaultPlan, limits: Limits, *, survey: bool = False) -> Run:
         task = Option.FIND_OUTPUT if plan.stdout_full else Option.UNCOUNTED
+        if len(plan.rules) == 1 and plan.rules[0].first == plan.rules[0].last:
+            task |= Option.ONE_CALL
         self._prepare(plan, Option.SURVEY if survey else task)
         watcher = Watcher(self._options.watch) if self._options.watch else None
         with ExitStack() as files:
@@ -91,6 +112,8 @@ class Runner:
             sink = files.enter_context(open("/dev/full", "wb")) if plan.stdout_full else stdout
             run = self._run_program(_with_streams(self._preloaded, stdin, sink, stderr), limits)
             if not run.overran:
+                if trouble := lack_of_room():
+                    raise BpfseeError(f"{trouble}. TMPDIR chooses another folder.")
                 run.outputs = watcher.look() if watcher else {}
                 run.stderr = Content.of(stderr.fileno()).head
                 run.stdout_bytes = os.fstat(stdout.fileno()).st_size
@@ -174,19 +197,19 @@ class Runner:
     def _wait_for(
         self, launch: Launch, limits: Limits, *, or_input: int | None = None, tidy: bool = True
     ) -> Run:
-        with Child(launch) as child:
+        with Child(launch) as child, self._stage.running(child.pid):
             events = select.poll()
             for fd in (child.fileno(), *(() if or_input is None else (or_input,))):
                 events.register(fd, select.POLLIN)
-            started, overran = time.monotonic(), None
+            clock, overran = _Stopwatch(), None
             try:
                 child.start()
                 while not overran and not events.poll(_POLL_MS):
-                    overran = self._limit_passed(launch, limits, time.monotonic() - started)
+                    overran = self._limit_passed(launch, limits, clock.seconds())
                 if or_input is not None and not child.poll():
                     overran = "input came"
             finally:
-                seconds = time.monotonic() - started
+                seconds = clock.seconds()
                 if tidy or not child.poll():
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(child.pid, signal.SIGKILL)  # unreaped, so the number is its own

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from bpfsee.errors import BpfseeError
 from bpfsee.faults.hunting import mixes
 from bpfsee.faults.hunting.findings import OUTCOMES, Findings
 from bpfsee.faults.hunting.options import HuntOptions
@@ -57,6 +58,9 @@ class Search:
 
     def sites_untried(self) -> int:
         return len(self._sites) - self._sites_done
+
+    def full_stdout_untried(self) -> bool:
+        return bool(self._left[None])
 
     def sites_unreached(self) -> int:
         return sum(not self._left[site] and site not in self._reached for site in self._sites)
@@ -123,7 +127,7 @@ class Search:
             return False
         try:
             confirmed = self._confirm(trial, verdict)
-        except StoppedError:
+        except (StoppedError, BpfseeError, OSError):
             doubt = f"{verdict.kind}: {verdict.detail}; but the hunt ended before a second run"
             self._findings.add(trial, run, Verdict("unconfirmed", doubt))
             raise
@@ -142,7 +146,9 @@ class Search:
         second = self._baseline.judge(trial, again)
         if second and second.kind == verdict.kind and (again.fired or not trial.rules):
             return second
-        if not steady or (verdict.kind == "hang" and not second):  # it was only slow
+        if steady and verdict.kind == "hang" and not again.overran:  # it was only slow
+            return self._confirm(trial, second) if second and second.kind in OUTCOMES else second
+        if not steady:
             return None
         return Verdict("unconfirmed", f"{verdict.kind}: {verdict.detail}; but not a second time")
 

@@ -1,10 +1,12 @@
 """Keeps the hunt's input, so that every run and every replay gets the same."""
 
+import fcntl
 import os
 import select
+import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO
 
@@ -13,7 +15,7 @@ from bpfsee.faults.surroundings import scratch_file
 from bpfsee.targets.privileges import as_caller
 
 MAX_BYTES = 1 << 30
-_PATIENCE_SECONDS = 0.2
+_PATIENCE_MS = 200
 _CHUNK = 1 << 20
 
 
@@ -23,6 +25,7 @@ class RecordedInput:
     def __init__(self) -> None:
         self._file = scratch_file()
         self._path: str | None = None
+        self.notes: list[str] = []
 
     def __enter__(self) -> "RecordedInput":
         return self
@@ -34,23 +37,23 @@ class RecordedInput:
         self, fd: int | None, is_wanted: Callable[[int], bool], should_stop: Callable[[], bool]
     ) -> None:
         """A silent pipe may be an idle one that was inherited, so `is_wanted` is asked first."""
-        if fd is None or os.isatty(fd):
+        if fd is None or not _is_input(fd):
             return
+        if not _has_input(fd) and not is_wanted(fd):
+            return
+        status = os.fstat(fd)
+        if stat.S_ISREG(status.st_mode) and os.lseek(fd, 0, os.SEEK_CUR) == 0:
+            with suppress(OSError):
+                path = os.readlink(f"/proc/self/fd/{fd}")
+                self._path = path if os.path.samestat(os.stat(path), status) else None
         try:
-            status = os.fstat(fd)
-            if not select.select([fd], [], [], _PATIENCE_SECONDS)[0] and not is_wanted(fd):
-                return
-            if stat.S_ISREG(status.st_mode) and os.lseek(fd, 0, os.SEEK_CUR) == 0:
-                with suppress(OSError):
-                    path = os.readlink(f"/proc/self/fd/{fd}")
-                    self._path = path if os.path.samestat(os.stat(path), status) else None
-            while _has_input(fd, should_stop) and (chunk := os.read(fd, _CHUNK)):
-                self._file.write(chunk)
-                if self._file.tell() > MAX_BYTES:
-                    raise BpfseeError("stdin has over 1 GiB to replay. Give the hunt less input.")
+            with open(self._file.fileno(), "wb", closefd=False) as copy:  # it finishes short writes
+                for chunk in _chunks(fd, should_stop):
+                    copy.write(chunk)
+                    if copy.tell() > MAX_BYTES:
+                        raise BpfseeError("stdin has over 1 GiB to replay. Give the hunt less.")
         except OSError as error:
-            if self._file.tell():  # else it is closed or write-only, as under nohup
-                raise BpfseeError(f"can't keep a copy of stdin: {error.strerror}.") from None
+            raise BpfseeError(f"can't keep a copy of stdin: {error.strerror}.") from None
 
     def open(self) -> IO[bytes]:
         """With an offset of its own."""
@@ -62,16 +65,41 @@ class RecordedInput:
         if not self._file.tell():
             return None
         if self._path is None:
-            with self.open() as source:
-                with as_caller():
-                    fd, self._path = tempfile.mkstemp(prefix="bpfsee-stdin-")
-                with open(fd, "wb") as copy:
-                    copy.writelines(iter(lambda: source.read(_CHUNK), b""))
+            try:
+                self._path = self._save()
+            except OSError as error:
+                self._path = "/dev/stdin"
+                self.notes.append(f"Pipe stdin to each replay. Saving it failed: {error.strerror}.")
         return self._path
 
+    def _save(self) -> str:
+        with self.open() as source, as_caller():
+            fd, path = tempfile.mkstemp(prefix="bpfsee-stdin-")
+            try:
+                with open(fd, "wb") as copy:
+                    shutil.copyfileobj(source, copy)
+            except BaseException:
+                os.unlink(path)
+                raise
+        return path
 
-def _has_input(fd: int, should_stop: Callable[[], bool]) -> bool:
-    while not should_stop():
-        if select.select([fd], [], [], _PATIENCE_SECONDS)[0]:
-            return True
+
+def _is_input(fd: int) -> bool:
+    """Under nohup, stdin is open only for writing."""
+    with suppress(OSError):
+        return not os.isatty(fd) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
     return False
+
+
+def _has_input(fd: int) -> bool:
+    events = select.poll()
+    events.register(fd, select.POLLIN)
+    return bool(events.poll(_PATIENCE_MS))
+
+
+def _chunks(fd: int, should_stop: Callable[[], bool]) -> Iterator[bytes]:
+    while not should_stop():
+        if _has_input(fd):
+            if not (chunk := os.read(fd, _CHUNK)):
+                return
+            yield chunk

@@ -115,7 +115,8 @@ class Baseline:
         named = any(stack.subject in self._named for stack in run.stacks)
         if named and all(_is_empty(run.outputs.get(name, MISSING)) for name in changed):
             return False
-        self._without_a_file.append(run.outputs)
+        if run.outputs not in self._without_a_file:
+            self._without_a_file.append(run.outputs)
         return True
 
     def _said(self, run: Run) -> Verdict | None:

@@ -15,7 +15,12 @@ _ASIDES = {
     "optional-file": "Did without a file, and gave another result",
     "unconfirmed": "Not confirmed",
 }
-_STOPS = {"interrupt": "interrupted", "budget": "out of time", "drift": "ended early"}
+_STOPS = {
+    "interrupt": "interrupted",
+    "budget": "out of time",
+    "drift": "ended early",
+    "error": "ended by an error",
+}
 _ASIDES_SHOWN = 3
 _ASIDE_FRAMES = 2
 

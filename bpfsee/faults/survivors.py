@@ -1,0 +1,74 @@
+"""Finds the processes of a run that are still there, and kills them."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from bpfsee.faults.state import SharedState
+from bpfsee.linux import pidfd_open, pidfd_send_signal
+from bpfsee.targets import procfs
+
+# In /proc/PID/stat, after the name. An exec zeroes where code and stack lie, and then moves them.
+_START_TIME, _ADDRESSES = 19, slice(23, 26)
+_STUCK_SECONDS = 5  # for a process that doesn't come out of the kernel
+
+
+class Survivors:
+    """PIDs are reused, and the program can write any into the list, so each is checked."""
+
+    def __init__(self, shim: str) -> None:
+        self._shim = os.fsencode(shim)
+        self._since = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+    def of(self, state: SharedState) -> list[int]:
+        """One may fork and end while the list is checked, so that is read again."""
+        seen: set[int] = set()
+        while new := state.pids() - seen:
+            if found := sorted(filter(self.has, new)):
+                return found
+            seen |= new
+        return []
+
+    def kill(self, state: SharedState) -> None:
+        state.doom()
+        deadline = time.monotonic() + _STUCK_SECONDS
+        while sum(map(self._kill, self.of(state))) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def has(self, pid: int) -> bool:
+        deadline = time.monotonic() + _STUCK_SECONDS
+        try:
+            while tid := procfs.live_thread(pid):
+                # In the middle of an exec, neither the environment nor the shim can be seen.
+                before = _stat(tid)[_ADDRESSES]
+                if any(self._shim in procfs.read(tid, name) for name in ("environ", "maps")):
+                    return True
+                is_settled = before[:1] != [b"0"] and before == _stat(tid)[_ADDRESSES]
+                if is_settled or time.monotonic() > deadline:
+                    break
+                time.sleep(0.001)
+        except PermissionError:  # ssh-agent and its like hide both, even from their own user
+            return os.geteuid() != 0 and self._is_new_and_own(pid)
+        return False
+
+    def _is_new_and_own(self, pid: int) -> bool:
+        with suppress(ProcessLookupError, PermissionError, IndexError):
+            os.kill(pid, 0)
+            return int(_stat(pid)[_START_TIME]) >= self._since
+        return False
+
+    def _kill(self, pid: int) -> bool:
+        with suppress(ProcessLookupError, PermissionError):
+            pidfd = pidfd_open(pid)
+            try:
+                if self.has(pid):  # again, now that the PID is pinned
+                    pidfd_send_signal(pidfd, signal.SIGKILL)
+                    return True
+            finally:
+                os.close(pidfd)
+        return False
+
+
+def _stat(pid: int) -> list[bytes]:
+    return procfs.read(pid, "stat").rpartition(b")")[2].split()
