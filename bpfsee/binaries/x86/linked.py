@@ -7,6 +7,8 @@ from bpfsee.binaries.x86.flow import Flow
 
 _RESERVED = ("__", "_IO_", "_dl_", "_nl_")
 _PRELUDE = ("_start", "_start_c", "_dl_relocate_static_pie", "frame_dummy")
+# From GCC 13 on, they free the unwinder's tables at exit.
+_LIBGCC_DESTRUCTORS = ("btree_destroy", "btree_release_tree_recursively")
 _MOST_LEADING_HELPERS = 32
 
 
@@ -22,6 +24,10 @@ def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
     if not scores or max(scores) <= 0:
         return None
     first = scores.index(max(scores))
+    # In a small program, so many unexported helpers follow this one that the score misses it.
+    for each in code.elf.symbols:
+        if each.name == "__libc_start_main":
+            first = max(first, addresses.index(each.address))
     start = addresses[first]
     # The library refers to the start-up code too, which is linked ahead of the program.
     prelude = max(
@@ -51,6 +57,7 @@ def strays(code: Code, names: frozenset[str], start: int) -> list[tuple[int, int
             and (
                 (stem := name.removesuffix(".cold")) in names
                 or stem in own
+                or stem in _LIBGCC_DESTRUCTORS
                 or name.startswith(_RESERVED)
             )
         }
