@@ -19,6 +19,7 @@ from bpfsee.tracing.modules import Module
 SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
 
 _SPLIT_OFF = ("libpthread.so.0", "libdl.so.2", "librt.so.1")  # empty since glibc 2.34
+_FORWARDED = {"fork", "system", "longjmp", "siglongjmp"}  # by libpthread to libc, which counts them
 _DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
 
 
@@ -101,7 +102,9 @@ class Choice:
         elif asked or _is_system(module):
             code = module.elf.code_sections or [(0, 0)]
             extent = Extent(code[0][0], max(map(sum, code)))
-            library = Library(module, module.plans.functions, extent)
+            forwarded = _FORWARDED if module.name in _SPLIT_OFF else set()
+            functions = [f for f in module.plans.functions if forwarded.isdisjoint(f.names)]
+            library = Library(module, functions, extent)
         else:
             return None
         if library and self._options.functions:
