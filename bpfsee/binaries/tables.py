@@ -96,7 +96,7 @@ class SymbolTable:
     def resolve(self, rows: NDArray[Any]) -> list[Relocation]:
         """The relocations of known kinds among RELA rows that refer to this table."""
         kinds = {kind.value: kind for kind in RelocationKind}
-        offsets = np.append(0, self.entries["name"][1:])
+        offsets = np.concatenate(([0], self.entries["name"][1:]))
         is_known = (rows["kind"][:, None] == list(kinds)).any(axis=1)
         rows = rows[is_known & (rows["symbol"] < len(offsets))]
         offsets = offsets[rows["symbol"]]

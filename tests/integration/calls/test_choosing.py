@@ -4,6 +4,9 @@ import linecache
 
 import pytest
 
+from bpfsee.binaries.elf import open_elf
+from bpfsee.targets.copies import system_library
+
 pytestmark = pytest.mark.kernel
 
 
@@ -30,9 +33,13 @@ def test_internal_calls(profile, workload):
         "--",
         workload("calls_families"),
     )
-    # Each wcsncpy ends in a jump to wmemcpy, and that in one to memcpy.
-    assert (seen["wcsncpy"]["calls"], seen["wmemcpy"]["calls"]) == (2, 4)
-    assert seen["memcpy"]["calls"] >= 16 + 4 + seen["strdup"]["calls"]
+    # wcsncpy ends in a jump to wmemcpy, unless glibc has versions of it for each CPU.
+    libc = open_elf(system_library("libc.so.6"))
+    has_versions = any(each.is_ifunc for each in libc.exports if each.name == "wcsncpy")
+    wide_copies = 2 if has_versions else 4
+    assert (seen["wcsncpy"]["calls"], seen["wmemcpy"]["calls"]) == (2, wide_copies)
+    # Each wmemcpy ends in a jump to memcpy.
+    assert seen["memcpy"]["calls"] >= 16 + wide_copies + seen["strdup"]["calls"]
     assert [name for name, row in seen.rows.items() if row["timed_calls"] < row["calls"]] == []
 
 

@@ -21,6 +21,7 @@ def test_counts_equal_ltraces(profile, tmp_path, command):
     subprocess.run(["ltrace", "-c", "-o", table, *words], stdout=subprocess.DEVNULL, timeout=60)
     lines = map(str.split, table.read_text().splitlines())
     theirs = {line[4]: int(line[3]) for line in lines if len(line) == 5 and line[3].isdigit()}
+    theirs.pop("exit_group", None)  # a system call, which newer versions list
     text.with_suffix(".gz").unlink(missing_ok=True)
     seen = profile("--count-only", "--", *words)
 

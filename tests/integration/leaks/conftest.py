@@ -15,7 +15,8 @@ FLAVOURS = {
     "static musl": ("musl-gcc", ("-static",)),
     "jemalloc": (None, (_KEPT, f"{LIBRARIES}/libjemalloc.so.2")),
     "tcmalloc": (None, (_KEPT, f"{LIBRARIES}/libtcmalloc_minimal.so.4")),
-    "mimalloc": (None, (_KEPT, f"{LIBRARIES}/libmimalloc.so")),
+    # mimalloc 3 has a strdup of its own, which is a gap.
+    "mimalloc": (None, (_KEPT, "-Dstrdup=__strdup", f"{LIBRARIES}/libmimalloc.so")),
     "linked in": (None, (f"{LIBRARIES}/libjemalloc_pic.a", "-lm")),
 }
 

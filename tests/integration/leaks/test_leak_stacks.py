@@ -33,7 +33,9 @@ def test_from_a_librarys_first_instruction_until_after_dlclose(leaks, build_with
     plugin = build_with(flavour, "leaks_plugin.c", "-shared", "-fPIC")
     result = leaks(build_with(flavour), "plugin", plugin)
     assert result.functions_of(1202) == ["malloc", "plugin_work", "plugin", "main"]
-    assert result.sizes("lost", "indirect", "possible") == {1201: 1, 1202: 1}
+    # valgrind too finds a block of glibc 2.41's loader possibly lost.
+    assert result.sizes("lost", "indirect") == {1201: 1, 1202: 1}
+    assert all("_dl_find_object_update" in result.functions_of(n) for n in result.sizes("possible"))
     at_load = result.functions_of(1201)
     assert (at_load[1], at_load[-2:]) == ("plugin_start", ["plugin", "main"])
 
