@@ -47,9 +47,11 @@ struct event {
 #endif
 #define SHORT_EVENT __builtin_offsetof(struct event, path)
 #define MAX_PROCESSES 65536
+#define TURN_SLOTS 32768
 
 BPF_F_TABLE("hash", u32, struct process, processes, MAX_PROCESSES, BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", u32, struct image, images, MAX_PROCESSES, BPF_F_NO_PREALLOC);
+BPF_ARRAY(turns, u64, TURN_SLOTS); /* see take_turn */
 BPF_TASK_STORAGE(threads, struct thread);
 BPF_RINGBUF_OUTPUT(events, 1024);
 BPF_ARRAY(event_layout, struct event, 1); /* only tells Python the layout */
@@ -139,7 +141,8 @@ static __always_inline struct process *join(u32 pid, struct control *c)
     u32 image = joined.image = joined.owner = new_image(c);
     bool is_first = !processes.insert(&pid, &joined);
     if (is_first) {
-        images.insert(&image, &unknown);
+        if (images.insert(&image, &unknown))
+            lose(LOSS_PROCESS);
         tell(EVENT_JOIN, pid, pid, &joined, 0);
     }
     struct process *p = processes.lookup(&pid);
@@ -261,12 +264,26 @@ int on_move(struct bpf_raw_tracepoint_args *ctx)
 }
 #endif
 
+/* On Linux 7 a tracepoint's program can be preempted, and is skipped on that CPU meanwhile. So
+ * the next three are attached several times, and the first copy to run takes a task's turn. */
+static __always_inline bool take_turn(void *task, bool is_exit)
+{
+    int slot = kernel_field(u32, task, task_struct__pid) % TURN_SLOTS;
+    u64 turn = kernel_field(u64, task, task_struct__start_time) +
+               2 * kernel_field(u64, task, task_struct__self_exec_id) + is_exit;
+    u64 *last = turns.lookup(&slot);
+    if (!last || *last == turn)
+        return false;
+    *last = turn;
+    return true;
+}
+
 int on_fork(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
-    if (!c || !c->armed)
-        return 0;
     void *task = (void *)ctx->args[1];
+    if (!c || !take_turn(task, false) || !c->armed)
+        return 0;
     u32 parent_pid = current_pid(c);
     u32 pid = pid_of(task, c);
     struct process *parent = current_process(parent_pid, c);
@@ -308,7 +325,7 @@ static __always_inline bool ends_perf_events(void *exec, struct control *c)
 int on_exec(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
-    if (!c)
+    if (!c || !take_turn((void *)ctx->args[0], false))
         return 0;
     u32 pid = current_pid(c);
     struct process *p = current_process(pid, c); /* also while its probes are being linked */
@@ -343,9 +360,9 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
 int on_exit(struct bpf_raw_tracepoint_args *ctx)
 {
     struct control *c = get_control();
-    if (!c)
-        return 0;
     void *task = (void *)ctx->args[0];
+    if (!c || !take_turn(task, true))
+        return 0;
     u32 pid = current_pid(c);
     u32 tid = number_of(task, c);
     if (tid == c->tracer)

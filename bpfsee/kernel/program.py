@@ -25,6 +25,7 @@ class Program:
         self._compiled = compile_source(source, defines)
         self._maps: dict[str, Map] = {}
         self._functions: dict[tuple[str, int], int] = {}
+        self._tracepoints: list[list[int]] = []  # the copies of each one's function
         self._attachments: list[int] = []
         self._ring: int | None = None
         self._receivers: dict[str, Callable[[bytes], None]] = {}
@@ -51,11 +52,7 @@ class Program:
     def function(self, name: str, kind: int, attach_type: int = 0, flags: int = 0) -> int:
         """The descriptor of a loaded function."""
         if (name, attach_type) not in self._functions:
-            fds = {each.fd: self._maps[each.name].fd for each in self._compiled.maps}
-            code, starts = loading.assemble(self._compiled, name, fds)
-            fd = loading.load(name, code, starts, kind, attach_type, flags)
-            self._cleanup.callback(os.close, fd)
-            self._functions[name, attach_type] = fd
+            self._functions[name, attach_type] = self._load(name, kind, attach_type, flags)
         return self._functions[name, attach_type]
 
     def run_once(self, name: str) -> None:
@@ -75,16 +72,16 @@ class Program:
             os.close(link)
 
     def skipped_runs(self) -> int:
-        """The kernel skips a tracepoint's function while a preempted run of it holds that CPU."""
-        total = 0
-        for fd in self._functions.values():
-            with open(f"/proc/self/fdinfo/{fd}") as details:
-                total += sum(map(int, re.findall(r"recursion_misses:\s*(\d+)", details.read())))
-        return total
+        """At most. The kernel skips a tracepoint's function on a CPU that has it preempted."""
+        return sum(min(map(_skipped_runs, copies)) for copies in self._tracepoints)
 
-    def attach_tracepoint(self, tracepoint: str, name: str) -> None:
-        encoded, fd = tracepoint.encode(), self.function(name, loading.RAW_TRACEPOINT)
-        self._attachments.append(bpf(Command.RAW_TRACEPOINT_OPEN, attributes("QI4x", encoded, fd)))
+    def attach_tracepoint(self, tracepoint: str, name: str, copies: int = 1) -> None:
+        """Each copy runs in turn, so that one can stand in for another that is skipped."""
+        encoded = tracepoint.encode()
+        self._tracepoints.append([self._load(name, loading.RAW_TRACEPOINT) for _ in range(copies)])
+        for fd in self._tracepoints[-1]:
+            attr = attributes("QI4x", encoded, fd)
+            self._attachments.append(bpf(Command.RAW_TRACEPOINT_OPEN, attr))
 
     def attach_cpu_clock(self, name: str, period_ns: int) -> None:
         bcc, fd = load_bcc(), self.function(name, loading.PERF_EVENT)
@@ -128,3 +125,15 @@ class Program:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _load(self, name: str, kind: int, attach_type: int = 0, flags: int = 0) -> int:
+        fds = {each.fd: self._maps[each.name].fd for each in self._compiled.maps}
+        code, starts = loading.assemble(self._compiled, name, fds)
+        fd = loading.load(name, code, starts, kind, attach_type, flags)
+        self._cleanup.callback(os.close, fd)
+        return fd
+
+
+def _skipped_runs(function: int) -> int:
+    with open(f"/proc/self/fdinfo/{function}") as details:
+        return sum(map(int, re.findall(r"recursion_misses:\s*(\d+)", details.read())))

@@ -9,7 +9,7 @@ _NARROW = "Trace fewer processes at once."
 LOSSES = {
     Loss.EVENT: ("process events were dropped, as they came too fast", _NARROW),
     Loss.PROCESS: ("processes were not traced, as over 65,536 were alive", _NARROW),
-    Loss.THREAD: ("events were dropped, as the kernel had no memory for a thread", _NARROW),
+    Loss.THREAD: ("events were dropped, as the kernel couldn't store a new thread", _NARROW),
     Loss.OUTSIDE_NAMESPACE: (
         "events came from processes outside bpfsee's PID namespace",
         "Run bpfsee in the host's PID namespace.",
@@ -23,6 +23,10 @@ LOSSES = {
     Loss.ROW: ("events were not counted, as their table was full", "Raise --max-rows."),
     Loss.BLOCK: ("blocks were not tracked, as their table was full", "Raise --max-blocks."),
 }
+SKIPPED = (
+    "events were skipped by the kernel, which had preempted a hook",
+    "Counts are lower bounds, and some times are too long.",
+)
 
 
 class Gaps:

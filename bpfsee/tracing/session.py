@@ -25,7 +25,7 @@ from bpfsee.targets.target import Target
 from bpfsee.tracing.budget import Budget
 from bpfsee.tracing.collector import Collector, Insight, R, Trace
 from bpfsee.tracing.follower import Follower
-from bpfsee.tracing.gaps import LOSSES, Gaps
+from bpfsee.tracing.gaps import LOSSES, SKIPPED, Gaps
 from bpfsee.tracing.images import Image, Images, News
 from bpfsee.tracing.linker import Linker
 from bpfsee.tracing.members import Members
@@ -110,7 +110,7 @@ class Session(Generic[R]):
         program.read_ring("events", functools.partial(self._receive, program["event_layout"].value))
         self._members.prepare(trace, uses_uprobes=bool(self._follower and collector.hooks))
         for moment in ("fork", "exec", "exit"):
-            program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}")
+            program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}", copies=3)
         collector.start(trace)
         self._take_in_present()
 
@@ -272,6 +272,8 @@ class Session(Generic[R]):
         for loss, count in enumerate(self._control["losses"][0].tolist()):
             if count:
                 losses.add(*LOSSES[Loss(loss)], count=count, incomplete=loss != Loss.STACK_DEPTH)
+        if skipped := trace.program.skipped_runs():
+            losses.add(*SKIPPED, count=skipped)
         losses.add_to(result)
         trace.gaps.add_to(result)
         if trace.stacks:

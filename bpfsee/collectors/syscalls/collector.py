@@ -181,21 +181,10 @@ class SyscallsCollector(Collector[SyscallsResult]):
         return records
 
     def _add_remarks(self, result: SyscallsResult) -> None:
-        for count, cause, advice in (
-            (
-                int(self._settings["unsplit_calls"][0]),
-                "calls are counted without their thread or stack, as the table was full",
-                "Raise --max-rows.",
-            ),
-            (
-                self.trace.program.skipped_runs(),
-                "events were skipped by the kernel, which had preempted a hook",
-                "Counts are lower bounds, and some times are too long.",
-            ),
-        ):
-            if count:
-                result.gaps.append(Gap(cause, count, advice))
-                result.complete = False
+        if count := int(self._settings["unsplit_calls"][0]):
+            cause = "calls are counted without their thread or stack, as the table was full"
+            result.gaps.append(Gap(cause, count, "Raise --max-rows."))
+            result.complete = False
         if self._threads.has_merged:
             result.notes.append(
                 f"Ended threads after the first {MOST_PAST_THREADS:,} share rows without a TID."
