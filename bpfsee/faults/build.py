@@ -1,8 +1,8 @@
 """Builds the shim. setup.py loads this file too, so it imports only the standard library."""
 
-import hashlib
 import os
 import shlex
+import zlib
 from pathlib import Path
 
 LIBRARY_NAME = "libbpfsee_shim.so"
@@ -21,10 +21,9 @@ class BuildError(Exception):
 
 
 def source_digest(sources: Path) -> str:
-    digest = hashlib.sha256(repr(_FLAGS).encode())
-    for source in sorted(sources.glob("*.[ch]")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
+    """A checksum will do, and hashlib is slow to load."""
+    texts = [repr(_FLAGS).encode(), *(each.read_bytes() for each in sorted(sources.glob("*.[ch]")))]
+    return f"sources {zlib.crc32(b''.join(texts)):08x}"
 
 
 def is_current(library: Path, sources: Path) -> bool:

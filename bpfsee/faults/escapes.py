@@ -1,7 +1,6 @@
 """Explains why a program ran without the shim."""
 
 import os
-import shutil
 import stat
 from collections import Counter
 from contextlib import suppress
@@ -26,6 +25,8 @@ class ShimNotLoadedError(BpfseeError):
 
 def obstacle(command: str, depth: int = 0) -> str | None:
     """What keeps a preload out of the program, to follow its name in a sentence."""
+    import shutil
+
     path = shutil.which(command, path=caller_environment().get("PATH")) or command
     with suppress(OSError):
         status = os.stat(path)

@@ -1,7 +1,6 @@
 """Runs a command under a fault plan."""
 
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -106,6 +105,8 @@ class FaultedRun:
     def _pass_output_on(self) -> list[Gap]:
         if not self._captured:
             return []
+        import shutil
+
         trouble = lack_of_room()
         self._captured.seek(0)
         try:

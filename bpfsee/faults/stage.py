@@ -6,7 +6,6 @@ Any user can use the files, but only the run's processes know where they are.
 import ctypes
 import mmap
 import os
-import shutil
 import signal
 import time
 from collections.abc import Iterator
@@ -43,12 +42,12 @@ class Stage:
         self._group = ctypes.c_int.from_buffer(mmap.mmap(-1, 4))  # the janitor shares it
         with ExitStack() as cleanup:
             cleanup.enter_context(janitor(self._tidy_after_death))
-            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            cleanup.callback(self._remove)
             cleanup.callback(self._retire)
             for folder in (self._folder, self._shim.parent):
                 folder.mkdir(0o700)
                 folder.chmod(0o711)
-            shutil.copyfile(library, self._shim)
+            self._shim.write_bytes(library.read_bytes())
             self._shim.chmod(0o755)
             self._cleanup = cleanup.pop_all()
 
@@ -117,7 +116,16 @@ class Stage:
             else:
                 state.end_faults()
                 time.sleep(_LOADING_SECONDS)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._remove()
+
+    def _remove(self) -> None:
+        """By name, which works with no descriptor to spare."""
+        for path in (self._state_path, self._shim):
+            with suppress(OSError):
+                os.unlink(path)
+        for folder in (self._shim.parent, self._folder):
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _place() -> Path:

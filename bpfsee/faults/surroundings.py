@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 from typing import IO
 
 from bpfsee.errors import BpfseeError
@@ -14,6 +13,8 @@ _SPARE_BYTES = 64 << 10
 
 def scratch_file() -> IO[bytes]:
     """A regular file with no name. A program of another user can open it again as /dev/stdout."""
+    import tempfile
+
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     os.fchmod(file.fileno(), 0o666)
     return file
@@ -21,6 +22,8 @@ def scratch_file() -> IO[bytes]:
 
 def lack_of_room() -> str | None:
     """Says so if a scratch file couldn't grow: a run's output may then have been cut off."""
+    import tempfile
+
     try:
         with scratch_file() as probe:
             os.posix_fallocate(probe.fileno(), 0, _SPARE_BYTES)

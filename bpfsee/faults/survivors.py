@@ -44,7 +44,7 @@ class Survivors:
                 before = _stat(tid)[_ADDRESSES]
                 if any(self._shim in procfs.read(tid, name) for name in ("environ", "maps")):
                     return True
-                is_settled = before[:1] != [b"0"] and before == _stat(tid)[_ADDRESSES]
+                is_settled = before[:1] not in ([], [b"0"]) and before == _stat(tid)[_ADDRESSES]
                 if is_settled or time.monotonic() > deadline:
                     break
                 time.sleep(0.001)

@@ -7,8 +7,6 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 import click
-from tabulate import tabulate
-from wcwidth import wcswidth
 
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
@@ -28,7 +26,11 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else wcswidth(text)
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth
+
+    return wcswidth(text)
 
 
 def _head(text: str, width: int) -> str:
@@ -116,6 +118,8 @@ class Terminal:
     def _table(self, table: doc.Table) -> list[str]:
         if not table.rows:
             return []
+        from tabulate import tabulate  # slow to load, and a report may have no table
+
         widths = self._fit(table)
         rows = [
             [self._paint(shorten(safe(row[i].text), widths[i]), row[i].tone) for i in widths]
