@@ -14,10 +14,9 @@ from bpfsee.errors import BpfseeError
 from bpfsee.kernel import loading
 from bpfsee.kernel.bcc import load_bcc
 from bpfsee.kernel.compiler import compile_source
+from bpfsee.kernel.links import link_cpu_clock
 from bpfsee.kernel.maps import Map
 from bpfsee.kernel.syscall import Command, attributes, bpf
-
-_PERF_TYPE_SOFTWARE, _PERF_COUNT_SW_CPU_CLOCK = 1, 0
 
 
 class Program:
@@ -84,13 +83,12 @@ class Program:
             self._attachments.append(bpf(Command.RAW_TRACEPOINT_OPEN, attr))
 
     def attach_cpu_clock(self, name: str, period_ns: int) -> None:
-        bcc, fd = load_bcc(), self.function(name, loading.PERF_EVENT)
-        for cpu in bcc.utils.get_online_cpus():
-            clock = (_PERF_TYPE_SOFTWARE, _PERF_COUNT_SW_CPU_CLOCK)
-            event = bcc.lib.bpf_attach_perf_event(fd, *clock, period_ns, 0, -1, cpu, -1)
-            if event < 0:
-                raise BpfseeError(f"can't sample CPU {cpu}: {os.strerror(ctypes.get_errno())}.")
-            self._attachments.append(event)
+        fd = self.function(name, loading.PERF_EVENT)
+        for cpu in load_bcc().utils.get_online_cpus():
+            try:
+                self._attachments.append(link_cpu_clock(fd, cpu, period_ns))
+            except OSError as error:
+                raise BpfseeError(f"can't sample CPU {cpu}: {error.strerror}.") from None
 
     def read_ring(self, name: str, receive: Callable[[bytes], None]) -> None:
         """Has `consume()` pass on each record. The map's descriptor is readable when any waits."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from pathlib import Path
 
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
@@ -18,6 +19,7 @@ from bpfsee.tracing.tally import Owner, Owners, Tally
 PERIOD_NS = 1_003_000  # just off a millisecond, so as not to keep step with timers
 _SAMPLE_COST_NS = 6000
 _TOLERABLE_UNKNOWN = 0.05
+_RATE_LIMIT = Path("/proc/sys/kernel/perf_event_max_sample_rate")
 
 _Label = tuple[str, tuple[str, ...]]  # a library, and a function's names
 
@@ -43,6 +45,8 @@ class SampleCollector(Collector[CallsResult]):
         super().start(trace)
         self._samples = Tally(trace.program["samples"], trace.images, self._owners)
         trace.program.attach_cpu_clock("on_sample", PERIOD_NS)
+        if int(_RATE_LIMIT.read_text()) * PERIOD_NS < 2 * 10**9:  # it is applied to each clock tick
+            trace.gaps.add("the kernel may have held samples back", f"Raise {_RATE_LIMIT}.")
 
     def notice(self, image: Image) -> None:
         # Later: until this returns, the image's samples can't be placed.
