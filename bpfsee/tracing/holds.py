@@ -3,9 +3,9 @@
 import contextlib
 import os
 import threading
-import time
 
 from bpfsee.errors import UsageError
+from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.features import has_multi_links
 from bpfsee.kernel.links import first_in_line
 from bpfsee.kernel.program import Program
@@ -49,11 +49,11 @@ class Holds:
         """Many spinning threads starve bpfsee, however low its niceness, and so never get released.
         While they last it runs in real time, and so do the threads that it starts."""
         if self._are_long and waiting >= _CROWD:
-            self._crowd_seen_ns = time.monotonic_ns()
+            self._crowd_seen_ns = kernel_ns()
             if not self._hurry:
                 self._hurry = contextlib.ExitStack()
                 self._hurry.enter_context(first_in_line())
-        elif self._hurry and time.monotonic_ns() - self._crowd_seen_ns > _CROWD_LASTS_NS:
+        elif self._hurry and kernel_ns() - self._crowd_seen_ns > _CROWD_LASTS_NS:
             self.calm_down()
 
     def calm_down(self) -> None:
@@ -98,7 +98,7 @@ class Holds:
                 tids, holds = self._waiting.items()
                 for tid, (began_ns, hook) in zip(tids.tolist(), holds.tolist(), strict=True):
                     patience_ns = _PARK_FORK_AFTER_NS if hook == Hook.FORK else _PARK_AFTER_NS
-                    if time.monotonic_ns() - began_ns > patience_ns:
+                    if kernel_ns() - began_ns > patience_ns:
                         self._park(tid)
 
     def _park(self, tid: int) -> None:

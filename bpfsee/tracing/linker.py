@@ -1,7 +1,6 @@
 """Keeps the right uprobes linked: once for a file that only the target maps, else by process."""
 
 import mmap
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.binaries.x86.site import Site
+from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.features import has_multi_links, has_paired_links
 from bpfsee.kernel.links import Moment
 from bpfsee.kernel.program import Program
@@ -95,7 +95,7 @@ class Linker:
         fork. So while processes come and go quickly, only those that stay are linked."""
         if self._share_all:
             return True
-        is_young = time.monotonic_ns() - image.began_ns < _YOUTH_NS
+        is_young = kernel_ns() - image.began_ns < _YOUTH_NS
         return not self.is_full and self._uprobes.backlog <= (0 if is_young else _MOST_CLOSING)
 
     def hooks_from_start(self, module: Module, image: Image) -> set[HookSite]:
@@ -116,8 +116,8 @@ class Linker:
         if attachment and fresh:
             attachment.hooks |= fresh
             attachment.hook_links += self._link(attachment, "on_hook", fresh)
-            attachment.hooked_ns = attachment.hooked_ns or time.monotonic_ns()
-            attachment.linked_ns = time.monotonic_ns()
+            attachment.hooked_ns = attachment.hooked_ns or kernel_ns()
+            attachment.linked_ns = kernel_ns()
         return bool(fresh)
 
     def hook_thread(self, module: Module, image: Image, tid: int, hooks: list[HookSite]) -> None:
@@ -139,7 +139,7 @@ class Linker:
         if not probes or (attachment := self._attachment(module, image)).last_wanted is probes:
             return False
         if has_fresh := self._add_probes(attachment, probes):
-            attachment.linked_ns = time.monotonic_ns()
+            attachment.linked_ns = kernel_ns()
         image.is_late |= attachment.has_failed
         return has_fresh
 

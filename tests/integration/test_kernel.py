@@ -1,10 +1,14 @@
 """What bpfsee takes for granted about the kernel and BCC."""
 
+import json
 import os
+import subprocess
+import sys
 
 import pytest
 
 from bpfsee import api
+from bpfsee.collectors.calls import sampled
 from bpfsee.kernel import program
 
 pytestmark = pytest.mark.kernel
@@ -37,3 +41,23 @@ def test_hooks_that_every_copy_missed_make_a_result_incomplete(monkeypatch):
     monkeypatch.setattr(program, "_skipped_runs", lambda _: 1)
     result = api.calls(["true"])
     assert not result.complete and "skipped by the kernel" in result.gaps[0].cause
+
+
+def test_times_hold_in_a_time_namespace(tmp_path):
+    shifted = ["unshare", "--time", "--monotonic", "100000", sys.executable, "-m", "bpfsee"]
+    report = tmp_path / "result.json"
+    with subprocess.Popen(["sh", "-c", "while sleep 0.3; do :; done"]) as loop:
+        try:
+            words = ["syscalls", "-o", report, "-d", "0.5", "-p", str(loop.pid)]
+            subprocess.run([*shifted, *words], check=True)
+        finally:
+            loop.kill()
+    (waits,) = (row for row in json.loads(report.read_text())["syscalls"] if row["name"] == "wait4")
+    assert 0 < waits["total_ns"] < 1000 * 10**9
+
+
+def test_a_low_limit_on_samples_is_a_gap(monkeypatch, tmp_path):
+    (tmp_path / "limit").write_text("1000\n")
+    monkeypatch.setattr(sampled, "_RATE_LIMIT", tmp_path / "limit")
+    result = api.calls(["true"], api.CallsOptions(sample=True))
+    assert not result.complete and any("held samples back" in gap.cause for gap in result.gaps)

@@ -18,6 +18,7 @@ from bpfsee.collectors.syscalls.roles import role_table
 from bpfsee.collectors.syscalls.rows import Ratchet, syscall_rows
 from bpfsee.collectors.syscalls.threads import MOST_PAST_THREADS, Threads
 from bpfsee.errors import BpfseeError
+from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.loading import SLEEPABLE
 from bpfsee.kernel.shared import Event, Hook
 from bpfsee.linux import syscall
@@ -89,7 +90,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         if image.origin == Event.EXEC and self._is_filtered:
             image.real_exe = _real_exe(image)
         if image.origin == Event.JOIN:
-            now_ns = time.monotonic_ns()
+            now_ns = kernel_ns()
             self.trace.program["joined_ns"].put(image.number, now_ns)
             if not self.trace.began_ns:
                 self._settings["began_ns"] = now_ns
@@ -123,7 +124,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         return f"{self._settings['calls'][0]:,} system calls"
 
     def finish(self) -> None:
-        self._settings["stopped_ns"] = time.monotonic_ns()
+        self._settings["stopped_ns"] = kernel_ns()
         target = self.trace.target
         if target.launch and not target.wait_all and not len(self.trace.images):
             self._last_records = np.zeros(0, self.trace.program["record_layout"].value)
