@@ -11,6 +11,7 @@ import numpy as np
 from bpfsee.binaries import cache
 from bpfsee.binaries.x86.site import Site
 from bpfsee.kernel.btf import boot_id
+from bpfsee.kernel.features import has_safe_return_probes
 from bpfsee.kernel.links import Moment
 from bpfsee.kernel.uprobes import Uprobes
 from bpfsee.linux import memfd_create
@@ -53,10 +54,9 @@ def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int, int]:
         with mmap.mmap(file.fileno(), mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:
             base = np.frombuffer(code, np.uint8).ctypes.data
             entries = [(offset, 0) for offset in (_EMULATED, _STEPPED, _WITH_RETURN)]
-            links = [
-                uprobes.link(function, file.fileno(), entries),
-                uprobes.link(function, file.fileno(), entries[2:], Moment.RETURN),
-            ]
+            links = [uprobes.link(function, file.fileno(), entries)]
+            if has_safe_return_probes():
+                links.append(uprobes.link(function, file.fileno(), entries[2:], Moment.RETURN))
             try:
                 emulated, stepped, both = (_time_calls(base, offset) for offset, _ in entries)
             finally:

@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import struct
+from pathlib import Path
 
 from bpfsee.binaries import cache
 from bpfsee.kernel import loading
@@ -16,7 +17,7 @@ from bpfsee.linux import libc
 PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
 
 _RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
-_SYS_URETPROBE = 335
+_SYS_URETPROBE, _PR_GET_SECCOMP = 335, 21
 
 
 @functools.cache
@@ -51,7 +52,11 @@ def _error_of_folder_link(moment: Moment, pid: int) -> int | None:
 
 def _seccomp_spares_returns() -> bool:
     """Return probes make a system call on newer kernels, and on some a seccomp filter sees it."""
-    return not _dies_of_uretprobe_call(filtered=False) or _dies_of_uretprobe_call(filtered=True)
+    if _dies_of_uretprobe_call(filtered=True):
+        return True
+    if libc.prctl(_PR_GET_SECCOMP) > 0:  # a container's filter, which may hide that the call exists
+        return b"_sys_uretprobe\n" not in Path("/proc/kallsyms").read_bytes()
+    return not _dies_of_uretprobe_call(filtered=False)
 
 
 def _dies_of_uretprobe_call(filtered: bool) -> bool:
@@ -63,11 +68,12 @@ def _dies_of_uretprobe_call(filtered: bool) -> bool:
     rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     pid = os.fork()
     if not pid:
-        set_dumpable, set_seccomp, filter_mode = 4, 22, 2
+        set_dumpable, set_no_new_privileges, set_seccomp, filter_mode = 4, 38, 22, 2
         libc.prctl(set_dumpable, 0, 0, 0, 0)
         libc.signal(signal.SIGILL, None)
         if filtered:
+            libc.prctl(set_no_new_privileges, 1, 0, 0, 0)
             libc.prctl(set_seccomp, filter_mode, struct.pack("HP", 4, ctypes.addressof(rules)))
         libc.syscall(_SYS_URETPROBE)
         os._exit(0)
-    return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGILL
