@@ -2,6 +2,8 @@
 
 #include "stacks.h"
 
+#define ENOENT 2
+
 /* The outermost allocator call that a thread is in. */
 struct request {
     u64 return_slot; /* 0 for none */
@@ -114,7 +116,10 @@ static __always_inline bool take_block(u32 image, u64 address, struct block *tak
     if (!block)
         return false;
     *taken = *block;
-    return !blocks.delete(&key);
+    int error = blocks.delete(&key);
+    if (error && error != -ENOENT) /* a bucket's lock can time out */
+        lose(LOSS_BLOCK);
+    return !error;
 }
 
 /* Gives the account, if the block was in it and has been taken. */
