@@ -57,7 +57,6 @@ struct site_role {
     u8 bytes_from_result;
     u8 has_strays;
     u8 is_pure; /* it can't block or call back */
-    u8 is_exit; /* too: two probes on one instruction would run in no known order */
 };
 
 struct thread;
@@ -356,8 +355,8 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         begin_call(ctx, t, &site->role, return_slot);
     else if (kind == SITE_JUMP && is_on_path(site, ctx))
         mark_jump(s, return_slot, site->role.function);
-    if (TIMING && (kind == SITE_EXIT ? is_on_path(site, ctx) : site->role.is_exit))
-        end_call(s, return_slot, ctx->ax);
+    if (TIMING && kind != SITE_JUMP && is_on_path(site, ctx))
+        end_call(s, return_slot, result_in(ctx, site->result));
     s->probes_ns += site->role.cost_ns;
     s->hits++;
 }

@@ -83,6 +83,16 @@ static __always_inline u64 user_word(u64 address)
     return word;
 }
 
+/* `reg` counts words into `struct pt_regs`. Past the general registers, the result is 0. */
+static __always_inline u64 result_in(struct pt_regs *ctx, u32 reg)
+{
+    if (reg == __builtin_offsetof(struct pt_regs, ax) / 8)
+        return ctx->ax;
+    if (reg >= __builtin_offsetof(struct pt_regs, orig_ax) / 8)
+        return 0;
+    return kernel_field(u64, bpf_task_pt_regs(bpf_get_current_task_btf()), 8 * reg);
+}
+
 /* Histogram bars, four to each power of two. */
 static __always_inline u32 bar_of(u64 ns)
 {

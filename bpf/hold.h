@@ -65,8 +65,11 @@ int on_hook(struct pt_regs *ctx)
     struct image *known = images.lookup(&image);
     if (hook == HOOK_FORK && !(known && known->linked_thread))
         return 0;
-    if (hook == HOOK_CATCH_UP && (cookie >> 8 ? (s32)ctx->ax <= 0 : (s32)ctx->ax != 0))
-        return 0;
+    if (hook == HOOK_CATCH_UP) {
+        s32 result = result_in(ctx, cookie >> 9);
+        if (cookie >> 8 & 1 ? result <= 0 : result != 0)
+            return 0;
+    }
     if (hook == HOOK_LOADER && cookie >> 8) {
         u32 state = RT_CONSISTENT;
         bpf_copy_from_user(&state, sizeof state, (void *)(ctx->ip + (cookie >> 8)));

@@ -250,11 +250,11 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
 {
     u32 image = t->process.image;
     u64 return_slot = ctx->sp + site->return_slot;
-    if (site->role.kind == SITE_ALLOCATE) {
-        begin_request(ctx, t, &site->role, return_slot);
-    } else if (site->role.kind == SITE_RETURN) {
+    if (site->role.kind == SITE_ALLOCATE || site->role.kind == SITE_RETURN) {
+        if (site->role.kind == SITE_ALLOCATE)
+            begin_request(ctx, t, &site->role, return_slot);
         if (return_slot == t->state.request.return_slot && is_on_path(site, ctx))
-            end_request(t, ctx->ax);
+            end_request(t, result_in(ctx, site->result));
     } else if (site->role.kind == SITE_FREE) {
         if (return_slot > t->state.request.return_slot)
             forget_request(t); /* an exception left it, and is now being freed itself */

@@ -18,7 +18,7 @@ class Request(NamedTuple):
     arguments: int = 0  # how many the entry probe must see
     result: bool = False  # whether the exit probes must see it
     exits: bool = True
-    trusted: bool = False  # known to bear a return probe
+    trusted: tuple[int, ...] = ()  # the file's functions that are known to bear a return probe
     debugged: bool = False  # a debugger or strace would notice return probes
 
 
@@ -31,11 +31,15 @@ class Jump(NamedTuple):
 
 
 class Plan(NamedTuple):
-    entry: Site
+    entry: Site  # its condition says when the call ends there too
     exits: list[Site]
     sees_every_exit: bool
     jumps: list[Jump]
     leaves_file: bool  # it can end in a jump to another library, and so by that one's exits
+
+    @property
+    def all_exits(self) -> list[Site]:
+        return self.exits + [self.entry] * bool(self.entry.condition)
 
 
 class Handover(NamedTuple):

@@ -39,13 +39,14 @@ def hook_sites(module: Module, hook: Hook) -> list[HookSite]:
 
 
 def _catch_up_sites(module: Module) -> list[HookSite]:
-    """Where functions return. The cookie says whether a result of 0 holds, or a positive one."""
+    """Where functions return. The cookie says whether a result of 0 holds, or a positive one, and
+    in which register that is."""
     return [
-        (site.address, Hook.CATCH_UP | is_positive << 8)
+        (site.address, Hook.CATCH_UP | is_positive << 8 | site.result << 9)
         for name, is_positive in (("_Fork", 0), ("waitid", 0), ("wait4", 1), ("waitpid", 1))
         for address in module.addresses_of(name)
         if (plan := module.plans.plan(Request(address, result=True, debugged=True)))
-        for site in plan.exits
+        for site in plan.all_exits
     ]
 
 

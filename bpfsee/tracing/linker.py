@@ -253,10 +253,10 @@ class Linker:
                 cause = f"probes were left out, as there are over {len(self._sites):,}"
                 self._gaps.add(cause, "Choose fewer functions.", name=module.name)
                 return None
-            described = self._sites[["return_slot", "condition", "role"]]
+            described = self._sites[["return_slot", "condition", "result", "role"]]
             padding = len(described["role"].dtype.names or ()) - len(probe.role)
             site, role = probe.site, probe.role + (0,) * padding
-            described[len(self._costs)] = site.return_slot, site.condition, role
+            described[len(self._costs)] = site.return_slot, site.condition, site.result, role
             self._indexes[module, probe] = len(self._costs)
             self._costs.append(probe.cost_ns)
         return self._indexes[module, probe]

@@ -57,6 +57,10 @@ class Code:
                 functions.append((start, end))
         return functions
 
+    @functools.cached_property
+    def starts(self) -> set[int]:
+        return {start for start, _ in self.functions}
+
     def frame_at(self, address: int) -> tuple[Kind, int]:
         """The register from which the return address is found here, and its distance."""
         starts, rules = self._unwind_table

@@ -17,6 +17,12 @@ from iced_x86 import (
 from bpfsee.binaries.x86.site import ALWAYS, Site
 
 ARGUMENT_REGISTERS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX)
+# In the order of the kernel's `struct pt_regs`.
+SAVED_REGISTERS = (
+    *(Register.R15, Register.R14, Register.R13, Register.R12, Register.RBP, Register.RBX),
+    *(Register.R11, Register.R10, Register.R9, Register.R8, Register.RAX, Register.RCX),
+    *(Register.RDX, Register.RSI, Register.RDI),
+)
 CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
 
@@ -74,6 +80,11 @@ def can_be_probed(instruction: Instruction) -> bool:
 
 def can_take_long(instruction: Instruction) -> bool:
     return instruction.mnemonic == Mnemonic.SYSCALL or instruction.is_string_instruction
+
+
+def is_atomic(instruction: Instruction) -> bool:
+    is_exchange = instruction.mnemonic == Mnemonic.XCHG and instruction.op0_kind == OpKind.MEMORY
+    return instruction.has_lock_prefix or is_exchange
 
 
 def is_padding(instruction: Instruction) -> bool:

@@ -13,7 +13,7 @@ from bpfsee.binaries.x86.exits import Exits
 from bpfsee.binaries.x86.flow import Flow
 from bpfsee.binaries.x86.linked import library_start, strays
 from bpfsee.binaries.x86.pointers import LOADER_TABLES, calls_loader, handovers
-from bpfsee.binaries.x86.site import Site
+from bpfsee.binaries.x86.site import NEVER, Site
 
 _LARGEST_FRAME = 1 << 30  # bytes
 
@@ -43,11 +43,12 @@ class Planner:
         if request.debugged:  # a probe would swallow a breakpoint on the same instruction
             sites.sort(key=lambda site: (site.address == address, site.stepped))
         exits, is_whole = self._exits.find(request, sites[0]) if request.exits else ([], False)
-        jumps = list(inner_jumps(code, flow, address, sites[0]))
-        if not all(map(self._is_usable, (sites[0], *exits, *(jump.site for jump in jumps)))):
+        entry, exits = _without_twins(sites[0], exits)
+        jumps = list(inner_jumps(code, flow, address, entry))
+        if not all(map(self._is_usable, (entry, *exits, *(jump.site for jump in jumps)))):
             return None
         leaves_file = request.exits and self._exits.leaves_file(address)
-        return Plan(sites[0], exits, is_whole, jumps, leaves_file)
+        return Plan(entry, exits, is_whole, jumps, leaves_file)
 
     def _is_usable(self, site: Site) -> bool:
         return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
@@ -133,3 +134,17 @@ class Planner:
     def entries_to(self, address: int) -> list[int]:
         start, _ = self._code.function_at(address) or (address, 0)
         return [start, *origins_of(self._code, self._flow, address)]
+
+
+def _without_twins(entry: Site, exits: list[Site]) -> tuple[Site, list[Site]]:
+    """Two probes on one instruction would run in no known order, so one does for both."""
+    conditions: dict[Site, int] = {}
+    for site in exits:
+        place = site._replace(condition=NEVER)
+        conditions[place] = conditions.get(place, NEVER) | site.condition
+    exits = [place._replace(condition=condition) for place, condition in conditions.items()]
+    for twin in exits:
+        if twin.address == entry.address and not twin.on_return:
+            exits.remove(twin)
+            return twin, exits
+    return entry._replace(condition=NEVER), exits

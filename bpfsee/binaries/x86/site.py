@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-ALWAYS = 0xFFFFFFFF
+ALWAYS, NEVER = 0xFFFFFFFF, 0
+RAX, NO_RESULT = 10, 15  # see `result_in` in bpf/common.h
 
 
 class Site(NamedTuple):
@@ -13,3 +14,4 @@ class Site(NamedTuple):
     condition: int = ALWAYS
     stepped: bool = False  # the kernel must single-step the instruction, which is far slower
     on_return: bool = False  # a return probe
+    result: int = RAX  # the register that holds it, at an exit

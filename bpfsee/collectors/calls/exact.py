@@ -28,6 +28,7 @@ from bpfsee.tracing.modules import Module
 from bpfsee.tracing.tally import Owner, Owners, Tally
 
 _DEFAULT_OVERHEAD_PERCENT = 10
+_DEAR_NS, _DEAR_SHARE = 500_000_000, 0.1
 _TIMERS = frozenset(("alarm", "ualarm", "setitimer", "timer_create"))
 
 
@@ -130,18 +131,9 @@ class CallsCollector(Collector[CallsResult]):
 
     def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
         """Lifts the dearest functions' probes, until the rest cost half of what is allowed."""
-        linker = self.trace.linker
-        sites = {
-            counted: {linker.index_of(counted.library.module, probe) for probe in counted.probes}
-            for counted in self._counted
-            if not counted.is_lifted
-        }
-
-        def cost_ns(indexes: set[int | None]) -> int:
-            return int(spent_ns[[index for index in indexes if index is not None]].sum())
-
-        for counted in sorted(sites, key=lambda each: -cost_ns(sites[each])):
-            if cost_ns(set().union(*sites.values())) <= allowed_ns / 2:
+        sites = {c: self._sites_of(c, c.probes) for c in self._counted if not c.is_lifted}
+        for counted in sorted(sites, key=lambda each: -_cost_ns(spent_ns, sites[each])):
+            if _cost_ns(spent_ns, set().union(*sites.values())) <= allowed_ns / 2:
                 break
             del sites[counted]
             counted.is_lifted = True
@@ -151,7 +143,7 @@ class CallsCollector(Collector[CallsResult]):
                 "Their counts are lower bounds. Try --sample, or --max-overhead 0.",
                 name="/".join(self._choice.label(counted.library, counted.function)),
             )
-        linker.swap_probes(self.probes)
+        self.trace.linker.swap_probes(self.probes)
         return True
 
     def progress(self) -> str:
@@ -169,7 +161,26 @@ class CallsCollector(Collector[CallsResult]):
         result = CallsResult(functions=rows)
         self._choice.add_gaps(gaps)
         gaps.add_to(result)
+        result.notes += self._dear_functions()
         return result
+
+    def _dear_functions(self) -> list[str]:
+        """A hint, where a few stepped probes have made much of the overhead."""
+        spent_ns = self.trace.linker.spent_ns()
+        dear = {}
+        for counted in self._counted:
+            stepped = [probe for probe in counted.probes if probe.site.stepped]
+            cost_ns = _cost_ns(spent_ns, self._sites_of(counted, stepped))
+            if cost_ns > max(_DEAR_NS, _DEAR_SHARE * spent_ns.sum()):
+                dear[self._choice.label(counted.library, counted.function)[0]] = cost_ns
+        hint = (
+            f"The kernel had to single-step the probes of {', '.join(dear)}, which added about"
+            f" {sum(dear.values()) / 1e9:.1f} s. `--exclude {','.join(dear)}` saves that."
+        )
+        return [hint] if dear else []
+
+    def _sites_of(self, counted: _Counted, probes: Iterable[Probe]) -> set[int | None]:
+        return {self.trace.linker.index_of(counted.library.module, probe) for probe in probes}
 
     def _gather(self) -> dict[tuple[Owner, str, tuple[str, ...]], Counts]:
         trace = self.trace
@@ -267,6 +278,10 @@ class CallsCollector(Collector[CallsResult]):
         else:
             cause = "functions have no instruction that can be probed, and aren't counted"
             self.trace.gaps.add(cause, "--sample sees their time.", name=name)
+
+
+def _cost_ns(spent_ns: NDArray[Any], sites: set[int | None]) -> int:
+    return int(spent_ns[[index for index in sites if index is not None]].sum())
 
 
 def _run_delay_offset() -> int:

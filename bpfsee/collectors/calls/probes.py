@@ -57,11 +57,11 @@ class ProbeMaker:
         self._options, self._costs, self._debugged = options, costs, avoids_return_probes
 
     def plans(self, library: Library, function: Function) -> list[Plan | None]:
-        trusted = library.module.has_c_library and not _BEAR_RETURN_PROBES.isdisjoint(
-            function.names
-        )
+        module = library.module
+        names = _BEAR_RETURN_PROBES if module.has_c_library else ()
+        trusted = tuple(sorted(address for name in names for address in module.addresses_of(name)))
         how = (*self._needs(library, function), trusted, self._debugged)
-        return [library.module.plans.plan(Request(address, *how)) for address in function.addresses]
+        return [module.plans.plan(Request(address, *how)) for address in function.addresses]
 
     def wrapper_plans(
         self, shim: Module, library: Library, function: Function
@@ -83,14 +83,11 @@ class ProbeMaker:
         volume = volume_of(library, function) or Volume()
         place = (library.module.number, plan.entry.address, *library.extent[:2])
         # A wrapper that ends in a jump leaves by the real function's exits.
-        is_timed = bool(plan.exits) or plan.leaves_file or kind == SiteKind.WRAPPER
-        exits = [site for site in plan.exits if site != plan.entry]
-        has_strays, is_exit = bool(library.extent.strays), exits != plan.exits
-        is_paired = [(site.address, site.on_return) for site in exits] == [
-            (plan.entry.address, True)
-        ]
+        is_timed = bool(plan.all_exits) or plan.leaves_file or kind == SiteKind.WRAPPER
+        has_strays = bool(library.extent.strays)
+        is_paired = [(s.address, s.on_return) for s in plan.exits] == [(plan.entry.address, True)]
         is_pure = is_paired and library.is_system and _BEAR_RETURN_PROBES.isdisjoint(function.names)
-        traits = (is_timed, function.in_tables, *volume, has_strays, is_pure, is_exit)
+        traits = (is_timed, function.in_tables, *volume, has_strays, is_pure)
         jumps = [
             jump.site
             for jump in plan.jumps
@@ -100,7 +97,7 @@ class ProbeMaker:
         return [
             self._probe(plan.entry, kind, number, place, traits)._replace(arms_return=is_paired),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
-            *(self._probe(site, SiteKind.EXIT) for site in exits),
+            *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
         ]
 
     def _needs(self, library: Library, function: Function) -> tuple[int, bool, bool]:

@@ -171,9 +171,10 @@ class Allocators:
     def _allocating(
         self, module: Module, address: int, name: str, arguments: Arguments
     ) -> list[Probe]:
-        trusted, debugged = not _CAN_THROW.match(name), self._trace.avoids_return_probes
+        trusted = () if _CAN_THROW.match(name) else (address,)
+        debugged = self._trace.avoids_return_probes
         plan = module.plans.plan(Request(address, max(arguments), True, True, trusted, debugged))
-        if plan is None or not plan.exits:
+        if plan is None or not plan.all_exits:
             # With no exit here, it ends in a jump to another library's, which has probes.
             if plan is None or plan.sees_every_exit:
                 self._note_unprobed(module, name)
