@@ -106,7 +106,8 @@ BPF_F_TABLE("hash", struct total_key, struct total, totals, MAX_ROWS, BPF_F_NO_P
 BPF_F_TABLE("hash", struct bar_key, u64, bars, HISTOGRAM ? MAX_ROWS : 1, BPF_F_NO_PREALLOC);
 /* Where a library resumes after running a function that it was handed. */
 BPF_F_TABLE("hash", struct return_place, u8, callback_returns, 1 << 17, BPF_F_NO_PREALLOC);
-/* Those of them at which it may have handed this function to itself. */
+/* Those of them at which it may have handed this function to itself; true if the target can hand
+ * it functions there too. */
 BPF_F_TABLE("hash", struct return_place, u8, own_returns, 1 << 17, BPF_F_NO_PREALLOC);
 /* In a static program: the calls that the library makes from outside its main run of code. */
 BPF_F_TABLE("hash", struct return_place, u8, stray_returns, 1 << 17, BPF_F_NO_PREALLOC);
@@ -187,8 +188,11 @@ static __always_inline enum origin origin_of(struct pt_regs *ctx, struct site_ro
         return OUTSIDE;
     if (address - role->own_start < role->own_end - role->own_start) {
         struct return_place place = {role->library, address}, own = {role->function, address};
-        if (!callback_returns.lookup(&place) || own_returns.lookup(&own))
+        if (!callback_returns.lookup(&place))
             return INSIDE;
+        u8 *is_shared = own_returns.lookup(&own);
+        if (is_shared)
+            return *is_shared ? DOUBTFUL : INSIDE;
         return role->in_tables ? DOUBTFUL : OUTSIDE;
     }
     struct return_place stray = {role->library, address};

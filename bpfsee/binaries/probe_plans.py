@@ -35,7 +35,6 @@ class Plan(NamedTuple):
     exits: list[Site]
     sees_every_exit: bool
     jumps: list[Jump]
-    leaves_file: bool  # it can end in a jump to another library, and so by that one's exits
 
     @property
     def all_exits(self) -> list[Site]:
@@ -47,7 +46,9 @@ class Handover(NamedTuple):
 
     taker: int  # the instruction that does so
     origins: list[int]  # the functions whose calls lead there; 0 for any
-    returns: list[int]  # of the calls that may go through that pointer
+    # The return address of each call that may go through that pointer, with the functions by
+    # which a pointer from outside may come there too.
+    returns: list[tuple[int, list[int]]]
 
 
 class Function(NamedTuple):
@@ -96,10 +97,10 @@ class ProbePlans:
         answer = self._recall("plan", *request)
         if answer is None:
             return None
-        entry, exits, sees_every_exit, jumps, leaves_file = answer
+        entry, exits, sees_every_exit, jumps = answer
         jumps = [Jump(Site(*site), *rest) for site, *rest in jumps]
         exits = [Site(*site) for site in exits]
-        return Plan(Site(*entry), exits, sees_every_exit, jumps, leaves_file)
+        return Plan(Site(*entry), exits, sees_every_exit, jumps)
 
     @functools.cached_property
     def functions(self) -> list[Function]:

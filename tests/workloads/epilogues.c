@@ -37,7 +37,7 @@ FUNCTION(retries, PUSH "1: mov rax, [rsp]\nlock cmpxchg [rsp], rax\njne 1b\nxor 
 /* A probe in this loop could fire any number of times, so its ret is stepped. */
 FUNCTION(searches, PUSH "1: dec rdi\njne 1b\nxor eax, eax\n" LEAVE);
 /* Only the way through the call is. */
-FUNCTION(after_call, PUSH "mov rbx, rdi\ntest rdi, rdi\nje 1f\ncall brief\nnop\n1: mov rax, rbx\n" LEAVE);
+FUNCTION(after_call, PUSH "mov rbx, rdi\ntest rdi, rdi\nje 1f\ncall brief\ninc edx\n1: mov rax, rbx\n" LEAVE);
 FUNCTION(cancellable, PUSH "sub rsp, 16\n.cfi_adjust_cfa_offset 16\nmov eax, 39\nsyscall\n"
                       "test rax, rax\njs 1f\nmov [rsp + 8], rax\ncall brief\nmov rax, [rsp + 8]\n"
                       "add rsp, 16\n.cfi_adjust_cfa_offset -16\n" LEAVE "1: ud2");

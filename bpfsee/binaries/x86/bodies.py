@@ -26,8 +26,7 @@ class Body:
     tail_calls: set[int] = field(default_factory=set)
     likely_tail_calls: set[int] = field(default_factory=set)  # through tables
     has_switch: bool = False
-    leaves_file: bool = False  # by a tail call into another library
-    escapes: bool = False  # by a jump to code that isn't known
+    escapes: bool = False  # by a jump to another library, or to code that isn't known
 
     @property
     def is_leaf(self) -> bool:
@@ -85,7 +84,6 @@ class Bodies:
                     waiting += cases
                 elif not targets:
                     body.escapes = True
-                    body.leaves_file |= targets is not None
                     if targets is None:
                         likely = table_targets(code, self._flow, instruction)
                         body.likely_tail_calls.update(filter(self._begins_a_frame, likely))

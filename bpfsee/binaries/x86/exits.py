@@ -54,9 +54,6 @@ class Exits:
             seen |= fresh
         return list(dict.fromkeys(sites)), is_whole
 
-    def leaves_file(self, entry: int) -> bool:
-        return self._body(entry).leaves_file
-
     def _return_probe(self, function: int, trusted: bool) -> Site | None:
         # Anywhere but at a function's start, it would overwrite something else on the stack.
         kind, distance = self._code.frame_at(function)

@@ -81,6 +81,11 @@ class Flow:
         """The instructions that make a pointer to it."""
         return _seconds(self._tables["takers"], address, address)
 
+    def makes_pointers(self, start: int, end: int) -> bool:
+        """To code, anywhere between two addresses."""
+        takers = self._tables["takers"][:, 1]
+        return bool(((takers >= start) & (takers <= end - 1)).any())
+
     def in_tables_at(self, offset: int) -> list[int]:
         """The code addresses that stand this far into a table."""
         return _seconds(self._tables["methods"], offset, offset) if offset < _LONGEST_TABLE else []

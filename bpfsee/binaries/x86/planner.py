@@ -47,8 +47,7 @@ class Planner:
         jumps = list(inner_jumps(code, flow, address, entry))
         if not all(map(self._is_usable, (entry, *exits, *(jump.site for jump in jumps)))):
             return None
-        leaves_file = request.exits and self._exits.leaves_file(address)
-        return Plan(entry, exits, is_whole, jumps, leaves_file)
+        return Plan(entry, exits, is_whole, jumps)
 
     def _is_usable(self, site: Site) -> bool:
         return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME

@@ -1,5 +1,6 @@
 """Where calls and jumps through pointers can lead, as far as the code shows it."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
@@ -48,12 +49,28 @@ def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
     def callers(start: int, end: int) -> list[int]:
         return [each.ip for each in (*flow.calls_to(start), *flow.jumps_into(start, start))]
 
+    @functools.cache
+    def passing_on(function: tuple[int, int]) -> list[int]:
+        """Those that lead to it, and hand it no function of their own."""
+        found = _reach(
+            code,
+            function,
+            lambda start, end: () if flow.makes_pointers(start, end) else callers(start, end),
+            _MOST_HANDOVERS,
+        )
+        return [start for start, end in found if not flow.makes_pointers(start, end)]
+
     for instruction in flow.takers_of(address):
         # Stripped musl doesn't tell where its own functions are, nor so who calls them.
         function = code.function_at(instruction)
         taker = function or (max(instruction - _ASSUMED_REACH, 0), instruction + _ASSUMED_REACH)
         receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
-        if returns := [call.next_ip for each in receivers for call in flow.pointer_calls(*each)]:
+        returns = [
+            (call.next_ip, passing_on(each))
+            for each in receivers
+            for call in flow.pointer_calls(*each)
+        ]
+        if returns:
             origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]
             yield Handover(instruction, origins if function else [0], returns)
 

@@ -189,6 +189,9 @@ class CallsCollector(Collector[CallsResult]):
         )
         late = self._late | set(map(self._owners.of, alive))
         drops_events = trace.drops_events
+        options = self._options
+        is_narrowed = options.functions or options.groups or options.exclude or self._lifts
+        misses_jumpers = bool(options.count_only or is_narrowed) and not options.internal
         gathered: dict[tuple[Owner, str, tuple[str, ...]], Counts] = {}
 
         def counts_of(owner: Owner, number: int) -> Counts:
@@ -196,12 +199,13 @@ class CallsCollector(Collector[CallsResult]):
             names = tuple(self._choice.label(counted.library, counted.function))
             counts = gathered.setdefault((owner, counted.library.module.name, names), Counts())
             volume = volume_of(counted.library, counted.function)
-            counts.has_bytes = bool(volume and not (volume.result and self._options.count_only))
+            counts.has_bytes = bool(volume and not (volume.result and options.count_only))
+            counts.may_have_own_jumps = counted.function.in_tables and misses_jumpers
             counts.is_lower_bound |= counted.is_lifted or owner in late or drops_events
             return counts
 
         totals = list(self._totals.rows())
-        stacks = trace.stacks if self._options.callers else None
+        stacks = trace.stacks if options.callers else None
         if stacks:
             stacks.prepare(caller for _, (_, caller), _ in totals)
         for owner, (number, caller), counters in totals:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bpfsee.binaries.probe_plans import Function
 from bpfsee.collectors.calls.choice import Library
@@ -29,13 +30,13 @@ class Origins:
     ) -> None:
         """`entered` holds the addresses at which calls from outside can enter the library."""
         returns = {
-            returns_to
+            returns_to: not entered.isdisjoint(sharers)
             for address in function.addresses
             for handover in library.module.plans.handovers(address)
             if library.extent.holds(handover.taker) and entered & set(handover.origins)
-            for returns_to in handover.returns
+            for returns_to, sharers in handover.returns
         }
-        self._put("own_returns", library.module, number, returns)
+        self._put("own_returns", library.module, number, returns, list(returns.values()))
 
     def take_in_shim(
         self, shim: Module, modules: dict[Module, Library | None]
@@ -58,12 +59,19 @@ class Origins:
             if not function.in_vdso and not wrappers.isdisjoint(function.names)
         ]
 
-    def _put(self, name: str, module: Module, owner: int, addresses: Collection[int]) -> None:
+    def _put(
+        self,
+        name: str,
+        module: Module,
+        owner: int,
+        addresses: Collection[int],
+        values: ArrayLike = 1,
+    ) -> None:
         table = self._trace.program[name]
         keys = np.zeros(len(addresses), table.key)
         keys["owner"], keys["address"] = owner, list(addresses)
         try:
-            table.put_many(keys, np.ones(len(keys), np.uint8))
+            table.put_many(keys, np.full(len(keys), values, np.uint8))
         except OSError:
             cause = "calls that callbacks end with may be miscounted, as a table is full"
             self._trace.gaps.add(cause, "Trace fewer libraries.", name=module.name)

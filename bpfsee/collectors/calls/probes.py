@@ -82,8 +82,8 @@ class ProbeMaker:
         """`entered` holds the addresses at which calls from outside can enter the library."""
         volume = volume_of(library, function) or Volume()
         place = (library.module.number, plan.entry.address, *library.extent[:2])
-        # A wrapper that ends in a jump leaves by the real function's exits.
-        is_timed = bool(plan.all_exits) or plan.leaves_file or kind == SiteKind.WRAPPER
+        # One that ends in a jump, as a wrapper does, leaves by another function's exits.
+        is_timed = bool(plan.all_exits) or not plan.sees_every_exit or kind == SiteKind.WRAPPER
         has_strays = bool(library.extent.strays)
         is_paired = [(s.address, s.on_return) for s in plan.exits] == [(plan.entry.address, True)]
         is_pure = is_paired and library.is_system and _BEAR_RETURN_PROBES.isdisjoint(function.names)

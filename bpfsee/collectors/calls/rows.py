@@ -18,6 +18,7 @@ class Counts:
     bars: Counter[int] = field(default_factory=Counter)
     has_bytes: bool = False
     is_lower_bound: bool = False
+    may_have_own_jumps: bool = False
 
     def fill(self, row: FunctionRow, is_timed: bool) -> FunctionRow:
         row.calls = self.totals["calls"]
@@ -42,6 +43,13 @@ class Counts:
                 "Some may be a callback's last act. --internal counts them all.",
                 name=name,
                 count=totals["doubtful_calls"],
+            )
+        if self.may_have_own_jumps and totals["calls"]:
+            gaps.add(
+                "counts may include a library's own jumps through its tables of functions",
+                "A run that times every function tells those apart.",
+                name=name,
+                incomplete=False,
             )
         if 0 < totals["timed_calls"] < totals["calls"] and not totals["thinned_calls"]:
             gaps.add(

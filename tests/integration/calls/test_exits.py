@@ -35,7 +35,7 @@ def plan_of(path, name, **request):
     ],
 )
 def test_few_exits_are_stepped(library, name, emulated, stepped, results):
-    exits = plan_of(library, name, result=True, debugged=True).exits
+    exits = plan_of(library, name, result=True, debugged=True).all_exits
     assert sorted(site.stepped for site in exits) == [False] * emulated + [True] * stepped
     assert {site.result for site in exits} == results
 
