@@ -12,7 +12,7 @@ import mmap
 import os
 import select
 import struct
-import threading
+from concurrent.futures import Executor
 
 from bpfsee.linux import libc, syscall
 
@@ -24,9 +24,10 @@ _LONGEST_START_MS = 1000
 
 
 class MemoryKeeper:
-    """`address` is any readable one of the process. Raises OSError if it can't be kept."""
+    """`address` is any readable one of the process. Raises OSError if it can't be kept.
+    It takes one of the `threads` until its release."""
 
-    def __init__(self, tid: int, address: int) -> None:
+    def __init__(self, tid: int, address: int, threads: Executor) -> None:
         with contextlib.ExitStack() as undo:
             page = undo.enter_context(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
             page.madvise(mmap.MADV_DONTFORK)
@@ -39,9 +40,7 @@ class MemoryKeeper:
             ended = os.eventfd(0, os.EFD_CLOEXEC)
             undo.callback(os.close, ended)
 
-            reader = threading.Thread(target=_read, args=(tid, address, start, ended), daemon=True)
-            reader.start()
-            undo.callback(reader.join)
+            undo.callback(threads.submit(_read, tid, address, start, ended).result)
             undo.callback(fcntl.ioctl, faults, _UFFDIO_UNREGISTER, span)
             news = select.poll()
             news.register(faults, select.POLLIN)

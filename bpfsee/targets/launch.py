@@ -95,7 +95,7 @@ class Child:
 
     @property
     def interrupted(self) -> bool:
-        """Whether SIGINT or SIGTERM has reached bpfsee."""
+        """Whether a signal has told bpfsee to wait no longer."""
         return self._relay is not None and self._relay.interrupted
 
     def start(self) -> None:

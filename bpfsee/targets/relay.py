@@ -129,7 +129,8 @@ class Relay:
         if number in _STOPS or number == signal.SIGCONT:
             self._stop_requested = number in _STOPS
         if number in _ENDS and signal.getsignal(number) != signal.SIG_IGN:
-            self.interrupted |= number in (signal.SIGINT, signal.SIGTERM)
+            # To a program that still runs, the others may only mean "reload" or "dump".
+            self.interrupted |= number in (signal.SIGINT, signal.SIGTERM) or self._has_ended()
             if not self.program_started:  # there is nothing to report yet
                 if number == signal.SIGINT:
                     _thread.interrupt_main()
@@ -146,6 +147,11 @@ class Relay:
                     os.kill(parent, number)
             elif received.si_pid != caller.current().echoing_pid:
                 self._send(number)
+
+    def _has_ended(self) -> bool:
+        with suppress(ChildProcessError):
+            return bool(os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+        return True
 
     def _stop_with_child(self) -> None:
         try:

@@ -160,7 +160,8 @@ class Linker:
         self._uprobes.unlink(self._dearest_first(old))
 
     def drop(self, owner: int) -> None:
-        self._unlink(list(self._attachments.pop(owner, {}).values()))
+        if owned := self._attachments.pop(owner, None):
+            self._unlink(list(owned.values()))
 
     def drop_module(self, module: Module) -> None:
         owned = (each for each in self._attachments.values() if module in each)

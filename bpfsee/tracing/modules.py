@@ -108,6 +108,9 @@ class Modules:
 
     def of_file(self, fd: int, path: str, root: int | None = None) -> Module:
         """Raises ElfError."""
+        known = self._by_file.get(_device_and_inode(fd))  # spares reading it at each exec
+        if known and not known.elf.was_rewritten():
+            return known
         try:
             elf = Elf(fd, path, root)
         except ElfError:

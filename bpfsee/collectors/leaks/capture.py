@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,7 @@ class Capturer:
         self._registers, self._holds = program["last_registers"], program["holds"]
         self._accounts = accounts
         self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
+        self._threads = ThreadPoolExecutor(_MOST_KEPT)  # starting one takes longer than keeping
         self.longest_pause_ns: int | None = None
         self.paused_ns = 0
 
@@ -48,7 +50,7 @@ class Capturer:
                 require_spare_descriptors(share=0.75)
                 memory = ProcessMemory(image.pid)
                 tid = procfs.live_thread(image.pid) or image.pid
-                self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start)
+                self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start, self._threads)
 
     def keeps(self, image: Image) -> bool:
         return image in self._kept
@@ -62,6 +64,7 @@ class Capturer:
     def close(self) -> None:
         for image in list(self._kept):
             self.let_go(image)
+        self._threads.shutdown()
 
     def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
         """Its thread `tid` is held at _exit."""
