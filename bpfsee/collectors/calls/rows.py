@@ -28,7 +28,7 @@ class Counts:
         row.timing = self._timing() if is_timed else "off"
         has_time = row.timing in ("measured", "estimate")
         row.total_ns = _own_ns(self.totals) if has_time else None
-        row.histogram = buckets(self.bars)
+        row.histogram = buckets(self.bars.items())
         row.callers = [
             CallSite(stack, totals["calls"], _own_ns(totals) if has_time else None, cut=not stack)
             for stack, totals in sorted(self.callers.items(), key=lambda each: -each[1]["calls"])

@@ -23,6 +23,7 @@ from bpfsee.kernel.loading import SLEEPABLE
 from bpfsee.kernel.shared import Event, Hook
 from bpfsee.linux import syscall
 from bpfsee.results.common import Gap
+from bpfsee.results.garbage import no_collections
 from bpfsee.results.syscalls import SyscallsResult
 from bpfsee.targets import procfs
 from bpfsee.targets.running import cgroup_folder
@@ -133,15 +134,16 @@ class SyscallsCollector(Collector[SyscallsResult]):
             self._last_records = self._records()
             _await_running_hooks()
 
+    @no_collections()
     def result(self) -> SyscallsResult:
         options, is_timed = self._options, not self._options.count_only
         # The tables come first: a count that moves there meanwhile is missed, and never doubled.
-        counted = [*self._totals.rows(), *self._unsplit.rows()]
+        counted = self._totals.rows(), self._unsplit.rows()
         records = self._records() if self._last_records is None else self._last_records
         if options.by_thread:
             self._threads.refresh()
         rows = syscall_rows(
-            itertools.chain(counted, self._totals.rows_of(records["key"], records["total"])),
+            itertools.chain(*counted, self._totals.rows_of(records["key"], records["total"])),
             self._threads.name,
             self.trace.stacks,
             is_timed,

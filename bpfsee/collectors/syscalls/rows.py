@@ -1,10 +1,8 @@
 """Turns the kernel's counters into rows."""
 
 import errno
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from bpfsee.collectors.syscalls.names import BLOCKED, Syscall, error_name, unpack
 from bpfsee.results.common import CallSite, Stack
@@ -17,12 +15,13 @@ from bpfsee.tracing.tally import Owner, Row
 _PROBES_OWN = ("uprobe", "uretprobe")
 
 
-@dataclass
-class _Sums:
-    row: SyscallRow
-    bars: Counter[int] = field(default_factory=Counter)
-    calls_by_stack: Counter[int] = field(default_factory=Counter)
-    ns_by_stack: Counter[int] = field(default_factory=Counter)
+class _Part(NamedTuple):
+    """One of the counters that make up a row."""
+
+    bar: int
+    stack: int
+    calls: int
+    ns: int
 
 
 def syscall_rows(
@@ -32,18 +31,19 @@ def syscall_rows(
     is_timed: bool,
     has_histograms: bool,
 ) -> list[SyscallRow]:
-    gathered: dict[tuple[Owner, int, Syscall], _Sums] = {}
+    gathered: dict[tuple[Owner, int, Syscall], tuple[SyscallRow, list[_Part]]] = {}
     for owner, (tid, what, stack), counters in counted:
         syscall, error, bar = unpack(what)
         if syscall.name in _PROBES_OWN and error not in (errno.ENOSYS, errno.ENXIO):
             continue
-        if (sums := gathered.get((owner, tid, syscall))) is None:
+        if (owner, tid, syscall) not in gathered:
             row = SyscallRow(name=syscall.name, nr=syscall.nr, abi=syscall.abi, calls=0)
             row.pid, row.tid, row.comm = owner.pid, tid or None, owner.comm
             if tid and tid != owner.pid:  # a main thread has a name for each program that it runs
                 row.comm = thread_name(tid) or owner.comm
-            sums = gathered[owner, tid, syscall] = _Sums(row)
-        row, calls, ns = sums.row, counters["calls"], counters["ns"]
+            gathered[owner, tid, syscall] = row, []
+        row, parts = gathered[owner, tid, syscall]
+        calls, ns = counters["calls"], counters["ns"]
         row.calls += calls
         if is_timed:
             row.total_ns = (row.total_ns or 0) + ns
@@ -53,31 +53,33 @@ def syscall_rows(
             row.blocked_ns += ns
         elif error:
             row.errors[error_name(error)] = row.errors.get(error_name(error), 0) + calls
-        if has_histograms:
-            sums.bars[bar] += calls
-        if stacks:
-            sums.calls_by_stack[stack] += calls
-            sums.ns_by_stack[stack] += ns
+        if has_histograms or stacks:
+            parts.append(_Part(bar, stack, calls, ns))
 
-    keys = {key for sums in gathered.values() for key in sums.calls_by_stack}
+    keys = {part.stack for _, parts in gathered.values() for part in parts}
     named = stacks.named(keys) if stacks else {}
-    for sums in gathered.values():
-        sums.row.histogram = buckets(sums.bars)
-        sums.row.callers = sorted(_callers(sums, named, is_timed), key=lambda s: -(s.calls or 0))
-    rows = [sums.row for sums in gathered.values() if sums.row.calls]
-    return sorted(rows, key=lambda row: (-(row.total_ns or 0), -row.calls, row.name))
+    rows = []
+    while gathered:  # the parts go as the rows grow
+        _, (row, parts) = gathered.popitem()
+        if has_histograms:
+            row.histogram = buckets((part.bar, part.calls) for part in parts)
+        if stacks:
+            row.callers = sorted(_callers(parts, named, is_timed), key=lambda s: -(s.calls or 0))
+        rows += [row] if row.calls else []
+    return sorted(reversed(rows), key=lambda row: (-(row.total_ns or 0), -row.calls, row.name))
 
 
 def _callers(
-    sums: _Sums, named: dict[int, tuple[Stack, bool]], is_timed: bool
+    parts: list[_Part], named: dict[int, tuple[Stack, bool]], is_timed: bool
 ) -> Iterator[CallSite]:
     """Stacks that differ only below `main` have one name."""
-    calls, ns = Counter[tuple[Stack, bool]](), Counter[tuple[Stack, bool]]()
-    for key, count in sums.calls_by_stack.items():
-        calls[named[key]] += count
-        ns[named[key]] += sums.ns_by_stack[key]
-    for (stack, is_cut), count in calls.items():
-        yield CallSite(stack, count, ns[stack, is_cut] if is_timed else None, is_cut)
+    sums: dict[tuple[Stack, bool], list[int]] = {}
+    for part in parts:
+        total = sums.setdefault(named[part.stack], [0, 0])
+        total[0] += part.calls
+        total[1] += part.ns
+    for (stack, is_cut), (calls, ns) in sums.items():
+        yield CallSite(stack, calls, ns if is_timed else None, is_cut)
 
 
 class Ratchet:
