@@ -43,6 +43,7 @@ class Trace:
     stacks: Stacks | None
     costs: Costs | None  # measured only for collectors that have probes
     began_ns: int = 0
+    delay_ns: int = 0  # what following has cost the target, apart from hits and holds
     is_running: bool = True
     avoids_return_probes: bool = False
 

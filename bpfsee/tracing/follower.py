@@ -3,31 +3,26 @@
 import collections
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.kernel.inodes import probed_inode
 from bpfsee.kernel.shared import Event, Hook
 from bpfsee.targets import procfs, ptrace
-from bpfsee.targets.copies import SYSTEM_LOADER, mount_copies, system_library
-from bpfsee.targets.execs import ExecWatch
-from bpfsee.targets.launch import Child
 from bpfsee.tracing.collector import Collector, Trace
+from bpfsee.tracing.debuggers import Debuggers
 from bpfsee.tracing.holds import Holds
-from bpfsee.tracing.hooks import hook_sites
+from bpfsee.tracing.hooks import Hooks
 from bpfsee.tracing.images import Image, News
 from bpfsee.tracing.modules import Module, Modules
+from bpfsee.tracing.starts import Starts
 from bpfsee.tracing.waitlist import Waitlist
 
 _LONGEST_FORK_SECONDS = 2
 _UNLINKING_SECONDS = 0.1
-_CROWD = 4  # processes with links of their own
-_DEBUGGER_POLL_SECONDS = 0.25
 
 
 class Follower:
@@ -37,77 +32,33 @@ class Follower:
         """`catch_up` takes in the processes that the kernel has announced."""
         self._trace, self._collector, self._catch_up = trace, collector, catch_up
         self._linker = trace.linker
-        self._hooks = set(collector.hooks)
-        self._hook_sites = functools.cache(hook_sites)
+        self._hooks = Hooks(trace.linker, collector.hooks)
         self._shares_loader = trace.target.everything or trace.target.allow_bystanders
         identify = functools.partial(probed_inode, trace.program)
         self._modules = Modules(trace.gaps, identify if self._shares_loader else None)
         is_launch = bool(trace.target.launch)
-        self._holds = Holds(trace.program, is_launch, self._shares_loader) if self._hooks else None
+        self._holds = (
+            Holds(trace.program, is_launch, self._shares_loader) if collector.hooks else None
+        )
         self._held: collections.deque[News] = collections.deque()
         self._symbols: dict[int, list[Any]] = {}  # the keys that each owner has in the kernel
-        self._debuggers_polled = 0.0
+        self._debuggers = Debuggers(trace, collector)
         self._unlinked = Waitlist(trace)
         self._unexamined: set[Image] = set()  # expected to stop at a hook
-        self._unreadable: set[int] = set()  # processes whose program is a gap already
-        self.execs: ExecWatch | None = None
-
-    def prepare_launch(self, child: Child, image: Image) -> None:
-        if not self._hooks:
-            self._load_ahead(child)
-            return
-        if child.has_private_mounts:
-            for path, fd in mount_copies(child.pid, self._system_files()).items():
-                module = self._modules.of_file(fd, path)
-                os.close(fd)
-                module.is_private_copy = True
-                if module.is_loader:
-                    self._shares_loader = True
-                    self._hook(module, image)
-            with contextlib.suppress(OSError):
-                self.execs = ExecWatch(child.pid)
-        # For where there is no watch, or it doesn't cover the command's file system.
-        path = _first_to_run(child)
-        with contextlib.suppress(ElfError):
-            first = open_elf(f"/proc/{child.pid}/root{path}")
-            self._hook_start(image, first.fd, path, image.pid)
-        image.is_examined = True
-
-    def _load_ahead(self, child: Child) -> None:
-        """With no hook to hold the command, what is loaded later is missed meanwhile."""
-        for path in map(os.path.realpath, (child.executable, *self._system_files())):
-            with contextlib.suppress(ElfError):
-                elf = open_elf(path)
-                if self._trace.stacks:
-                    self._trace.stacks.number_of(self._modules.of_file(elf.fd, path))
-
-    def _system_files(self) -> list[str]:
-        return [os.path.realpath(SYSTEM_LOADER), *map(system_library, self._collector.libraries)]
-
-    def admit_execs(self) -> None:
-        assert self.execs
-        for tid, fd in self.execs.waiting():
-            self._catch_up()
-            pid = tid if self._trace.images.of_pid(tid) else int(procfs.status(tid, "Tgid") or 0)
-            if image := self._trace.images.of_pid(pid):
-                path = procfs.as_seen_by(tid, os.readlink(f"/proc/self/fd/{fd}"))
-                with contextlib.suppress(OSError, ElfError):
-                    self._hook_start(image, fd, path, tid)
-                if path in self._modules.unreadable:
-                    self._unreadable.add(pid)
+        self.starts = Starts(trace, self._modules, self._hooks, self._holds, catch_up)
 
     def began(self, image: Image) -> None:
         if self._trace.stacks:
             self._trace.stacks.change_layout(0, image.layout)
-        if not self._hooks:
+        if not self._holds:
             return
         if image.origin == Event.FORK and (image.has_own_links or not image.is_examined):
             self._unlinked.add(image)
             if image.has_own_links and not self._trace.target.launch:
                 self.mark_late(image)
         elif not image.is_examined:
-            has_hooks = self._shares_loader or self._linker.has_own_links(image)
-            if image.origin == Event.EXEC and has_hooks:
+            is_shared = self._shares_loader or self.starts.has_own_loader
+            if image.origin == Event.EXEC and (is_shared or self._linker.has_own_links(image)):
                 self._unexamined.add(image)
             else:
                 self._unlinked.add(image)
@@ -154,12 +105,7 @@ class Follower:
             code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
             if not any(self._will_stop_in(module, image) for module, *_ in code):
                 self._examine_running(image)
-        if time.monotonic() > self._debuggers_polled + _DEBUGGER_POLL_SECONDS:
-            self._debuggers_polled = time.monotonic()
-            images = () if self._trace.target.launch else self._trace.images
-            self._avoid_return_probes_if(
-                lambda: any(procfs.is_debugged(i.pid) for i in images if i.has_own_links)
-            )
+        self._debuggers.poll()
 
     def _will_stop_in(self, module: Module, image: Image) -> bool:
         hooks = self._linker.hooks_from_start(module, image)
@@ -219,10 +165,10 @@ class Follower:
 
     def ended(self, image: Image, successor: Image | None) -> None:
         is_missed = image in self._unlinked or not image.is_examined
-        if is_missed and image.pid not in self._unreadable:
+        if is_missed and image.pid not in self.starts.unreadable:
             self.mark_late(image)
         if successor is None:
-            self._unreadable.discard(image.pid)
+            self.starts.unreadable.discard(image.pid)
             self._linker.drop_thread_hooks(image.pid)
         self._dequeue(image)
         if successor is None or successor.owner != image.owner:
@@ -253,12 +199,15 @@ class Follower:
             self._drop_rewritten()
             if not image.code:
                 self._linker.drop_thread_hooks(image.pid)
+            if image.origin == Event.EXEC:
+                fresh = {each.module for each in code}.difference(image.modules)
+                self._trace.delay_ns += self._linker.mapping_cost_ns(fresh)
             image.code = code
             image.real_exe = image.real_exe or procfs.executable(image.pid)
             if stacks := self._trace.stacks:
                 old, image.layout = image.layout, stacks.new_layout(code)
                 stacks.change_layout(old, image.layout)
-            self._mind_debuggers(image)
+            self._debuggers.notice(image)
             self._collector.notice(image)
         image.is_examined = True
         self._dequeue(image)
@@ -272,8 +221,8 @@ class Follower:
             for module in (modules if is_probed else ())
         ]
         if self._trace.target.launch and self._linker.has_own_links(image):
-            self._hooks.add(Hook.FORK)
-        linked += [self._hook(module, image) for module in modules]
+            self._hooks.kinds.add(Hook.FORK)
+        linked += [self._hooks.place(module, image) for module in modules]
         image.has_own_links = self._linker.has_own_links(image)
         tid = self._linker.linked_thread(image)
         self._trace.images.publish(image, tid)
@@ -300,6 +249,7 @@ class Follower:
             self._holds.calm_down()
 
     def close(self) -> None:
+        self.starts.close()
         if self._holds:
             self._holds.close()
         for module in self._modules:
@@ -312,41 +262,3 @@ class Follower:
         has_gone = image.has_own_links and not self._linker.has_own_links(image)
         if has_gone or self._linker.was_linked_after_start(image):
             self.mark_late(image)
-
-    def _hook(self, module: Module, image: Image) -> bool:
-        sites = [site for hook in self._hooks for site in self._hook_sites(module, hook)]
-        return self._linker.hook(module, image, sites)
-
-    def _hook_start(self, image: Image, fd: int, path: str, tid: int) -> None:
-        module = self._modules.of_file(fd, path)
-        sites = [] if module.is_private_copy else self._hook_sites(module, Hook.START)
-        if self._holds and self._linker.owners >= _CROWD:
-            self._holds.park_long_holds()
-        if tid == image.pid:
-            self._linker.hook(module, image, sites)
-        else:
-            self._linker.hook_thread(module, image, tid, sites)
-
-    def _mind_debuggers(self, image: Image) -> None:
-        programs = [m for m in image.modules if m.elf.path == image.real_exe]
-        self._avoid_return_probes_if(
-            lambda: (
-                any("ptrace" in program.elf.imports for program in programs)
-                or (image.origin == Event.JOIN and procfs.is_debugged(image.pid))
-            )
-        )
-
-    def _avoid_return_probes_if(self, is_debugged: Callable[[], bool]) -> None:
-        """A debugger would see them in its backtraces, and strace their system calls."""
-        trace = self._trace
-        if self._collector.has_probes and not trace.avoids_return_probes and is_debugged():
-            trace.avoid_return_probes(self._collector.probes)
-
-
-def _first_to_run(child: Child) -> str:
-    """The command, or the loader that it names."""
-    try:
-        interpreter = open_elf(child.executable).interpreter
-    except ElfError:  # a script, most likely
-        interpreter = SYSTEM_LOADER
-    return os.path.realpath(interpreter or child.executable)

@@ -1,11 +1,14 @@
 """Where in a file to hold a thread, for each kind of hook."""
 
+import functools
+from collections.abc import Iterable
+
 from bpfsee.binaries.elf import Elf
 from bpfsee.binaries.probe_plans import Request
 from bpfsee.kernel.shared import Hook
+from bpfsee.tracing.images import Image
+from bpfsee.tracing.linker import HookSite, Linker
 from bpfsee.tracing.modules import Module
-
-HookSite = tuple[int, int]  # an address, and the cookie that bpf/hold.h reads
 
 _R_STATE_OFFSET = 24  # in `struct r_debug`
 # From each group, the first function that a C library has.
@@ -18,7 +21,26 @@ _FUNCTIONS = {
 _ARGUMENTS = {Hook.SYMBOL: 2, Hook.SIGNAL_STACK: 1}  # how many bpf/hold.h reads
 
 
-def hook_sites(module: Module, hook: Hook) -> list[HookSite]:
+class Hooks:
+    def __init__(self, linker: Linker, kinds: Iterable[Hook]) -> None:
+        self._linker, self._sites = linker, functools.cache(_hook_sites)
+        self.kinds = set(kinds)
+
+    def place(self, module: Module, image: Image) -> bool:
+        """True if any is new."""
+        sites = [site for kind in self.kinds for site in self._sites(module, kind)]
+        return self._linker.hook(module, image, sites)
+
+    def place_start(self, module: Module, image: Image, tid: int) -> None:
+        """For a file that the thread `tid` is about to run."""
+        sites = [] if module.is_private_copy else self._sites(module, Hook.START)
+        if tid == image.pid:
+            self._linker.hook(module, image, sites)
+        else:
+            self._linker.hook_thread(module, image, tid, sites)
+
+
+def _hook_sites(module: Module, hook: Hook) -> list[HookSite]:
     if hook == Hook.START:
         is_first = module.is_loader or module.is_static_program
         return [(module.elf.entry, hook)] if is_first else []

@@ -4,7 +4,9 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from bpfsee.kernel.maps import ONLY_EXISTING, ONLY_NEW
 from bpfsee.kernel.program import Program
@@ -28,6 +30,11 @@ class News(NamedTuple):
     detail: int
     comm: bytes
     path: bytes
+
+    @classmethod
+    def parse(cls, layout: np.dtype[Any], record: bytes) -> "News":
+        *numbers, comm, path = np.frombuffer(record.ljust(layout.itemsize, b"\0"), layout)[0].item()
+        return cls._make([*numbers, comm.tobytes(), path.tobytes()])
 
 
 @dataclass(eq=False)

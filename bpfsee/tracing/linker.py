@@ -16,7 +16,6 @@ from bpfsee.kernel.program import Program
 from bpfsee.kernel.uprobes import Link, Uprobes
 from bpfsee.targets import procfs
 from bpfsee.tracing.gaps import Gaps
-from bpfsee.tracing.hooks import HookSite
 from bpfsee.tracing.images import Image
 from bpfsee.tracing.modules import Module
 from bpfsee.tracing.reserve import require_spare_descriptors
@@ -27,6 +26,9 @@ _OTHER_LINK_NS = 35
 _MOST_CLOSING = 32
 _YOUTH_NS = 100_000_000
 _INDEX_MASK = 0xFFFF  # of a cookie: see bpf/sites.h
+_INSTALL_NS = 3000  # for each probe, when a process maps its file
+
+HookSite = tuple[int, int]  # an address, and the cookie that bpf/hold.h reads
 
 
 class Probe(NamedTuple):
@@ -186,6 +188,11 @@ class Linker:
             spent_ns[before] += self._spent_ns - self._hits_before * costs[before]
             self._hits_before, self._spent_ns = hits, spent_ns
         return self._spent_ns
+
+    def mapping_cost_ns(self, modules: Iterable[Module]) -> int:
+        """What the kernel takes to put the shared probes into a process."""
+        shared = filter(None, map(self._attachments.get(0, {}).get, modules))
+        return _INSTALL_NS * sum(len(each.probes) + len(each.hooks) for each in shared)
 
     def index_of(self, module: Module, probe: Probe) -> int | None:
         return self._indexes.get((module, probe))

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 import resource
 import select
@@ -29,6 +28,7 @@ from bpfsee.tracing.gaps import LOSSES, SKIPPED, Gaps
 from bpfsee.tracing.images import Image, Images, News
 from bpfsee.tracing.linker import Linker
 from bpfsee.tracing.members import Members
+from bpfsee.tracing.mounts import is_made_to_mount
 from bpfsee.tracing.observer import Observer
 from bpfsee.tracing.reserve import check_descriptor_limit
 from bpfsee.tracing.stacks import Stacks
@@ -54,6 +54,9 @@ class Session(Generic[R]):
         if launch := self._target.launch:
             has_uprobes = bool(self._collector.insight and self._collector.hooks)
             child = Child(replace(launch, private_mounts=has_uprobes))
+            if child.has_private_mounts and is_made_to_mount(child.executable):
+                child.close()
+                child = Child(launch)
             self.child = self._cleanup.enter_context(child)
         self._members = Members(self._target, self.child)
         return self
@@ -71,6 +74,7 @@ class Session(Generic[R]):
             self._catch_up()
             if self._follower:
                 self._follower.calm_down()
+                self._follower.starts.note_mounts()
             self._members.note_leftovers(self._trace)
             return self._result(wall_ns)
 
@@ -107,7 +111,8 @@ class Session(Generic[R]):
         teardown.callback(collector.close)
         teardown.callback(self._stop)
 
-        program.read_ring("events", functools.partial(self._receive, program["event_layout"].value))
+        layout = program["event_layout"].value
+        program.read_ring("events", lambda record: self._news.append(News.parse(layout, record)))
         self._members.prepare(trace, uses_uprobes=bool(self._follower and collector.hooks))
         for moment in ("fork", "exec", "exit"):
             program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}", copies=3)
@@ -120,7 +125,7 @@ class Session(Generic[R]):
         is_eager = self._collector.hooks or not self._target.is_open
         for image in self._members.enrol(self._trace):
             if follower and self.child:
-                follower.prepare_launch(self.child, image)
+                follower.starts.prepare(self.child, image, self._collector.libraries)
             elif follower and is_eager:
                 follower.examine(image)
             self._began(image)
@@ -137,7 +142,7 @@ class Session(Generic[R]):
         trace, follower, began_ns = self._trace, self._follower, self._trace.began_ns
         sources = select.poll()
         sources.register(trace.program["events"].fd, select.POLLIN)
-        execs = follower.execs if follower else None
+        execs = follower.starts.execs if follower else None
         if execs:
             sources.register(execs.fd, select.POLLIN)
         launched = None
@@ -160,7 +165,7 @@ class Session(Generic[R]):
             wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
             for fd, _ in sources.poll(max(wait_ns, 0) / 1e6):
                 if follower and execs and fd == execs.fd:
-                    follower.admit_execs()
+                    follower.starts.admit_execs()
                 elif self.child and fd == self.child.fileno():
                     sources.unregister(fd)
             self._serve()
@@ -179,10 +184,6 @@ class Session(Generic[R]):
         self._serve()
         if launched and self.child and self.child.poll():
             launched.result()
-
-    def _receive(self, layout: np.dtype, record: bytes) -> None:
-        *numbers, comm, path = np.frombuffer(record.ljust(layout.itemsize, b"\0"), layout)[0].item()
-        self._news.append(News(*numbers, comm.tobytes(), path.tobytes()))  # type: ignore[call-arg]
 
     def _serve(self) -> None:
         self._catch_up()
@@ -256,8 +257,8 @@ class Session(Generic[R]):
     def _stop(self) -> None:
         """Probes come out in the background, while the result is put together."""
         self._control["armed"] = self._trace.is_running = False
-        if self._follower and (execs := self._follower.execs):
-            self._follower.execs = None
+        if self._follower and (execs := self._follower.starts.execs):
+            self._follower.starts.execs = None
             self._uprobes.close_later([execs.fd])
         self._trace.linker.close()
 
@@ -267,7 +268,7 @@ class Session(Generic[R]):
         result.target, result.wall_ns = str(self._target), wall_ns
         result.exit = self.child.poll() if self.child else None
         probes_ns = int(trace.linker.spent_ns().sum()) + int(self._control["held_ns"][0])
-        result.overhead_ns = probes_ns + self._collector.overhead_ns()
+        result.overhead_ns = probes_ns + trace.delay_ns + self._collector.overhead_ns()
         losses = Gaps()
         for loss, count in enumerate(self._control["losses"][0].tolist()):
             if count:

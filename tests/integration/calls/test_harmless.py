@@ -110,3 +110,32 @@ def test_bystanders_and_the_death_of_bpfsee(tmp_path):
         tracer.send_signal(signal.SIGKILL)
         tracer.wait()
         assert tracer.communicate("alive\n", timeout=60)[0] == "alive\n"
+
+
+def test_a_commands_mounts_are_kept_or_named(tmp_path):
+    def mounts_after(*command):
+        script = '"$@" && cat /proc/self/mounts'
+        tracer = [*BPFSEE, "calls", "-e", "strlen", "--", *command]
+        return untraced("unshare", "-m", "sh", "-c", script, "-", *tracer)
+
+    mount = ("mount", "-t", "tmpfs", "none", str(tmp_path))
+    direct, nested = mounts_after(*mount), mounts_after("env", *mount)
+    assert f" {tmp_path} " in direct.stdout
+    assert "only it could see" not in direct.stderr
+    assert "mounts that only it could see" in " ".join(nested.stderr.split())
+
+
+@pytest.mark.parametrize("option", ["--wait-all", "--count-only"])
+def test_descendants_that_outlive_the_command(option, tmp_path):
+    """SIGHUP ends the wait for them."""
+    report = tmp_path / "result.json"
+    waits = "while grep -q 'State:.[^Z]' /proc/$$/status; do :; done"
+    script = f"exec 3<&0; ({waits}; echo gone; read line <&3) 2>/dev/null &"
+    command = [*BPFSEE, "calls", "-e", "strlen", option, "-o", report, "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tracer:
+        assert tracer.stdout.readline() == b"gone\n"
+        if option == "--wait-all":
+            assert tracer.poll() is None
+            tracer.send_signal(signal.SIGHUP)
+        assert tracer.wait(60) == 0
+    assert "processes outlived the command" in report.read_text()
