@@ -8,13 +8,8 @@
 #include "inodes.h"
 #endif
 
-struct hold {
-    u64 began_ns;
-    u64 hook;
-};
-
-/* By thread, until released. */
-BPF_F_TABLE("hash", u32, struct hold, holds, 4096, BPF_F_NO_PREALLOC);
+/* When each thread's hold began, until it is released. */
+BPF_F_TABLE("hash", u32, u64, holds, 4096, BPF_F_NO_PREALLOC);
 
 /* A name that dlsym was asked for, once bpfsee has its probes in. */
 struct symbol {
@@ -26,6 +21,7 @@ BPF_F_TABLE("hash", struct symbol, u8, symbols, 1 << 16, BPF_F_NO_PREALLOC);
 
 #define RT_CONSISTENT 0
 #define LOOKS_BETWEEN_YIELDS 200
+#define CPU_IS_WANTED (1 << 3 | 1 << 4) /* TIF_NEED_RESCHED, in older and newer kernels */
 
 struct wait {
     u64 deadline_ns;
@@ -42,9 +38,12 @@ int wait_for_release(void *index)
     for (int look = 0; look < LOOKS_BETWEEN_YIELDS; look++)
         if (!holds.lookup(&w->tid))
             return 1;
-    /* BPF has no sleep. This helper at least gives up the CPU, on kernels that don't preempt. */
+    /* BPF has no sleep. This helper at least gives up the CPU, on kernels that don't preempt. Only
+     * on need, as it takes the lock on the process's memory, for which every new link waits. */
+    struct task_struct *task = bpf_get_current_task_btf();
     char ignored;
-    bpf_copy_from_user_task(&ignored, 1, (void *)w->stack_pointer, bpf_get_current_task_btf(), 0);
+    if (typed_field(u64, task, task_struct__thread_info + thread_info__flags) & CPU_IS_WANTED)
+        bpf_copy_from_user_task(&ignored, 1, (void *)w->stack_pointer, task, 0);
     return 0;
 }
 
@@ -105,8 +104,7 @@ int on_hook(struct pt_regs *ctx)
     if (hook == HOOK_EXIT)
         ON_EXIT_HOOK(image, tid, ctx);
 #endif
-    struct hold hold = {began_ns, hook};
-    if (holds.update(&tid, &hold)) {
+    if (holds.update(&tid, &began_ns)) {
         lose(LOSS_HOLD);
         return 0;
     }

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -51,18 +52,20 @@ def paused(
         yield tracer.submit(_stop_threads, pid, but, release, deadline).result()
 
 
-@contextlib.contextmanager
-def forked_child(tid: int, release: Callable[[], None], limit_seconds: float) -> Iterator[int]:
-    """Releases a thread that is about to fork, and stops its child at birth. Gives 0 on failure."""
-    with _tracer() as tracer:
-        yield tracer.submit(_await_fork, tid, release, time.monotonic() + limit_seconds).result()
+class Parking:
+    """Has a held thread stop as soon as it is released, until `close()`. Raises PauseError."""
 
+    def __init__(self, tid: int) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self._tid, self._tracer = tid, cleanup.enter_context(_tracer())
+            if not self._tracer.submit(_interrupt, tid, _TRACE_FORKS).result():
+                raise PauseError(f"thread {tid} has gone")
+            self.close = cleanup.pop_all().close
 
-@contextlib.contextmanager
-def parked(tid: int) -> Iterator[bool]:
-    """Has a held thread stop as soon as it is released. Gives False if it has gone."""
-    with _tracer() as tracer:
-        yield tracer.submit(_interrupt, tid).result()
+    def forked_child(self, limit_seconds: float) -> int:
+        """Lets it go on to its fork, and stops the child at birth. Gives 0 on failure."""
+        deadline = time.monotonic() + limit_seconds
+        return self._tracer.submit(_await_fork, self._tid, deadline).result()
 
 
 @contextlib.contextmanager
@@ -82,13 +85,7 @@ def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> No
     syscall(_SYS_PTRACE, request, tid, address, data)
 
 
-def _await_fork(tid: int, release: Callable[[], None], deadline: float) -> int:
-    try:
-        _ptrace(_SEIZE, tid, 0, _TRACE_FORKS)
-    except OSError:  # it has a debugger
-        return 0
-    finally:
-        release()
+def _await_fork(tid: int, deadline: float) -> int:
     information, child = (ctypes.c_int * 32)(), ctypes.c_ulong()
     while time.monotonic() < deadline and procfs.has_memory(tid):
         with contextlib.suppress(ProcessLookupError):  # it hasn't stopped yet
@@ -97,9 +94,9 @@ def _await_fork(tid: int, release: Callable[[], None], deadline: float) -> int:
             if code >> 8 in (_EVENT_FORK, _EVENT_VFORK):
                 _ptrace(_GETEVENTMSG, tid, 0, ctypes.byref(child))
                 break
-            if code >> 8 > 0:  # job control
+            if code >> 8 > 0 and number != signal.SIGTRAP:  # job control
                 break
-            _ptrace(_CONT, tid, 0, number)
+            _ptrace(_CONT, tid, 0, 0 if code >> 8 > 0 else number)
         time.sleep(_NAP_SECONDS)
     return child.value
 
@@ -138,9 +135,9 @@ def _stop_threads(
     return stopped
 
 
-def _interrupt(tid: int) -> bool:
+def _interrupt(tid: int, options: int = 0) -> bool:
     try:
-        _ptrace(_SEIZE, tid)
+        _ptrace(_SEIZE, tid, 0, options)
         _ptrace(_INTERRUPT, tid)
     except OSError as error:
         if procfs.has_memory(tid):

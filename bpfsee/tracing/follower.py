@@ -11,7 +11,7 @@ import numpy as np
 
 from bpfsee.kernel.inodes import probed_inode
 from bpfsee.kernel.shared import Event, Hook
-from bpfsee.targets import procfs, ptrace
+from bpfsee.targets import procfs
 from bpfsee.tracing.collector import Collector, Trace
 from bpfsee.tracing.debuggers import Debuggers
 from bpfsee.tracing.holds import Holds
@@ -21,7 +21,7 @@ from bpfsee.tracing.modules import Module, Modules
 from bpfsee.tracing.starts import Starts
 from bpfsee.tracing.waitlist import Waitlist
 
-_LONGEST_FORK_SECONDS = 2
+_CROWD = 2  # processes with links of their own
 _UNLINKING_SECONDS = 0.1
 
 
@@ -45,7 +45,7 @@ class Follower:
         self._debuggers = Debuggers(trace, collector)
         self._unlinked = Waitlist(trace)
         self._unexamined: set[Image] = set()  # expected to stop at a hook
-        self.starts = Starts(trace, self._modules, self._hooks, self._holds, catch_up)
+        self.starts = Starts(trace, self._modules, self._hooks, catch_up)
 
     def began(self, image: Image) -> None:
         if self._trace.stacks:
@@ -65,8 +65,10 @@ class Follower:
 
     def queue_hold(self, news: News) -> None:
         self._held.append(news)
-        if self._holds:
-            self._holds.mind_crowd(len(self._held))
+        assert self._holds
+        self._holds.mind_crowd(len(self._held))
+        if self._linker.owners >= _CROWD:
+            self._holds.park_long_holds()
 
     def serve(self) -> None:
         """Held threads first, and then the processes that are running without their probes."""
@@ -127,7 +129,8 @@ class Follower:
         elif news.detail != Hook.FORK:
             self.examine(image)
         else:
-            with ptrace.forked_child(news.tid, release, _LONGEST_FORK_SECONDS) as pid:
+            assert self._holds
+            with self._holds.forked_child(news) as pid:
                 self._catch_up()
                 if child := self._trace.images.of_pid(pid):
                     self.examine(child)

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 
 from bpfsee.errors import UsageError
 from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.features import has_multi_links
 from bpfsee.kernel.links import first_in_line
 from bpfsee.kernel.program import Program
-from bpfsee.kernel.shared import Hook
 from bpfsee.targets import ptrace
 from bpfsee.tracing.images import News
 
@@ -18,8 +18,8 @@ LIMIT_VARIABLE = "BPFSEE_HOLD_MS"
 # A service must not stall; a command had better wait than be traced in part.
 _SERVICE_MS, _SERVICE_EXIT_MS, _COMMAND_MS, _LONGEST_MS = 100, 1000, 30_000, 600_000
 _CROWD, _CROWD_LASTS_NS = 6, 100_000_000
-_PARK_AFTER_NS = 50_000_000
-_PARK_FORK_AFTER_NS = 2 * 10**9  # its child is then linked late
+_PARK_AFTER_NS, _PARK_CROWD_AFTER_NS = 50_000_000, 2_000_000
+_LONGEST_FORK_SECONDS = 2
 
 
 class Holds:
@@ -30,7 +30,7 @@ class Holds:
         # A thread that waits in a perf event keeps every other hit on its CPU waiting, ours too.
         exit_ms = 0 if probes_everyone and not has_multi_links() else _SERVICE_EXIT_MS
         self._control["exit_hold_limit_ns"] = max(limit_ms, exit_ms) * 10**6
-        self._parked: dict[int, contextlib.ExitStack] = {}
+        self._parked: dict[int, ptrace.Parking] = {}
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._parker = threading.Thread(target=self._keep_parking, daemon=True)
         self._hurry: contextlib.ExitStack | None = None
@@ -41,7 +41,7 @@ class Holds:
 
     def park_long_holds(self) -> None:
         """From now on. Perf events need it, and so does a crowd: each probe waits for the memory
-        lock of every process that maps its file, which spinning threads hold while preempted."""
+        lock of every process that maps its file, whose holder may wait behind spinning threads."""
         if self._are_long and not self._parker.ident:
             self._parker.start()
 
@@ -73,6 +73,19 @@ class Holds:
             elif self._is_spinning(news.tid, news.at_ns):
                 self._waiting.delete(news.tid)
 
+    @contextlib.contextmanager
+    def forked_child(self, news: News) -> Iterator[int]:
+        """Releases a thread at Hook.FORK, and keeps its child stopped. Gives 0 on failure."""
+        with self._lock:
+            if self._is_spinning(news.tid, news.at_ns):
+                self._park(news.tid)
+            parking = self._parked.pop(news.tid, None)
+        if parking is None:  # it has a debugger
+            yield 0
+            return
+        with contextlib.closing(parking):
+            yield parking.forked_child(_LONGEST_FORK_SECONDS)
+
     def resume(self) -> None:
         """After a wait has run out, no thread is held until bpfsee says that it has caught up."""
         self._control["is_away"] = False
@@ -86,25 +99,29 @@ class Holds:
             self._parked.popitem()[1].close()
 
     def _is_spinning(self, tid: int, began_ns: int) -> bool:
-        hold = self._waiting.get(tid)
-        return hold is not None and int(hold["began_ns"]) == began_ns
+        return bool(self._waiting.get(tid) == began_ns)
 
     @first_in_line()
     def _keep_parking(self) -> None:
         """While any process closes a perf event's probe, it waits for all held threads, and nobody
         can open one. So a thread that waits for such probes is moved to a ptrace stop."""
-        while not self._is_over.wait(_PARK_AFTER_NS / 1e9):
+        nap_ns = _PARK_CROWD_AFTER_NS
+        while not self._is_over.wait(nap_ns / 1e9):
             with self._lock:
-                tids, holds = self._waiting.items()
-                for tid, (began_ns, hook) in zip(tids.tolist(), holds.tolist(), strict=True):
-                    patience_ns = _PARK_FORK_AFTER_NS if hook == Hook.FORK else _PARK_AFTER_NS
-                    if kernel_ns() - began_ns > patience_ns:
-                        self._park(tid)
+                tids, began_ns = self._waiting.items()
+                is_crowd = len(tids) + len(self._parked) > 1
+                patience_ns = _PARK_CROWD_AFTER_NS if is_crowd else _PARK_AFTER_NS
+                nap_ns = min(patience_ns, 2 * nap_ns)
+                for tid in tids[began_ns < kernel_ns() - patience_ns].tolist():
+                    self._park(tid)
 
     def _park(self, tid: int) -> None:
-        with contextlib.suppress(ptrace.PauseError), contextlib.ExitStack() as parking:
-            if parking.enter_context(ptrace.parked(tid)) and self._waiting.delete(tid):
-                self._parked[tid] = parking.pop_all()
+        with contextlib.suppress(ptrace.PauseError):
+            parking = ptrace.Parking(tid)
+            if self._waiting.delete(tid):
+                self._parked[tid] = parking
+            else:
+                parking.close()
 
 
 def _chosen_limit_ms() -> int:

@@ -11,13 +11,10 @@ from bpfsee.targets.copies import SYSTEM_LOADER, mount_copies, system_library
 from bpfsee.targets.execs import ExecWatch
 from bpfsee.targets.launch import Child
 from bpfsee.tracing.collector import Trace
-from bpfsee.tracing.holds import Holds
 from bpfsee.tracing.hooks import Hooks
 from bpfsee.tracing.images import Image
 from bpfsee.tracing.modules import Modules
 from bpfsee.tracing.mounts import MountWatch
-
-_CROWD = 4  # processes with links of their own
 
 
 class Starts:
@@ -26,10 +23,9 @@ class Starts:
         trace: Trace,
         modules: Modules,
         hooks: Hooks,
-        holds: Holds | None,
         catch_up: Callable[[], None],
     ) -> None:
-        self._trace, self._modules, self._hooks, self._holds = trace, modules, hooks, holds
+        self._trace, self._modules, self._hooks = trace, modules, hooks
         self._catch_up = catch_up
         self._mounts: MountWatch | None = None
         self.execs: ExecWatch | None = None
@@ -38,7 +34,7 @@ class Starts:
 
     def prepare(self, child: Child, image: Image, libraries: Iterable[str]) -> None:
         system_files = [os.path.realpath(SYSTEM_LOADER), *map(system_library, libraries)]
-        if not self._holds:
+        if not self._hooks.kinds:
             self._load_ahead([os.path.realpath(child.executable), *system_files])
             return
         if child.has_private_mounts:
@@ -98,10 +94,7 @@ class Starts:
                     self._trace.stacks.number_of(self._modules.of_file(elf.fd, path))
 
     def _hook(self, image: Image, fd: int, path: str, tid: int) -> None:
-        module = self._modules.of_file(fd, path)
-        if self._holds and self._trace.linker.owners >= _CROWD:
-            self._holds.park_long_holds()
-        self._hooks.place_start(module, image, tid)
+        self._hooks.place_start(self._modules.of_file(fd, path), image, tid)
 
 
 def _first_to_run(child: Child) -> str:

@@ -66,7 +66,7 @@ def syscall_rows(
         if stacks:
             row.callers = sorted(_callers(parts, named, is_timed), key=lambda s: -(s.calls or 0))
         rows += [row] if row.calls else []
-    return sorted(rows[::-1], key=lambda row: (-(row.total_ns or 0), -row.calls, row.name))
+    return sorted(rows, key=lambda row: (-(row.total_ns or 0), -row.calls, row.name, row.pid or 0))
 
 
 def _callers(

@@ -169,3 +169,9 @@ def test_without_private_mounts(profile, tree):
     assert seen.process.returncode == 0
     assert all(counted < made for counted, made in seen.miscounts().values())
     assert seen["strlen"]["lower_bound"] and not seen.result["complete"]
+
+
+def test_many_static_programs_that_fork_at_once(profile, built):
+    script = 'for each in 1 2 3 4 5 6 7 8 9 10 11 12; do "$0" & done; wait'
+    command = ("sh", "-c", script, built("calls_tree", "musl-static"))
+    profile("--process", "calls_tree", "--", *command).assert_exact()
