@@ -52,5 +52,7 @@ def programs(scratch: Path, is_large: bool) -> dict[str, Command]:
         "python3": ["/usr/bin/python3", "-c", _PYTHON, data],
         "g++": ["g++", "-O1", "-c", "-o", folder / "main.o", source],
         "make": ["make", "-s", "-C", folder],
+        "perl": ["perl", "-ne", "$n{$_}++ for split; last if $. > 20000", text],
+        "objdump": ["objdump", "-d", f"--stop-address={0x30000 + 0x400 * scale}", "/bin/bash"],
         "xz -T2": ["xz", "-1", "-T2", "--block-size=1M", "-c", text],
     }

@@ -46,13 +46,21 @@ _EVENTS = {
     "process": ("A fork and exec", [name for name in _FAMILIES if name != "syscount -L"]),
 }
 _MODES = [
-    "calls",
-    "calls --max-overhead 0",
-    "calls --sample",
-    "syscalls",
-    "syscalls --by fd",
-    "leaks",
+    "calls -p",
+    "calls --max-overhead 0 -p",
+    "calls --sample -p",
+    "syscalls -p",
+    "syscalls --by fd -p",
+    "leaks -p",
+    "calls --cgroup",
+    "syscalls --cgroup",
+    "leaks --cgroup",
 ]
+_SERVERS = {
+    "redis-server": servers.redis,
+    "nginx": servers.nginx,
+    "memcached -t4": servers.memcached,
+}
 
 
 @dataclass
@@ -112,13 +120,13 @@ def real_programs(bench: Bench, is_large: bool) -> Iterator[Table]:
 
 def throughput(bench: Bench) -> Iterator[Table]:
     modes, columns = [mode for mode in _MODES if bench.pattern in f"bpfsee {mode}"], []
-    for start in (servers.redis, servers.nginx):
-        with start(bench.scratch) as server:
-            cases = {mode: functools.partial(_serve, server, mode) for mode in ["", *modes]}
-            rates = medians(cases, bench.rounds)
-        columns.append([_ratio(rates[mode], rates[""], "{:.0%}") for mode in modes])
-    rows = [[f"bpfsee {mode} -p", *cells] for mode, *cells in zip(modes, *columns, strict=True)]
-    yield "Throughput kept while attached", [["Mode", "redis-server", "nginx"], *rows]
+    for start in _SERVERS.values():
+        with start(bench.scratch) as server, servers.own_cgroup(server) as cgroup:
+            cases = {mode: functools.partial(_share_kept, server, cgroup, mode) for mode in modes}
+            shares = medians(cases, bench.rounds)
+        columns.append([_cell(shares[mode], lambda each: f"{each[0]:.0%}") for mode in modes])
+    rows = [[f"bpfsee {mode}", *cells] for mode, *cells in zip(modes, *columns, strict=True)]
+    yield "Throughput kept while attached", [["Mode", *_SERVERS], *rows]
 
 
 def reports(bench: Bench) -> Iterator[Table]:
@@ -170,24 +178,22 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
 }
 
 
-def _serve(server: servers.Server, mode: str) -> tuple[float, ...]:
-    target, requests = server
-    with (
-        background([*BPFSEE, *mode.split(), *target], b"tracing")
-        if mode
-        else contextlib.nullcontext()
-    ):
-        return (requests(),)
+def _share_kept(server: servers.Server, cgroup: Path, mode: str) -> tuple[float, ...]:
+    """Against the run just before, as a machine's speed drifts."""
+    target = [str(server.pid), "--children"] if mode.endswith("-p") else [str(cgroup)]
+    untraced = server.requests()
+    with background([*BPFSEE, *mode.split(), *target], b"tracing"):
+        return (server.requests() / untraced,)
 
 
 def _cell(figures: Figures, show: Callable[[tuple[float, ...]], str]) -> str:
     return figures if isinstance(figures, str) else show(figures)
 
 
-def _ratio(figures: Figures, base: Figures, layout: str = "{:,.2f}") -> str:
+def _ratio(figures: Figures, base: Figures) -> str:
     if isinstance(figures, str) or isinstance(base, str):
         return ""
-    return layout.format(figures[0] / base[0])
+    return f"{figures[0] / base[0]:,.2f}"
 
 
 def _ns(ns: float) -> str:

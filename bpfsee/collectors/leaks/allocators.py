@@ -48,6 +48,7 @@ _FUNCTIONS = [
         (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned)*|s?dallocx)|_Zd[la]Pv.*|tc_delete.*", None),
     )
 ]
+_ANY_FUNCTION = re.compile("|".join(pattern.pattern for pattern, _ in _FUNCTIONS))
 _PREFIXED_MALLOCS = (
     *("je_malloc", "je_mallocx", "_rjem_malloc", "_rjem_mallocx"),
     *("tc_malloc", "mi_malloc", "mi_malloc_aligned"),
@@ -144,11 +145,11 @@ class Allocators:
         if is_sanitizer(module) or not has_allocator(module):
             return probes
         functions: dict[int, tuple[str, Arguments | None]] = {}
-        for name in sorted(module.function_names, key=_preference):
+        for name in sorted(filter(_ANY_FUNCTION.fullmatch, module.function_names), key=_preference):
             found = [arguments for pattern, arguments in _FUNCTIONS if pattern.fullmatch(name)]
             # A static program's operator new is libstdc++'s, and calls malloc.
             is_wrapper = name.startswith("_Z") and is_glibc(module)
-            if found and not is_wrapper and not _PLACEMENT.match(name):
+            if not is_wrapper and not _PLACEMENT.match(name):
                 for address in module.addresses_of(name):
                     functions.setdefault(address, (name, found[0]))
         # Frees come last, which links them first: a missed one would look like a leak.
