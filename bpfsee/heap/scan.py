@@ -1,7 +1,4 @@
-"""The verdict on a process's unfreed blocks.
-
-`snapshot` runs while the process is paused and `classify` afterwards; `scan` does both.
-"""
+"""The verdict on a process's unfreed blocks, from a snapshot of its memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,48 +8,16 @@ from numpy.typing import NDArray
 
 from bpfsee.heap import chunks, musl
 from bpfsee.heap.graph import (
-    INDIRECT,
-    LOST,
-    POSSIBLE,
-    REACHABLE,
     ROOT,
-    STATES,
     Pointers,
     States,
     judge,
 )
 from bpfsee.heap.interior import InteriorPointers
-from bpfsee.heap.memory import ProcessMemory, ScanError, ScanTimeoutError
-from bpfsee.heap.snapshot import Numbers, Range, Snapshot, snapshot
+from bpfsee.heap.snapshot import Numbers, Range, Snapshot
 from bpfsee.heap.stacks import ThreadRoots, dead_stack_ranges, tls_tables
 
-__all__ = [
-    "INDIRECT",
-    "LOST",
-    "POSSIBLE",
-    "REACHABLE",
-    "STATES",
-    "ProcessMemory",
-    "ScanError",
-    "ScanTimeoutError",
-    "Snapshot",
-    "ThreadRoots",
-    "classify",
-    "scan",
-    "snapshot",
-]
-
 _WORDS_PER_STEP = 1 << 20
-
-
-def scan(
-    memory: ProcessMemory,
-    addresses: NDArray[Any],
-    sizes: NDArray[Any],
-    threads: Sequence[ThreadRoots],
-    **options: Any,
-) -> States:
-    return classify(snapshot(memory), addresses, sizes, threads, **options)
 
 
 def classify(
@@ -65,7 +30,7 @@ def classify(
     allocator_ranges: Sequence[Range] | None = None,
     other_roots: Sequence[int] = (),
 ) -> States:
-    """For each block, in the order given, an index into STATES.
+    """For each block, in the order given, an index into graph.STATES.
 
     `whole_history` says that no block is older than the trace. `allocator_ranges` is the memory
     that an allocator other than glibc's has mapped. `other_roots` are pointers from outside memory.

@@ -56,11 +56,7 @@ _MODES = [
     "syscalls --cgroup",
     "leaks --cgroup",
 ]
-_SERVERS = {
-    "redis-server": servers.redis,
-    "nginx": servers.nginx,
-    "memcached -t4": servers.memcached,
-}
+_SERVERS = {"redis-server": servers.redis, "nginx": servers.nginx, "memcached": servers.memcached}
 
 
 @dataclass
@@ -183,6 +179,8 @@ def _share_kept(server: servers.Server, cgroup: Path, mode: str) -> tuple[float,
     target = [str(server.pid), "--children"] if mode.endswith("-p") else [str(cgroup)]
     untraced = server.requests()
     with background([*BPFSEE, *mode.split(), *target], b"tracing"):
+        if mode in ("calls -p", "calls --cgroup"):
+            server.requests()  # meanwhile it lifts its hottest probes
         return (server.requests() / untraced,)
 
 

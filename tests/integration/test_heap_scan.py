@@ -15,7 +15,11 @@ import tempfile
 import numpy as np
 import pytest
 
-from bpfsee.heap.scan import STATES, ProcessMemory, ScanError, ThreadRoots, scan, snapshot
+from bpfsee.heap.graph import STATES
+from bpfsee.heap.memory import ProcessMemory, ScanError
+from bpfsee.heap.scan import classify
+from bpfsee.heap.snapshot import snapshot
+from bpfsee.heap.stacks import ThreadRoots
 
 PTRACE_GETREGS, PTRACE_DETACH, PTRACE_SEIZE = 12, 17, 0x4206
 WAIT_ALL = 0x40000000
@@ -53,7 +57,9 @@ def verdict(command, preload="", is_seen=None):
             addresses, sizes, _ = np.array(live, np.uint64).reshape(-1, 3).T
             threads = [roots_of(int(each)) for each in os.listdir(f"/proc/{child.pid}/task")]
             with ProcessMemory(child.pid) as memory:
-                states = scan(memory, addresses, sizes, threads, whole_history=not is_seen)
+                states = classify(
+                    snapshot(memory), addresses, sizes, threads, whole_history=not is_seen
+                )
     return {
         name: collections.Counter(sizes[states == index].tolist())
         for index, name in enumerate(STATES)

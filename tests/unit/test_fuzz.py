@@ -23,7 +23,7 @@ from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, log, summary
 from bpfsee.faults.plan import FaultPlan, parse_cut, parse_failure
 from bpfsee.faults.stage import Stage
-from bpfsee.heap import suppressions
+from bpfsee.heap import suppression_files, suppressions
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
 from bpfsee.results.codec import decode
@@ -146,7 +146,7 @@ def test_suppressions_and_fault_rules(tmp_path, seed):
     for _ in range(30):
         (tmp_path / "rules").write_bytes(mutated(rng, SUPPRESSIONS, counts=(1, 2, 5)))
         with suppress(BpfseeError):
-            hits = suppressions.apply(suppressions.load([str(tmp_path / "rules")]), sites)
+            hits = suppressions.apply(suppression_files.load([str(tmp_path / "rules")]), sites)
             assert all(hit.blocks >= 0 for hit in hits)
         with suppress(BpfseeError):
             text = rng.choice([b"read:EIO:nth=12", b"malloc:rate=0.25", b"open:site=12ab:nth=1-9"])

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from bpfsee.heap import scan
-from bpfsee.heap.scan import INDIRECT, LOST, POSSIBLE, REACHABLE, ThreadRoots, classify
+from bpfsee.heap.graph import INDIRECT, LOST, POSSIBLE, REACHABLE
+from bpfsee.heap.scan import classify
 from bpfsee.heap.snapshot import Snapshot
+from bpfsee.heap.stacks import ThreadRoots
 from bpfsee.targets.mappings import Mapping
 
 BASE, SLOT = 1 << 40, 64

@@ -2,7 +2,8 @@ import pytest
 
 from bpfsee.errors import UsageError
 from bpfsee.heap.distribution import is_distribution_file
-from bpfsee.heap.suppressions import apply, load
+from bpfsee.heap.suppression_files import load
+from bpfsee.heap.suppressions import apply
 from bpfsee.results.common import Frame
 from bpfsee.results.leaks import LeakSite
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.collectors.leaks.accounts import Accounts
-from bpfsee.heap.scan import ProcessMemory, ScanError, Snapshot, ThreadRoots, snapshot
-from bpfsee.heap.snapshot import Numbers, room_for
+from bpfsee.heap.memory import ProcessMemory, ScanError
+from bpfsee.heap.snapshot import Numbers, Snapshot, room_for, snapshot
+from bpfsee.heap.stacks import ThreadRoots
 from bpfsee.kernel.program import Program
 from bpfsee.targets import procfs, ptrace
 from bpfsee.targets.keeper import MemoryKeeper

@@ -13,8 +13,8 @@ from bpfsee.collectors.leaks.history import History
 from bpfsee.collectors.leaks.options import LeaksOptions
 from bpfsee.collectors.leaks.report import Report
 from bpfsee.collectors.leaks.verdicts import Case, Unfreed, Verdicts
-from bpfsee.heap import suppressions
-from bpfsee.heap.scan import ScanError, ScanTimeoutError
+from bpfsee.heap import suppression_files
+from bpfsee.heap.memory import ScanError, ScanTimeoutError
 from bpfsee.kernel.shared import Event, Hook, macros
 from bpfsee.results.garbage import no_collections
 from bpfsee.results.leaks import LeaksResult
@@ -39,7 +39,7 @@ class LeaksCollector(Collector[LeaksResult]):
     def __init__(self, options: LeaksOptions, target: Target) -> None:
         self._options, self._target = options, target
         with as_caller():
-            self._rules = suppressions.load(options.suppressions)
+            self._rules = suppression_files.load(options.suppressions)
         self._keeps_memory = options.scan and not target.is_open
         self.hooks = (
             Hook.LOADER,

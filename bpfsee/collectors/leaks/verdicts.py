@@ -12,7 +12,8 @@ from bpfsee.collectors.leaks.accounts import Origin
 from bpfsee.collectors.leaks.allocators import has_foreign_allocator, is_allocator_library
 from bpfsee.collectors.leaks.capture import Capture
 from bpfsee.collectors.leaks.regions import Regions
-from bpfsee.heap.scan import STATES, classify
+from bpfsee.heap.graph import STATES
+from bpfsee.heap.scan import classify
 from bpfsee.results.leaks import State
 from bpfsee.tracing.collector import Trace
 from bpfsee.tracing.images import Image

@@ -1,4 +1,4 @@
-"""The rows of `--by fd`, under the names that bpf/descriptors.h sends."""
+"""The rows of `--by fd`, under the names that bpf/descriptor_names.h sends."""
 
 import enum
 import os
