@@ -11,6 +11,8 @@ pytestmark = pytest.mark.kernel
 SEED = 1
 # The program's start-up code calls these.
 NOT_SWEPT = {"__libc_start_main", "__cxa_finalize"}
+# A program that imports these gets no private libc, which the driver's raw forks need.
+NOT_SWEPT |= {"mount", "umount", "umount2", "fsmount", "move_mount"}
 SPOIL_RETURN_PROBES = {"ptrace", "swapcontext", "sigaltstack"}
 # These end in a jump into the loader.
 UNTIMED = {"_dl_mcount_wrapper", "_dl_find_object"}
