@@ -45,7 +45,7 @@ _list: dict[str, Any] = {"multiple": True, "callback": tracing.words_of}
 @click.option("--callers", is_flag=True, help="Show the calling functions and lines.")
 @click.option("--hist", "histogram", is_flag=True, help="Show latency histograms.")
 @click.option("--by", type=click.Choice(["process"]), help="Split the rows.")
-@click.option("--count-only", is_flag=True, help="Skip timing, which halves the cost.")
+@click.option("--count-only", is_flag=True, help="Skip timing, which lowers the cost.")
 @click.option("--sample", is_flag=True, help="Sample CPU time instead: no probes, and no counts.")
 @tracing.overhead_option("Lift the hottest probes past this; 0: never. Default: 10 when attached.")
 @tracing.table_size_option("--max-rows", MAX_ROWS, "counters")

@@ -1,18 +1,16 @@
 """The options that choose faults, for `fault` and for the tracing commands."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from bpfsee.commands.output import Command
 from bpfsee.errors import UsageError
 from bpfsee.faults.catalog import QUIRKS
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan
-
-Command = Callable[..., Any]
 
 _FLAG: dict[str, Any] = {"is_flag": True}
 _MANY: dict[str, Any] = {"multiple": True}

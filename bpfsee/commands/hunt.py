@@ -1,6 +1,5 @@
 """`bpfsee hunt`"""
 
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bpfsee.commands.launched import command_argument
+from bpfsee.commands.numbers import SECONDS
 from bpfsee.commands.output import Command, output_options
 from bpfsee.commands.stopping import stop_signals
 from bpfsee.commands.verdict import repeat_verdict
@@ -29,14 +29,8 @@ MAX_JOBS = 256
 FOUND_STATUS = 1
 
 
-def _seconds(context: click.Context, parameter: click.Parameter, value: float | None) -> Any:
-    if value is not None and not 0 < value < math.inf:
-        raise click.BadParameter(f"{value:g} is not a number of seconds above 0.")
-    return value
-
-
 def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
-    return click.option(name, type=float, callback=_seconds, metavar="SECONDS", help=text)
+    return click.option(name, type=SECONDS, metavar="SECONDS", help=text)
 
 
 @click.command("hunt", epilog=EXAMPLES, context_settings={"allow_interspersed_args": False})

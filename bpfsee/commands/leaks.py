@@ -7,6 +7,7 @@ import click
 from bpfsee.collectors.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
 from bpfsee.collectors.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
 from bpfsee.commands import tracing
+from bpfsee.commands.numbers import SECONDS
 from bpfsee.commands.output import output_options
 from bpfsee.errors import UsageError
 from bpfsee.reporters.options import OutputOptions
@@ -42,7 +43,7 @@ Examples:
 @click.option("--no-scan", is_flag=True, help="Never pause a process, and so give no verdict.")
 @click.option(
     "--max-pause",
-    type=tracing.SECONDS,
+    type=SECONDS,
     default=MAX_PAUSE_SECONDS,
     metavar="SECONDS",
     help=f"Give up the scan of a running process after this long. Default: {MAX_PAUSE_SECONDS}.",

@@ -50,7 +50,7 @@ def _splits(context: click.Context, parameter: click.Parameter, values: Any) -> 
 )
 @click.option("--stacks", is_flag=True, help="Show the code that makes the calls.")
 @click.option("--hist", "histogram", is_flag=True, help="Show latency histograms and percentiles.")
-@click.option("--count-only", is_flag=True, help="Skip timing, which halves the cost.")
+@click.option("--count-only", is_flag=True, help="Skip timing, which lowers the cost.")
 @tracing.overhead_option("End the trace early once it costs more than this.")
 @tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
 @tracing.table_size_option("--max-stacks", MAX_STACKS, "stacks")

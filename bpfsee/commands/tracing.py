@@ -11,6 +11,7 @@ import click
 from bpfsee.collectors.limits import LARGEST_TABLE
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.launched import command_argument
+from bpfsee.commands.numbers import PERCENT, SECONDS
 from bpfsee.commands.output import Command
 from bpfsee.commands.stopping import stop_signals
 from bpfsee.errors import UsageError
@@ -28,21 +29,6 @@ if TYPE_CHECKING:
 
 # Whatever follows the first word that isn't an option belongs to the command.
 SETTINGS = {"allow_interspersed_args": False}
-_LONGEST_SECONDS = 10**8
-
-
-class _Finite(click.FloatRange):
-    """A number in a range, with or without its unit."""
-
-    def __init__(self, least: float, most: float, unit: str) -> None:
-        super().__init__(least, most)
-        self._unit = unit
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        if "nan" in str(value).lower():
-            self.fail(f"{value!r} is not a number.", param, ctx)
-        value = str(value).removesuffix(self._unit)
-        return super().convert(value, param, ctx)
 
 
 def _pids(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[int, ...]:
@@ -66,10 +52,9 @@ def table_size_option(name: str, default: int, what: str) -> Callable[[Command],
 
 
 def overhead_option(text: str) -> Callable[[Command], Command]:
-    return click.option("--max-overhead", type=_Finite(0, 10**6, "%"), metavar="PERCENT", help=text)
+    return click.option("--max-overhead", type=PERCENT, metavar="PERCENT", help=text)
 
 
-SECONDS = _Finite(0.01, _LONGEST_SECONDS, "s")
 _seconds: dict[str, Any] = {"type": SECONDS, "metavar": "SECONDS"}
 _globs: dict[str, Any] = {"multiple": True, "metavar": "GLOB"}
 _OPTIONS = [

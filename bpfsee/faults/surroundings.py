@@ -1,10 +1,10 @@
 """What a replay and a hunt both do around the program."""
 
 import os
-import signal
 from typing import IO
 
 from bpfsee.errors import BpfseeError
+from bpfsee.reporters.text import signal_name
 from bpfsee.results.common import Exit
 from bpfsee.targets.launch import Launch
 
@@ -39,10 +39,7 @@ def shell_launch(command: str, beside: Launch) -> Launch:
 
 
 def ending(exit_: Exit) -> str:
-    if exit_.signal is None:
-        return f"status {exit_.code}"
-    known = exit_.signal in signal.Signals.__members__.values()
-    return signal.Signals(exit_.signal).name if known else f"signal {exit_.signal}"
+    return f"status {exit_.code}" if exit_.signal is None else signal_name(exit_.signal)
 
 
 def setup_failure(command: str, exit_: Exit, said: str = "") -> BpfseeError:

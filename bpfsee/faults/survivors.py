@@ -41,10 +41,12 @@ class Survivors:
         try:
             while tid := procfs.live_thread(pid):
                 # In the middle of an exec, neither the environment nor the shim can be seen.
-                before = _stat(tid)[_ADDRESSES]
+                before = procfs.stat(tid)[_ADDRESSES]
                 if any(self._shim in procfs.read(tid, name) for name in ("environ", "maps")):
                     return True
-                is_settled = before[:1] not in ([], [b"0"]) and before == _stat(tid)[_ADDRESSES]
+                is_settled = (
+                    before[:1] not in ([], [b"0"]) and before == procfs.stat(tid)[_ADDRESSES]
+                )
                 if is_settled or time.monotonic() > deadline:
                     break
                 time.sleep(0.001)
@@ -55,7 +57,7 @@ class Survivors:
     def _is_new_and_own(self, pid: int) -> bool:
         with suppress(ProcessLookupError, PermissionError, IndexError):
             os.kill(pid, 0)
-            return int(_stat(pid)[_START_TIME]) >= self._since
+            return int(procfs.stat(pid)[_START_TIME]) >= self._since
         return False
 
     def _kill(self, pid: int) -> bool:
@@ -68,7 +70,3 @@ class Survivors:
             finally:
                 os.close(pidfd)
         return False
-
-
-def _stat(pid: int) -> list[bytes]:
-    return procfs.read(pid, "stat").rpartition(b")")[2].split()

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import signal
 
 from bpfsee.results.common import Frame
 
@@ -87,3 +88,7 @@ def frame_place(frame: Frame) -> str:
 def frame_text(frame: Frame) -> str:
     place = frame_place(frame)
     return f"{frame_name(frame)} ({place})" if place else frame_name(frame)
+
+
+def signal_name(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")

@@ -23,6 +23,11 @@ def status(pid: int, field: str) -> str:
     return rest.partition(b"\n")[0].strip().decode()
 
 
+def stat(pid: int) -> list[bytes]:
+    """The fields after the name."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
 def comm(pid: int) -> str:
     return os.fsdecode(read(pid, "comm").removesuffix(b"\n"))
 
@@ -74,7 +79,7 @@ def has_memory(tid: int) -> bool:
 
 
 def is_dying(tid: int) -> bool:
-    fields = read(tid, "stat").rpartition(b")")[2].split()
+    fields = stat(tid)
     exiting_or_signalled, sigkill = 0x404, 1 << 8
     return not fields or bool(int(fields[6]) & exiting_or_signalled or int(fields[28]) & sigkill)
 

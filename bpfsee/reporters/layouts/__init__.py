@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator
 
 from bpfsee.reporters.document import Block, Heading, Paragraph, View
-from bpfsee.reporters.text import counted, duration, percent
+from bpfsee.reporters.text import counted, duration, percent, signal_name
 from bpfsee.results.common import Gap, Result
 
 
@@ -49,8 +49,7 @@ def _run_summary(result: Result, room: int) -> str:
 def _ending(code: int | None, number: int | None) -> str:
     if number is None:
         return f"exit {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"killed by {names.get(number, f'signal {number}')}"
+    return f"killed by {signal_name(number)}"
 
 
 def caveats(result: Result) -> list[str]:
