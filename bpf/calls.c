@@ -335,14 +335,18 @@ static __always_inline void account(struct thread_state *s, struct open_call *ca
 }
 
 /* Exits belong to no one function: they end whichever open calls have their return slot. A tail
- * call into another library makes that two. */
-static __always_inline void end_call(struct thread_state *s, u64 return_slot, s64 result)
+ * call into another library makes that two. A call that needs its result has exits that see it, so
+ * it passes by those that don't: in musl, all system calls end in the same code. */
+static __always_inline void end_call(struct thread_state *s, u64 return_slot, s64 result,
+                                     bool has_result)
 {
     u64 now_ns = thread_clock(s);
     for (int looked = 0; looked < MAX_OPEN_CALLS; looked++) {
         u64 open_count = s->open_count;
         struct open_call *call = &s->open[(open_count - 1) % MAX_OPEN_CALLS];
         if (!open_count || call->return_slot > return_slot)
+            return;
+        if (call->return_slot == return_slot && call->bytes_each && !has_result)
             return;
         s->open_count = open_count - 1;
         if (call->return_slot == return_slot)
@@ -360,7 +364,7 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
     else if (kind == SITE_JUMP && is_on_path(site, ctx))
         mark_jump(s, return_slot, site->role.function);
     if (TIMING && kind != SITE_JUMP && is_on_path(site, ctx))
-        end_call(s, return_slot, result_in(ctx, site->result));
+        end_call(s, return_slot, result_in(ctx, site->result), site->result != NO_RESULT);
     s->probes_ns += site->role.cost_ns;
     s->hits++;
 }
@@ -376,7 +380,7 @@ int on_paired_site(struct pt_regs *ctx)
         return 1;
     struct thread_state *s = &t->state;
     if (bpf_get_func_ip(ctx) != ctx->ip) {
-        end_call(s, ctx->sp - 8, ctx->ax);
+        end_call(s, ctx->sp - 8, ctx->ax, true);
         s->probes_ns += returns->cost_ns;
         s->hits++;
         add(returns->hits, 1);

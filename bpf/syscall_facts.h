@@ -11,7 +11,6 @@
 #define ERESTART_RESTARTBLOCK 516
 #define MAX_ERRNO 4095
 
-#define SIGKILL 9
 #define SIG_IGN 1
 #define SA_SIGINFO 4
 #define SA_RESTART 0x10000000
@@ -61,11 +60,6 @@ static __always_inline bool is_i386(void *task)
 static __always_inline bool is_exiting(void *task)
 {
     return typed_field(u32, task, task_struct__flags) & PF_EXITING;
-}
-
-static __always_inline bool is_being_killed(void *task)
-{
-    return typed_field(u64, task, task_struct__pending + sigpending__signal) >> (SIGKILL - 1) & 1;
 }
 
 static __always_inline bool is_in_call(struct pt_regs *regs)

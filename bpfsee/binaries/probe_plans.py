@@ -20,6 +20,7 @@ class Request(NamedTuple):
     exits: bool = True
     trusted: tuple[int, ...] = ()  # the file's functions that are known to bear a return probe
     debugged: bool = False  # a debugger or strace would notice return probes
+    stores: bool = False  # whether the exit probes must see what it writes through pointers
 
 
 class Jump(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from iced_x86 import Code as Opcode
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register, RegisterExt
 
+from bpfsee.binaries.probe_plans import Request
 from bpfsee.binaries.x86.bodies import Bodies, Body
 from bpfsee.binaries.x86.code import Code
 from bpfsee.binaries.x86.flow import Flow
@@ -20,7 +21,7 @@ from bpfsee.binaries.x86.instructions import (
     stack_change,
     written_registers,
 )
-from bpfsee.binaries.x86.site import NO_RESULT, Site
+from bpfsee.binaries.x86.site import NO_RESULT, RAX, ZERO, Site
 
 _LONGEST_EPILOGUE = 32  # instructions
 _MOST_WAYS = 12  # past this, a call may meet so many that one step is cheaper
@@ -33,25 +34,30 @@ class _Place(NamedTuple):
 
     instruction: Instruction
     return_slot: int
-    result: int | None  # a register; None if it is 0, or of no interest
+    result: int  # as in a Site
     spilled_at: int | None = None  # it is on the stack instead, this far from the return address
 
+    @property
+    def register(self) -> int | None:
+        return SAVED_REGISTERS[self.result] if self.result < ZERO else None
+
     def site_on(self, instruction: Instruction, taken: bool | None = None) -> Site:
-        result = NO_RESULT if self.result is None else SAVED_REGISTERS.index(self.result)
-        return site_on(instruction, self.return_slot, taken)._replace(result=result)
+        return site_on(instruction, self.return_slot, taken)._replace(result=self.result)
 
 
 class Epilogues:
     def __init__(self, code: Code, flow: Flow, bodies: Bodies) -> None:
         self._code, self._flow, self._bodies = code, flow, bodies
 
-    def sites_before(self, body: Body, ret: Instruction, result: bool, entry: Site) -> list[Site]:
+    def sites_before(self, body: Body, ret: Instruction, asked: Request, entry: Site) -> list[Site]:
         """One of them fires on each way to `ret`. Where no jump will do, an instruction is
         stepped, as early as possible, so that the other ways pass it by."""
         ways: list[Site] = []
         best: list[Site] = []
-        for place in self._places(body, _Place(ret, 0, Register.RAX if result else None)):
+        for place in self._places(body, _Place(ret, 0, RAX if asked.result else NO_RESULT)):
             here, previous = place.instruction, self._falling_into(body, place.instruction)
+            if asked.stores and here.op0_kind == OpKind.MEMORY:
+                break
             jumps = self._flow.jumps_into(here.ip, here.ip)
             fresh = [(jump, True) for jump in jumps if jump.ip in body.following]
             if place.spilled_at is not None:
@@ -66,7 +72,7 @@ class Epilogues:
                 fresh.append((previous, False))
             if here.ip in self._code.starts or not all(self._is_cheap(body, j) for j, _ in fresh):
                 break
-            if result and any(jump.ip == entry.address and not taken for jump, taken in fresh):
+            if asked.result and any(j.ip == entry.address and not taken for j, taken in fresh):
                 break  # its other way may have the result in another register
             ways += [place.site_on(*way) for way in fresh]
             if len(ways) > _MOST_WAYS:
@@ -93,7 +99,7 @@ class Epilogues:
 
     def _place_before(self, instruction: Instruction, after: _Place) -> _Place | None:
         if self._ends_cancellation_point(instruction):
-            is_kept = after.result is None or after.spilled_at is not None
+            is_kept = after.register is None or after.spilled_at is not None
             return after._replace(instruction=instruction) if is_kept else None
         change = stack_change(instruction)
         is_plain = instruction.flow_control == FlowControl.NEXT and not can_take_long(instruction)
@@ -134,12 +140,16 @@ def _follow_result(place: _Place) -> _Place | None:
         if instruction.op0_kind != OpKind.MEMORY:
             return place
         is_spill = is_move and slot == place.spilled_at and source in SAVED_REGISTERS
-        return place._replace(result=source, spilled_at=None) if is_spill else None
-    if place.result not in written_registers(instruction):
+        return _moved(place, source) if is_spill else None
+    if place.register not in written_registers(instruction):
         return place
     if is_move and source in SAVED_REGISTERS:
-        return place._replace(result=source)
+        return _moved(place, source)
     if is_move and slot is not None:
         return place._replace(spilled_at=slot)
     is_cleared = instruction.mnemonic == Mnemonic.XOR and target == source
-    return place._replace(result=None) if is_cleared and RegisterExt.size(target) >= 4 else None
+    return place._replace(result=ZERO) if is_cleared and RegisterExt.size(target) >= 4 else None
+
+
+def _moved(place: _Place, register: int) -> _Place:
+    return place._replace(result=SAVED_REGISTERS.index(register), spilled_at=None)

@@ -46,7 +46,7 @@ class Exits:
             body = self._body(function)
             is_whole &= not body.escapes
             for ret in body.returns:
-                early = self._epilogues.sites_before(body, ret, request.result, site)
+                early = self._epilogues.sites_before(body, ret, request, site)
                 is_whole &= bool(early)
                 sites += early
             fresh = (body.tail_calls | body.likely_tail_calls) - seen

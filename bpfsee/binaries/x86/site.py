@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 ALWAYS, NEVER = 0xFFFFFFFF, 0
-RAX, NO_RESULT = 10, 15  # see `result_in` in bpf/common.h
+RAX, ZERO, NO_RESULT = 10, 15, 16  # see `result_in` in bpf/common.h
 
 
 class Site(NamedTuple):

@@ -12,7 +12,13 @@ from bpfsee.binaries.probe_plans import Function
 from bpfsee.collectors.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.collectors.calls.origins import SHIM, Origins
-from bpfsee.collectors.calls.probes import HANDLER_NS, ProbeMaker, SiteKind, volume_of
+from bpfsee.collectors.calls.probes import (
+    HANDLER_NS,
+    ProbeMaker,
+    SiteKind,
+    volume_of,
+    without_repeats,
+)
 from bpfsee.collectors.calls.rows import Counts
 from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.features import has_multi_links
@@ -114,7 +120,7 @@ class CallsCollector(Collector[CallsResult]):
         state = (len(names), self._lifts, self.trace.avoids_return_probes)
         if module not in self._probes or self._probes[module][0] != state:
             probes = self._plan(library) if library else self._plan_wrappers(module)
-            self._probes[module] = state, probes
+            self._probes[module] = state, without_repeats(probes)
         return self._probes[module][1]
 
     def ended(self, image: Image, news: News | None) -> None:

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from bpfsee.binaries.probe_plans import Function, Plan, Request
-from bpfsee.binaries.x86.site import Site
+from bpfsee.binaries.x86.site import NO_RESULT, Site
 from bpfsee.collectors.calls.choice import Library, plain_name
 from bpfsee.collectors.calls.options import CallsOptions
 from bpfsee.kernel.costs import Costs
@@ -50,6 +50,16 @@ def volume_of(library: Library, function: Function) -> Volume | None:
     names = function.names if library.module.has_c_library else []
     found = (_VOLUMES.get(name) or _VOLUMES.get(plain_name(name)) for name in names)
     return next(filter(None, found), None)
+
+
+def without_repeats(probes: list[Probe]) -> list[Probe]:
+    """An exit that sees the result does for one that doesn't, and one hit is charged once."""
+    covered = {
+        probe._replace(site=probe.site._replace(result=NO_RESULT))
+        for probe in probes
+        if probe.site.result != NO_RESULT
+    }
+    return [probe for probe in probes if probe not in covered]
 
 
 class ProbeMaker:

@@ -174,7 +174,8 @@ class Allocators:
     ) -> list[Probe]:
         trusted = () if _CAN_THROW.match(name) else (address,)
         debugged = self._trace.avoids_return_probes
-        plan = module.plans.plan(Request(address, max(arguments), True, True, trusted, debugged))
+        request = Request(address, max(arguments), True, True, trusted, debugged)
+        plan = module.plans.plan(request._replace(stores=bool(arguments.result_at)))
         if plan is None or not plan.all_exits:
             # With no exit here, it ends in a jump to another library's, which has probes.
             if plan is None or plan.sees_every_exit:

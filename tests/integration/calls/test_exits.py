@@ -5,7 +5,7 @@ import pytest
 from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.probe_plans import Request
 from bpfsee.binaries.x86.planner import Planner
-from bpfsee.binaries.x86.site import NO_RESULT, RAX
+from bpfsee.binaries.x86.site import RAX, ZERO
 from bpfsee.targets.copies import system_library
 
 RBX = 5
@@ -26,9 +26,9 @@ def plan_of(path, name, **request):
 @pytest.mark.parametrize(
     ("name", "emulated", "stepped", "results"),
     [
-        ("moves_result", 3, 0, {RBX, NO_RESULT}),
+        ("moves_result", 3, 0, {RBX, ZERO}),
         ("fails_fatally", 1, 0, {RAX}),
-        ("retries", 1, 0, {NO_RESULT}),
+        ("retries", 1, 0, {ZERO}),
         ("searches", 0, 1, {RAX}),
         ("after_call", 1, 1, {RBX}),
         ("cancellable", 1, 0, {RAX}),
@@ -66,3 +66,12 @@ def test_every_way_out_is_timed(profile, workload, library):
     seen = profile("--lib", "epilogues", "--", program)
     seen.assert_exact()
     assert {seen[name]["timed_calls"] for name in seen.announced} == {3}
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("flags", [(), ("-static",)])
+def test_bytes_where_other_functions_share_the_way_out(profile, workload, flags):
+    seen = profile("--", workload("calls_moving", *flags, compiler="musl-gcc"))
+    names = ["read", "write", "readv", "writev", "pread", "pwrite", "send", "recv"]
+    assert {name: seen[name]["bytes"] for name in names} == dict.fromkeys(names, 100)
+    assert {seen[name]["timed_calls"] for name in (*names, "dup", "lseek")} == {10}
