@@ -33,14 +33,15 @@ int wait_for_release(void *index)
 {
     struct wait *w = callback_context();
     struct control *c = get_control();
-    if (!c || !c->armed || bpf_ktime_get_ns() > w->deadline_ns)
+    struct task_struct *task = bpf_get_current_task_btf();
+    /* A killed thread can't yield, and an execve in its process may be waiting for its end. */
+    if (!c || !c->armed || bpf_ktime_get_ns() > w->deadline_ns || is_being_killed(task))
         return 1;
     for (int look = 0; look < LOOKS_BETWEEN_YIELDS; look++)
         if (!holds.lookup(&w->tid))
             return 1;
     /* BPF has no sleep. This helper at least gives up the CPU, on kernels that don't preempt. Only
      * on need, as it takes the lock on the process's memory, for which every new link waits. */
-    struct task_struct *task = bpf_get_current_task_btf();
     char ignored;
     if (typed_field(u64, task, task_struct__thread_info + thread_info__flags) & CPU_IS_WANTED)
         bpf_copy_from_user_task(&ignored, 1, (void *)w->stack_pointer, task, 0);
@@ -111,7 +112,7 @@ int on_hook(struct pt_regs *ctx)
     /* If bpfsee is busy or stopped, only the first to find that out pays for it. */
     if (announce(e, sizeof space, EVENT_HOLD, pid, p) && !c->is_away)
         bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
-    if (!holds.delete(&tid) && c->armed) {
+    if (!holds.delete(&tid) && c->armed && !is_being_killed(bpf_get_current_task_btf())) {
         c->is_away = true;
         announce(e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
     }

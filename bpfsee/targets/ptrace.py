@@ -12,8 +12,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple, TypeVar
 
 from bpfsee.errors import BpfseeError
 from bpfsee.linux import syscall
@@ -28,6 +28,9 @@ _NT_X86_XSTATE, _VECTOR_WORDS = 0x202, 336  # up to the end of AVX-512's registe
 _RAX, _ORIG_RAX, _RSP, _FS_BASE, _REGISTERS = 10, 15, 19, 21, 27
 _RESTART_UNLESS_HANDLED = -514
 _NAP_SECONDS = 50e-6
+_LONGEST_SEIZE_SECONDS = 0.05
+
+_T = TypeVar("_T")
 
 
 class PauseError(BpfseeError):
@@ -48,8 +51,8 @@ def paused(
     """Stops every thread of a process, or all `but` one. `release` ends a thread's hold, in which
     it could not stop."""
     deadline = time.monotonic() + limit_seconds
-    with _tracer() as tracer:
-        yield tracer.submit(_stop_threads, pid, but, release, deadline).result()
+    with contextlib.closing(_Tracer()) as tracer:
+        yield tracer.run(lambda: _stop_threads(pid, but, release, deadline))
 
 
 class Parking:
@@ -57,27 +60,40 @@ class Parking:
 
     def __init__(self, tid: int) -> None:
         with contextlib.ExitStack() as cleanup:
-            self._tid, self._tracer = tid, cleanup.enter_context(_tracer())
-            if not self._tracer.submit(_interrupt, tid, _TRACE_FORKS).result():
+            self._tid, self._tracer = tid, cleanup.enter_context(contextlib.closing(_Tracer()))
+            if not self._tracer.run(self._seize):
                 raise PauseError(f"thread {tid} has gone")
             self.close = cleanup.pop_all().close
 
     def forked_child(self, limit_seconds: float) -> int:
         """Lets it go on to its fork, and stops the child at birth. Gives 0 on failure."""
         deadline = time.monotonic() + limit_seconds
-        return self._tracer.submit(_await_fork, self._tid, deadline).result()
+        return self._tracer.run(lambda: _await_fork(self._tid, deadline))
+
+    def _seize(self) -> bool:
+        return _interrupt(self._tid, _TRACE_FORKS, lambda: not self._tracer.is_abandoned)
 
 
-@contextlib.contextmanager
-def _tracer() -> Iterator[ThreadPoolExecutor]:
-    tracer = ThreadPoolExecutor(1)
-    tid = tracer.submit(threading.get_native_id).result()
-    try:
-        yield tracer
-    finally:
-        tracer.shutdown()
+class _Tracer:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._tid = self._thread.submit(threading.get_native_id).result()
+        self.is_abandoned = False
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        """No thread can be seized while another of its process is in execve. That may itself be
+        waiting for us, to let it open its loader or to release a thread, so we don't wait."""
+        job = self._thread.submit(work)
+        while wait([job], _LONGEST_SEIZE_SECONDS).not_done:
+            if procfs.read(self._tid, "syscall").startswith(b"%d %#x " % (_SYS_PTRACE, _SEIZE)):
+                self.is_abandoned = True
+                raise PauseError("it is starting another program")
+        return job.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=not self.is_abandoned)
         # Python calls it ended a little before the kernel lets its tracees go.
-        while os.path.exists(f"/proc/self/task/{tid}"):
+        while not self.is_abandoned and os.path.exists(f"/proc/self/task/{self._tid}"):
             time.sleep(_NAP_SECONDS)
 
 
@@ -135,10 +151,11 @@ def _stop_threads(
     return stopped
 
 
-def _interrupt(tid: int, options: int = 0) -> bool:
+def _interrupt(tid: int, options: int = 0, is_wanted: Callable[[], bool] = lambda: True) -> bool:
     try:
         _ptrace(_SEIZE, tid, 0, options)
-        _ptrace(_INTERRUPT, tid)
+        if is_wanted():
+            _ptrace(_INTERRUPT, tid)
     except OSError as error:
         if procfs.has_memory(tid):
             tracer = procfs.status(tid, "TracerPid")

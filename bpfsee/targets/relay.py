@@ -150,7 +150,8 @@ class Relay:
 
     def _has_ended(self) -> bool:
         with suppress(ChildProcessError):
-            return bool(os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+            state = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return state is not None and state.si_code != os.CLD_TRAPPED  # by our own tracer
         return True
 
     def _stop_with_child(self) -> None:

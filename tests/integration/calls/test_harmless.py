@@ -139,3 +139,8 @@ def test_descendants_that_outlive_the_command(option, tmp_path):
             tracer.send_signal(signal.SIGHUP)
         assert tracer.wait(60) == 0
     assert "processes outlived the command" in report.read_text()
+
+
+def test_an_exec_while_other_threads_fork(profile, build):
+    seen = profile("--", build("forks_and_execs", "-static"), "/bin/echo", "done", timeout=25)
+    assert (seen.process.returncode, seen.process.stdout) == (0, "done\n")
