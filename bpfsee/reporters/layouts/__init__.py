@@ -5,7 +5,6 @@ Gaps, notes and the overhead are added here, for every kind.
 """
 
 import importlib
-import signal
 from collections.abc import Iterator
 
 from bpfsee.reporters.document import Block, Heading, Paragraph, View
