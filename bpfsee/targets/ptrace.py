@@ -52,7 +52,11 @@ def paused(
     it could not stop."""
     deadline = time.monotonic() + limit_seconds
     with contextlib.closing(_Tracer()) as tracer:
-        yield tracer.run(lambda: _stop_threads(pid, but, release, deadline))
+        try:
+            yield tracer.run(lambda: _stop_threads(pid, but, release, deadline))
+        finally:
+            if tracer.is_abandoned:
+                threading.Thread(target=_reap_threads, args=(pid, tracer), daemon=True).start()
 
 
 class Parking:
@@ -93,8 +97,21 @@ class _Tracer:
     def close(self) -> None:
         self._thread.shutdown(wait=not self.is_abandoned)
         # Python calls it ended a little before the kernel lets its tracees go.
-        while not self.is_abandoned and os.path.exists(f"/proc/self/task/{self._tid}"):
+        while not self.is_abandoned and self.is_alive():
             time.sleep(_NAP_SECONDS)
+
+    def is_alive(self) -> bool:
+        return os.path.exists(f"/proc/self/task/{self._tid}")
+
+
+def _reap_threads(pid: int, tracer: _Tracer) -> None:
+    """An execve waits for the end of the threads that were seized before it began."""
+    while tracer.is_alive():
+        for tid in procfs.threads(pid):
+            if tid != pid and procfs.stat(tid)[:1] == [b"Z"]:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(tid, os.WNOHANG)
+        time.sleep(_LONGEST_SEIZE_SECONDS)
 
 
 def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> None:
