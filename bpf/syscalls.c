@@ -14,6 +14,7 @@
 #define SPARE_ROWS 65536
 #define KNOWN_BYSTANDERS 8192
 #define NO_TRANSFER (-1)
+#define PASS_ON 1 /* through a perf event, 0 would hide the call from other tools */
 
 /* Without these, a call's exit tells all, and its entry has no hook. */
 #define SEES_ENTRIES (TIMING || STACKS || BY_FD)
@@ -304,14 +305,14 @@ int on_enter(struct bpf_raw_tracepoint_args *ctx)
 {
     struct settings *set = get_settings();
     if (!set || set->stopped_ns)
-        return 0;
+        return PASS_ON;
     struct thread *t = traced_thread(set);
     if (!t || (t->process.waiting && !is_exec(ctx->args[1])))
-        return 0;
+        return PASS_ON;
     if (t->state.phase >= INSIDE) /* this is its restart */
         end_call(t, set, now_ns(), 0, NO_TRANSFER);
     begin_call(t, ctx->args[1], 0, PROGRAM_ENTER);
-    return 0;
+    return PASS_ON;
 }
 
 /* An exit without an entry: the call began before the trace, or a seccomp filter refused it. */
@@ -344,23 +345,23 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
 {
     struct settings *set = get_settings();
     if (!set || set->stopped_ns)
-        return 0;
+        return PASS_ON;
     /* This may be the very call that has taken the thread out of the cgroup. */
     struct thread *t = SCOPE == SCOPE_CGROUP ? known_thread() : NULL;
     if (!t || t->state.phase < IGNORED)
         t = traced_thread(set);
     if (!t)
-        return 0;
+        return PASS_ON;
     struct thread_state *s = &t->state;
-    s64 result = ctx->args[1];
+    s64 result = ctx->args[THROUGH_PERF ? 2 : 1];
     if (!SEES_ENTRIES && s->phase == INTERRUPTED)
         end_call(t, set, 0, 0, NO_TRANSFER);
     if (s->phase < IGNORED && !begin_late(t, set, result))
-        return 0;
+        return PASS_ON;
     charge(s, set);
     if (FILTER && s->phase == IGNORED) {
         s->phase = OUTSIDE;
-        return 0;
+        return PASS_ON;
     }
 
     u64 ended_ns = now_ns(), error = 0;
@@ -369,7 +370,7 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
         /* The program won't see these. What becomes of the call is decided later. */
         if (is_restart(error) || (error == EINTR && is_being_killed(bpf_get_current_task_btf()))) {
             s->phase = INTERRUPTED;
-            return 0;
+            return PASS_ON;
         }
     }
     s64 bytes = NO_TRANSFER;
@@ -377,7 +378,7 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
     bytes = name_result(&s->call, result);
 #endif
     end_call(t, set, ended_ns, error, bytes);
-    return 0;
+    return PASS_ON;
 }
 
 /* A handler is about to run, which either restarts the interrupted call or makes it fail. */

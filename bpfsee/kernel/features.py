@@ -16,7 +16,6 @@ from bpfsee.linux import libc
 
 PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
 
-_RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 _SYS_URETPROBE, _PR_GET_SECCOMP = 335, 21
 
 
@@ -40,7 +39,9 @@ def has_safe_return_probes() -> bool:
 
 
 def _error_of_folder_link(moment: Moment, pid: int) -> int | None:
-    program = loading.load("feature", _RETURN_ZERO, [0], loading.KPROBE, attach_type_of(moment))
+    program = loading.load(
+        "feature", loading.RETURN_ZERO, [0], loading.KPROBE, attach_type_of(moment)
+    )
     try:
         os.close(link_many(program, b"/", [(0, 0)], pid, moment))
     except OSError as error:

@@ -40,7 +40,7 @@ def link_one(program: int, path: bytes, probe: Probe, tid: int, on_return: bool)
     offset, cookie = probe
     settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
     place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
-    return _link_event(program, settings, place, cookie)
+    return link_event(program, settings, place, cookie)
 
 
 def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
@@ -48,10 +48,10 @@ def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
     then pause them, and miss the start of the next burst of work."""
     software, cpu_clock, exclude_idle = 1, 0, 1 << 7
     settings = attributes("IIQQ16xQ64x", software, 112, cpu_clock, period_ns, exclude_idle)
-    return _link_event(program, settings, (-1, cpu), 0)
+    return link_event(program, settings, (-1, cpu), 0)
 
 
-def _link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:
+def link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:
     with first_in_line():
         event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
     try:

@@ -14,9 +14,10 @@ from bpfsee.kernel.btf import kernel_offsets
 from bpfsee.kernel.compiler import Compiled
 from bpfsee.kernel.syscall import Command, attributes, bpf
 
-KPROBE, PERF_EVENT, RAW_TRACEPOINT = 2, 7, 17  # program types; uprobes use the first
+KPROBE, TRACEPOINT, PERF_EVENT, RAW_TRACEPOINT = 2, 5, 7, 17  # program types; uprobes use the first
 TRACING, TASK_ITERATOR = 26, 28  # a program type, and its attach type
 SLEEPABLE = 1 << 4
+RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")  # a program to try things with
 
 _RING_BUFFER, _TASK_STORAGE = 27, 29
 _INSTRUCTION = np.dtype(

@@ -4,14 +4,13 @@ import collections
 import contextlib
 import ctypes
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.lib.format import descr_to_dtype
 
 from bpfsee.errors import BpfseeError
-from bpfsee.kernel import loading
+from bpfsee.kernel import loading, tracepoints
 from bpfsee.kernel.bcc import load_bcc
 from bpfsee.kernel.compiler import compile_source
 from bpfsee.kernel.links import link_cpu_clock
@@ -72,15 +71,21 @@ class Program:
 
     def skipped_runs(self) -> int:
         """At most. The kernel skips a tracepoint's function on a CPU that has it preempted."""
-        return sum(min(map(_skipped_runs, copies)) for copies in self._tracepoints)
+        return sum(min(map(tracepoints.skipped_runs, copies)) for copies in self._tracepoints)
 
     def attach_tracepoint(self, tracepoint: str, name: str, copies: int = 1) -> None:
         """Each copy runs in turn, so that one can stand in for another that is skipped."""
-        encoded = tracepoint.encode()
         self._tracepoints.append([self._load(name, loading.RAW_TRACEPOINT) for _ in range(copies)])
         for fd in self._tracepoints[-1]:
-            attr = attributes("QI4x", encoded, fd)
-            self._attachments.append(bpf(Command.RAW_TRACEPOINT_OPEN, attr))
+            self._attachments.append(tracepoints.link_raw(fd, tracepoint))
+
+    def attach_syscalls(self, tracepoint: str, name: str) -> None:
+        """For sys_enter and sys_exit, in the way that loses none."""
+        if tracepoints.syscalls_need_perf():
+            self._tracepoints.append([fd := self.function(name, loading.TRACEPOINT)])
+            self._attachments.append(tracepoints.link_perf(fd, tracepoint))
+        else:
+            self.attach_tracepoint(tracepoint, name)
 
     def attach_cpu_clock(self, name: str, period_ns: int) -> None:
         fd = self.function(name, loading.PERF_EVENT)
@@ -130,8 +135,3 @@ class Program:
         fd = loading.load(name, code, starts, kind, attach_type, flags)
         self._cleanup.callback(os.close, fd)
         return fd
-
-
-def _skipped_runs(function: int) -> int:
-    with open(f"/proc/self/fdinfo/{function}") as details:
-        return sum(map(int, re.findall(r"recursion_misses:\s*(\d+)", details.read())))

@@ -21,6 +21,7 @@ from bpfsee.errors import BpfseeError
 from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.loading import SLEEPABLE
 from bpfsee.kernel.shared import Event, Hook
+from bpfsee.kernel.tracepoints import syscalls_need_perf
 from bpfsee.linux import syscall
 from bpfsee.results.common import Gap
 from bpfsee.results.garbage import no_collections
@@ -57,6 +58,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         return {
             **names.MACROS,
             **descriptor_defines(),
+            "THROUGH_PERF": syscalls_need_perf(),
             "TIMING": not options.count_only,
             "HISTOGRAM": options.histogram,
             "FILTER": bool(options.syscalls),
@@ -162,9 +164,9 @@ class SyscallsCollector(Collector[SyscallsResult]):
         sees_entries = not options.count_only or options.stacks or options.by_fd
         before_ns = _call_ns()
         program.attach_tracepoint("signal_deliver", "on_signal")
-        program.attach_tracepoint("sys_exit", "on_leave")
+        program.attach_syscalls("sys_exit", "on_leave")
         if sees_entries:
-            program.attach_tracepoint("sys_enter", "on_enter")
+            program.attach_syscalls("sys_enter", "on_enter")
         else:
             program.attach_tracepoint("task_rename", "on_rename")
         # Turning bpfsee's own calls away takes the hooks about as long as counting would.

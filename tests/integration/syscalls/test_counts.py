@@ -1,13 +1,17 @@
 """Counts, errors and times of launched commands, against strace."""
 
+import os
 import re
 from collections import Counter
 
 import pytest
 
 from bpfsee.collectors.syscalls.choice import CLASSES, Choice
+from bpfsee.linux import check, libc
 
 pytestmark = pytest.mark.kernel
+
+CLONE_NEWNS = 0x20000
 
 # Without timing, only a call's exit has a hook.
 both_ways = pytest.mark.parametrize("how", [(), ("--count-only",)], ids=["timed", "count-only"])
@@ -40,6 +44,18 @@ def test_counts_equal_straces_for_a_process_tree(syscalls, strace, build, how, s
     assert own["syscall_999"]["errors"] == own["syscall_-1"]["errors"] == {"ENOSYS": 1}
     assert own["execveat"]["calls"] == own["socketpair"]["calls"] == 1
     assert (own["close"]["total_ns"] is None) == bool(how)
+
+
+def test_the_way_for_kernels_that_preempt_hooks_gives_the_same(syscalls, result_of, cases):
+    def own_mounts():
+        check(libc.unshare(CLONE_NEWNS))
+
+    environment = {**os.environ, "BPFSEE_PERF_TRACEPOINTS": "1"}
+    result, _ = result_of("syscalls", "--", cases, "mix", env=environment, preexec_fn=own_mounts)
+    usual = syscalls("--", cases, "mix")
+    assert counts(result) == counts(usual)
+    errors = [{row["name"]: row["errors"] for row in each["syscalls"]} for each in (result, usual)]
+    assert errors[0] == errors[1]
 
 
 def test_counts_equal_straces_for_a_shell_script(syscalls, strace):
