@@ -20,7 +20,8 @@ struct symbol {
 BPF_F_TABLE("hash", struct symbol, u8, symbols, 1 << 16, BPF_F_NO_PREALLOC);
 
 #define RT_CONSISTENT 0
-#define LOOKS_BETWEEN_YIELDS 200
+#define MOST_LOOPS (1 << 23) /* the kernel's limit, which one loop would use up in seconds */
+#define LOOKS_A_ROUND (1 << 15)
 #define CPU_IS_WANTED (1 << 3 | 1 << 4) /* TIF_NEED_RESCHED, in older and newer kernels */
 
 struct wait {
@@ -28,6 +29,19 @@ struct wait {
     u64 stack_pointer;
     u32 tid;
 };
+
+static __always_inline bool is_cpu_wanted(void *task)
+{
+    return typed_field(u64, task, task_struct__thread_info + thread_info__flags) & CPU_IS_WANTED;
+}
+
+int look_for_release(void *index)
+{
+    u32 *tid = callback_context();
+    if (!holds.lookup(tid) || is_cpu_wanted(bpf_get_current_task_btf()))
+        return 1;
+    return 0;
+}
 
 int wait_for_release(void *index)
 {
@@ -37,13 +51,14 @@ int wait_for_release(void *index)
     /* A killed thread can't yield, and an execve in its process may be waiting for its end. */
     if (!c || !c->armed || bpf_ktime_get_ns() > w->deadline_ns || is_being_killed(task))
         return 1;
-    for (int look = 0; look < LOOKS_BETWEEN_YIELDS; look++)
-        if (!holds.lookup(&w->tid))
-            return 1;
+    u32 tid = w->tid;
+    bpf_loop(LOOKS_A_ROUND, CALLBACK(look_for_release), &tid, 0);
+    if (!holds.lookup(&tid))
+        return 1;
     /* BPF has no sleep. This helper at least gives up the CPU, on kernels that don't preempt. Only
      * on need, as it takes the lock on the process's memory, for which every new link waits. */
     char ignored;
-    if (typed_field(u64, task, task_struct__thread_info + thread_info__flags) & CPU_IS_WANTED)
+    if (is_cpu_wanted(task))
         bpf_copy_from_user_task(&ignored, 1, (void *)w->stack_pointer, task, 0);
     return 0;
 }
@@ -111,7 +126,7 @@ int on_hook(struct pt_regs *ctx)
     }
     /* If bpfsee is busy or stopped, only the first to find that out pays for it. */
     if (announce(e, sizeof space, EVENT_HOLD, pid, p) && !c->is_away)
-        bpf_loop(1 << 23, CALLBACK(wait_for_release), &w, 0);
+        bpf_loop(MOST_LOOPS, CALLBACK(wait_for_release), &w, 0);
     if (!holds.delete(&tid) && c->armed && !is_being_killed(bpf_get_current_task_btf())) {
         c->is_away = true;
         announce(e, SHORT_EVENT, EVENT_HOLD_EXPIRED, pid, p);
