@@ -1,14 +1,14 @@
 """The ways to hand the program of a uprobe or a timer to the kernel."""
 
-import contextlib
 import enum
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bpfsee.kernel.priority import first_in_line
 from bpfsee.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
 
@@ -59,20 +59,6 @@ def link_event(program: int, settings: object, place: tuple[int, int], cookie: i
         return bpf(Command.LINK_CREATE, attr)
     finally:
         os.close(event)
-
-
-@contextlib.contextmanager
-def first_in_line() -> Iterator[None]:
-    """Each probe needs the lock on a process's memory, which a held thread keeps taking as it
-    yields. The kernel lets it do so for a whole clock tick, unless the waiter is real-time."""
-    before = os.sched_getscheduler(0), os.sched_getparam(0)
-    with contextlib.suppress(PermissionError):
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(PermissionError):
-            os.sched_setscheduler(0, *before)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from bpfsee.binaries import cache
 from bpfsee.kernel import loading
 from bpfsee.kernel.btf import boot_id
-from bpfsee.kernel.links import first_in_line, link_event
+from bpfsee.kernel.links import link_event
+from bpfsee.kernel.priority import first_in_line
 from bpfsee.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
 

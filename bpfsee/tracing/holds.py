@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from bpfsee.errors import UsageError
 from bpfsee.kernel.clock import kernel_ns
 from bpfsee.kernel.features import has_multi_links
-from bpfsee.kernel.links import first_in_line
+from bpfsee.kernel.priority import first_in_line
 from bpfsee.kernel.program import Program
 from bpfsee.targets import ptrace
 from bpfsee.tracing.images import News

@@ -14,6 +14,7 @@ from bpfsee.collectors.leaks.accounts import Accounts
 from bpfsee.heap.memory import ProcessMemory, ScanError
 from bpfsee.heap.snapshot import Numbers, Snapshot, room_for, snapshot
 from bpfsee.heap.stacks import ThreadRoots
+from bpfsee.kernel.priority import go_first
 from bpfsee.kernel.program import Program
 from bpfsee.targets import procfs, ptrace
 from bpfsee.targets.keeper import MemoryKeeper
@@ -40,7 +41,8 @@ class Capturer:
         self._registers, self._holds = program["last_registers"], program["holds"]
         self._accounts = accounts
         self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
-        self._threads = ThreadPoolExecutor(_MOST_KEPT)  # starting one takes longer than keeping
+        # Starting one takes longer than keeping does.
+        self._threads = ThreadPoolExecutor(_MOST_KEPT, initializer=go_first)
         self.longest_pause_ns: int | None = None
         self.paused_ns = 0
 
