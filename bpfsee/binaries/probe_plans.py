@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+
 from bpfsee.binaries import cache, worker
 from bpfsee.binaries.elf import Elf
 from bpfsee.binaries.x86.site import Site
@@ -81,7 +83,9 @@ class ProbePlans:
 
     def __init__(self, elf: Elf) -> None:
         self.elf = elf
-        self._answers: dict[str, Any] = json.loads(cache.load("plans", elf.digest) or "{}")
+        # Left encoded, as a run needs few of those that have gathered.
+        saved = cache.load("plans", elf.digest) or b"{}"
+        self._answers = msgspec.json.decode(saved, type=dict[str, msgspec.Raw])
         self._saved = len(self._answers)
         self._worker: worker.Worker | None = None
         self._seconds_left: float = worker.MAX_SECONDS
@@ -90,7 +94,7 @@ class ProbePlans:
     def close(self) -> None:
         self._dismiss()
         if len(self._answers) > self._saved and not self.elf.has_changed():
-            cache.store("plans", self.elf.digest, json.dumps(self._answers).encode())
+            cache.store("plans", self.elf.digest, msgspec.json.encode(self._answers))
             self._saved = len(self._answers)
 
     def _plan(self, request: Request) -> Plan | None:
@@ -142,14 +146,14 @@ class ProbePlans:
         if key not in self._answers and self._seconds_left > 0:
             began = time.monotonic()
             try:
-                self._answers[key] = json.loads(self._hire().ask(json.dumps(question).encode()))
+                self._answers[key] = msgspec.Raw(self._hire().ask(json.dumps(question).encode()))
                 self._seconds_left -= time.monotonic() - began
             except worker.WorkerError:
                 self._seconds_left = 0
             if self._seconds_left <= 0:
                 self._dismiss()
                 self.elf.note_damage()
-        return self._answers.get(key)
+        return msgspec.json.decode(self._answers[key]) if key in self._answers else None
 
     def _hire(self) -> worker.Worker:
         if self._worker is None:
