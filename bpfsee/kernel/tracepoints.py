@@ -21,7 +21,15 @@ PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
 
 _SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6
 _PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
-_INTERRUPTIONS = 1000
+_INTERRUPTIONS, _PAUSE_SECONDS = 100, 200e-6
+_LINGER_IN_GETPPID = bytes.fromhex(
+    "7910080000000000"  # r0 = the system call's number
+    "550003006e000000"  # if r0 isn't getppid, skip three
+    "b7000000d0070000"  # r0 = 2000
+    "1700000001000000"  # r0 -= 1
+    "5500feff00000000"  # if r0 != 0, go back one
+    "9500000000000000"  # exit
+)
 
 
 def link_raw(program: int, name: str) -> int:
@@ -55,22 +63,26 @@ def syscalls_need_perf() -> bool:
 
 
 def _raw_is_skipped() -> bool:
-    """Keeps waking beside a child that does nothing but system calls."""
+    """Keeps waking beside a child that spends most of its time in a tracepoint's program."""
     with contextlib.ExitStack() as cleanup:
-        program = loading.load("feature", loading.RETURN_ZERO, [0], loading.RAW_TRACEPOINT)
+        program = loading.load("feature", _LINGER_IN_GETPPID, [0], loading.RAW_TRACEPOINT)
         cleanup.callback(os.close, program)
         cleanup.callback(os.close, link_raw(program, "sys_enter"))
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        parent = os.getpid()
+        parent, (has_begun, begin) = os.getpid(), os.pipe()
+        cleanup.callback(os.close, has_begun)
         if not (pid := os.fork()):
+            os.close(begin)
             while os.getppid() == parent:
                 pass
             os._exit(0)
         cleanup.callback(os.waitpid, pid, 0)
         cleanup.callback(os.kill, pid, signal.SIGKILL)
+        os.close(begin)
+        os.read(has_begun, 1)
         with first_in_line():
             for _ in range(_INTERRUPTIONS):
-                time.sleep(20e-6)
+                time.sleep(_PAUSE_SECONDS)
         return bool(skipped_runs(program))
 
 

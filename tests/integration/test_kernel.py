@@ -9,7 +9,7 @@ import pytest
 
 from bpfsee import api
 from bpfsee.collectors.calls import sampled
-from bpfsee.kernel import program
+from bpfsee.kernel import program, tracepoints
 
 pytestmark = pytest.mark.kernel
 
@@ -38,7 +38,8 @@ def test_a_later_copy_stands_in_for_a_hook_that_the_kernel_skips(build, monkeypa
 
 
 def test_hooks_that_every_copy_missed_make_a_result_incomplete(monkeypatch):
-    monkeypatch.setattr(program, "_skipped_runs", lambda _: 1)
+    tracepoints.syscalls_need_perf()  # or the trial would save what the patch says
+    monkeypatch.setattr(tracepoints, "skipped_runs", lambda _: 1)
     result = api.calls(["true"])
     assert not result.complete and "skipped by the kernel" in result.gaps[0].cause
 
@@ -61,3 +62,8 @@ def test_a_low_limit_on_samples_is_a_gap(monkeypatch, tmp_path):
     monkeypatch.setattr(sampled, "_RATE_LIMIT", tmp_path / "limit")
     result = api.calls(["true"], api.CallsOptions(sample=True))
     assert not result.complete and any("held samples back" in gap.cause for gap in result.gaps)
+
+
+@pytest.mark.core
+def test_the_trial_of_raw_tracepoints_always_says_the_same():
+    assert len({tracepoints._raw_is_skipped() for _ in range(12)}) == 1
