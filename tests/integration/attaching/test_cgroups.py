@@ -46,7 +46,7 @@ def test_processes_move_in_and_out(tool, start, trace, cgroups):
     assert units(result, resident.pid) == 10
     assert 200 < units(result, visitor.pid) < 1000
     assert units(result) == 10 + units(result, visitor.pid)
-    assert result["complete"] == (tool == "syscalls")
+    assert result["complete"] == (tool == "syscalls"), result["gaps"]
     if tool == "calls":
         assert late_pids(result) == {visitor.pid}
         assert {row["comm"] for row in result["functions"]} == {"puppet"}
