@@ -38,7 +38,7 @@ def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int, mome
 
 def link_one(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
     offset, cookie = probe
-    settings = attributes("IIQQ32xQQ40x", _uprobe_event_type(), 112, on_return, 1, path, offset)
+    settings = event_settings(_uprobe_event_type(), on_return, 1, uprobe=(path, offset))
     place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
     return link_event(program, settings, place, cookie)
 
@@ -47,8 +47,15 @@ def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
     """An idle CPU has no clock ticks, so samples there would count as a flood. The kernel would
     then pause them, and miss the start of the next burst of work."""
     software, cpu_clock, exclude_idle = 1, 0, 1 << 7
-    settings = attributes("IIQQ16xQ64x", software, 112, cpu_clock, period_ns, exclude_idle)
+    settings = event_settings(software, cpu_clock, period_ns, exclude_idle)
     return link_event(program, settings, (-1, cpu), 0)
+
+
+def event_settings(
+    kind: int, config: int, period: int = 0, flags: int = 0, uprobe: tuple[object, int] = (0, 0)
+) -> object:
+    """A `struct perf_event_attr`. `uprobe` is a path, which the caller keeps, and an offset."""
+    return attributes("IIQQ16xQ8xQQ40x", kind, 112, config, period, flags, *uprobe)
 
 
 def link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from bpfsee.binaries import cache
 from bpfsee.kernel import loading
 from bpfsee.kernel.btf import boot_id
-from bpfsee.kernel.links import link_event
+from bpfsee.kernel.links import event_settings, link_event
 from bpfsee.kernel.priority import first_in_line
 from bpfsee.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
@@ -39,7 +39,7 @@ def link_raw(program: int, name: str) -> int:
 
 def link_perf(program: int, name: str) -> int:
     """Of the raw_syscalls group. The program runs for every process, though the event is off."""
-    settings = attributes("IIQ24xQ64x", _PERF_TYPE_TRACEPOINT, 112, _number_of(name), _DISABLED)
+    settings = event_settings(_PERF_TYPE_TRACEPOINT, _number_of(name), flags=_DISABLED)
     return link_event(program, settings, (0, -1), 0)
 
 
