@@ -1,5 +1,5 @@
 /* What every program needs: the control block, loss counters and small tools.
- * Upper-case names that no header defines come from bpfsee/kernel/. */
+ * Upper-case names that no header defines come from bpfsee/engines/probes/kernel/. */
 
 struct control {
     u64 losses[LOSS_KINDS];

@@ -7,15 +7,20 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from bpfsee import runs
-from bpfsee.collectors.calls.options import CallsOptions
-from bpfsee.collectors.leaks.options import LeaksOptions
-from bpfsee.collectors.syscalls.options import SyscallsOptions
+from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.analysis.leaks.options import LeaksOptions
+from bpfsee.analysis.options import R, TraceOptions
+from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.comparing.diff import compare as diff
+from bpfsee.engines.observer import Observer
 from bpfsee.errors import BpfseeError, UsageError
-from bpfsee.faults import hunt as _hunt
-from bpfsee.faults.hunt import HuntOptions
 from bpfsee.faults.plan import FaultPlan, parse_failure
 from bpfsee.faults.run import run_fault
+from bpfsee.hunt import run as _hunt
+from bpfsee.hunt.run import HuntOptions
+from bpfsee.processes.launch import Launch
+from bpfsee.processes.selection import ProcessFilter
+from bpfsee.processes.target import Target
 from bpfsee.reporters.formats import render
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.codec import decode
@@ -23,11 +28,7 @@ from bpfsee.results.fault import FaultResult
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
-from bpfsee.runs import Options, R, Run
-from bpfsee.targets.launch import Launch
-from bpfsee.targets.selection import ProcessFilter
-from bpfsee.targets.target import Target
-from bpfsee.tracing.observer import Observer
+from bpfsee.runs import Run
 
 __all__ = [
     "BpfseeError",
@@ -84,7 +85,7 @@ def hunt(command: Command, options: HuntOptions | None = None) -> HuntResult:
 
 
 def start(
-    options: Options[R], target: Target | Command, faults: FaultPlan | None = None
+    options: TraceOptions[R], target: Target | Command, faults: FaultPlan | None = None
 ) -> AbstractContextManager[Run[R]]:
     if not isinstance(target, Target):
         target = Target(launch=_in_background(target))
@@ -93,7 +94,7 @@ def start(
     return runs.start(options, target, faults)
 
 
-def _trace(options: Options[R], target: Target | Command, faults: FaultPlan | None) -> R:
+def _trace(options: TraceOptions[R], target: Target | Command, faults: FaultPlan | None) -> R:
     with start(options, target, faults) as run:
         result = run.watch()
         if run.child:

@@ -14,8 +14,8 @@ import click
 from bpfsee import __version__
 from bpfsee.commands import completion
 from bpfsee.errors import BpfseeError
+from bpfsee.processes import caller
 from bpfsee.reporters.messages import tell
-from bpfsee.targets import caller
 
 # The summaries stand here so that `bpfsee --help` imports no subcommand.
 SUBCOMMANDS = {
@@ -82,7 +82,7 @@ def main() -> NoReturn:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         arguments = sys.argv[1:]
         if arguments[:1] == [caller.HANDOVER_OPTION] and len(arguments) > 1:
-            from bpfsee.targets.sudo import take_over
+            from bpfsee.processes.sudo import take_over
 
             take_over(arguments[1])
             arguments = arguments[2:]
@@ -140,7 +140,7 @@ def _fail(message: str, status: int = BpfseeError.status) -> NoReturn:
 
 
 def _die_of(number: int) -> NoReturn:
+    from bpfsee.processes.launch import pass_on
     from bpfsee.results.common import Exit
-    from bpfsee.targets.launch import pass_on
 
     pass_on(Exit(signal=number))

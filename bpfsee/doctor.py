@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bpfsee.binaries import elfutils
+from bpfsee.engines.probes.kernel.bcc import load_bcc
+from bpfsee.engines.probes.kernel.btf import kernel_offsets
+from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.errors import BpfseeError
-from bpfsee.kernel.bcc import load_bcc
-from bpfsee.kernel.btf import kernel_offsets
-from bpfsee.kernel.features import has_multi_links
-from bpfsee.targets import caller, ptrace
-from bpfsee.targets.launch import Child, Launch
-from bpfsee.targets.running import cgroup_mounts
-from bpfsee.targets.sudo import own_command
+from bpfsee.processes import caller, ptrace
+from bpfsee.processes.launch import Child, Launch
+from bpfsee.processes.running import cgroup_mounts
+from bpfsee.processes.sudo import own_command
 
 State = Literal["ok", "limited", "failed", "not tried"]
 

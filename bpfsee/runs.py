@@ -3,26 +3,19 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic
 
+from bpfsee.analysis.options import R, TraceOptions
+from bpfsee.engines.choice import choose_engine, open_trace
+from bpfsee.engines.observer import Observer
+from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
-from bpfsee.results.common import Result
-from bpfsee.targets.launch import Child
-from bpfsee.targets.privileges import ensure_root
-from bpfsee.targets.target import Target
-from bpfsee.tracing.observer import Observer
+from bpfsee.processes.launch import Child
+from bpfsee.processes.target import Target
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan
     from bpfsee.faults.run import FaultedRun
-    from bpfsee.tracing.collector import Collector
-    from bpfsee.tracing.session import Session
-
-R = TypeVar("R", bound=Result)
-
-
-class Options(Protocol[R]):
-    def collector(self, target: Target) -> "Collector[R]": ...
 
 
 @dataclass
@@ -30,12 +23,12 @@ class Run(Generic[R]):
     """A trace that is ready to begin. Its command, if it has one, waits just before execve."""
 
     child: Child | None
-    _session: "Session[R]"
+    _trace: EngineTrace[R]
     _faults: "FaultedRun | None"
 
     def watch(self, observer: Observer[R] | None = None) -> R:
         """Traces to the end. A command may outlive a trace that has a duration or a budget."""
-        result = self._session.run(observer)
+        result = self._trace.run(observer)
         if self._faults:
             self._faults.add_summary_to(result)
         return result
@@ -43,13 +36,11 @@ class Run(Generic[R]):
 
 @contextlib.contextmanager
 def start(
-    options: Options[R], target: Target, faults: "FaultPlan | None" = None
+    options: TraceOptions[R], target: Target, faults: "FaultPlan | None" = None
 ) -> Iterator[Run[R]]:
     if faults and not target.launch:
         raise UsageError("faults can be injected only into `-- COMMAND`.")
-    ensure_root("tracing with BPF")
-    from bpfsee.tracing.session import Session
-
+    engine = choose_engine(options, target)
     with contextlib.ExitStack() as cleanup:
         faulted_run = None
         if faults and target.launch:
@@ -57,5 +48,5 @@ def start(
 
             faulted_run = cleanup.enter_context(faulted(faults, target.launch, target.processes))
             target = replace(target, launch=faulted_run.launch)
-        session = cleanup.enter_context(Session(options.collector(target), target))
-        yield Run(session.child, session, faulted_run)
+        trace = cleanup.enter_context(open_trace(engine, options, target))
+        yield Run(trace.child, trace, faulted_run)

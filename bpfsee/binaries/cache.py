@@ -103,6 +103,7 @@ def _entry_name(kind: str, key: str) -> str:
 
 @functools.cache
 def _code_version() -> bytes:
-    """Changes with the code that makes entries, all of which is in this package."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    """Changes with the code that makes entries, which is in this package and in arch/."""
+    here = Path(__file__).parent
+    sources = sorted([*here.rglob("*.py"), *here.with_name("arch").rglob("*.py")])
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()

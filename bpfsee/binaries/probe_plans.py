@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
+from bpfsee.arch.x86_64.code.site import Site
 from bpfsee.binaries import cache, worker
 from bpfsee.binaries.elf import Elf
-from bpfsee.binaries.x86.site import Site
 
 _MOST_WORKERS = 4
 
@@ -157,7 +157,7 @@ class ProbePlans:
 
     def _hire(self) -> worker.Worker:
         if self._worker is None:
-            from bpfsee.binaries.x86.planner import Planner  # a warm run needs no disassembler
+            from bpfsee.arch.x86_64.code.planner import Planner  # a warm run needs no disassembler
 
             if len(self._working) >= _MOST_WORKERS:
                 self._working[0]._dismiss()

@@ -27,7 +27,7 @@ def _build(elf: Elf) -> bytes:
     is_go = elf.section(".gopclntab")  # its stacks move, and follow other conventions
     if is_go or not 0 < sum(end - start for start, end in bare) <= _MOST_INFERRED_BYTES:
         return rows.tobytes()
-    from bpfsee.binaries.x86.frames import infer_rules  # a warm run needs no disassembler
+    from bpfsee.arch.x86_64.code.frames import infer_rules  # a warm run needs no disassembler
 
     inferred = run_isolated(lambda: np.array(infer_rules(elf, bare), ROW).tobytes(), elf)
     if not inferred:  # its sections are said to be where the file has nothing

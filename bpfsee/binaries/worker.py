@@ -16,7 +16,7 @@ from pathlib import Path
 from bpfsee.binaries.elf import Elf
 from bpfsee.errors import UsageError
 from bpfsee.linux import libc
-from bpfsee.targets.caller import Identity, identity_of
+from bpfsee.processes.caller import Identity, identity_of
 
 MAX_SECONDS = 60  # for one answer
 MAX_EXTRA_MEMORY = 16 << 30

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bpfsee.collectors.calls.options import GROUPS, CallsOptions
-from bpfsee.collectors.limits import MAX_ROWS
+from bpfsee.analysis.calls.options import GROUPS, CallsOptions
+from bpfsee.analysis.limits import MAX_ROWS
 from bpfsee.commands import tracing
 from bpfsee.commands.output import output_options
+from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
-from bpfsee.targets.target import Target
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan

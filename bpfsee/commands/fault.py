@@ -56,8 +56,8 @@ def command(
     if not argv:
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee fault -- ./app`.")
     from bpfsee.faults.run import run_fault
-    from bpfsee.targets.launch import Launch, pass_on
-    from bpfsee.targets.selection import ProcessFilter
+    from bpfsee.processes.launch import Launch, pass_on
+    from bpfsee.processes.selection import ProcessFilter
 
     processes = ProcessFilter(process, skip_process)
     with output.open(launched=True) as sink:

@@ -16,7 +16,7 @@ from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
-    from bpfsee.faults.hunt import Progress
+    from bpfsee.hunt.run import Progress
 
 EXAMPLES = """\b
 Examples:
@@ -73,10 +73,10 @@ def command(
     """
     if not argv:
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee hunt -- ./app`.")
-    from bpfsee.faults.hunt import HuntOptions, hunt
-    from bpfsee.targets.launch import Launch
-    from bpfsee.targets.privileges import ensure_root
-    from bpfsee.targets.selection import ProcessFilter
+    from bpfsee.hunt.run import HuntOptions, hunt
+    from bpfsee.processes.launch import Launch
+    from bpfsee.processes.privileges import ensure_root
+    from bpfsee.processes.selection import ProcessFilter
 
     options = HuntOptions(processes=ProcessFilter(process, skip_process), **choices)
     if options.leaks:

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bpfsee.collectors.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
-from bpfsee.collectors.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+from bpfsee.analysis.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
+from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
 from bpfsee.commands import tracing
 from bpfsee.commands.numbers import SECONDS
 from bpfsee.commands.output import output_options
 from bpfsee.errors import UsageError
+from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.leaks import LeaksResult
-from bpfsee.targets.target import Target
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan

@@ -5,10 +5,10 @@ import gc
 import os
 
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.processes.privileges import as_caller
 from bpfsee.quoting import safe
 from bpfsee.results.codec import decode
 from bpfsee.results.common import Result
-from bpfsee.targets.privileges import as_caller
 
 MAX_BYTES = 2 << 30
 

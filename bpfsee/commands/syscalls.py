@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bpfsee.collectors.limits import MAX_ROWS, MAX_STACKS
-from bpfsee.collectors.syscalls.options import SyscallsOptions
+from bpfsee.analysis.limits import MAX_ROWS, MAX_STACKS
+from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.commands import tracing
 from bpfsee.commands.output import output_options
+from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
-from bpfsee.targets.target import Target
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan

@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bpfsee.collectors.limits import LARGEST_TABLE
+from bpfsee.analysis.limits import LARGEST_TABLE
+from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.commands.launched import command_argument
 from bpfsee.commands.numbers import PERCENT, SECONDS
 from bpfsee.commands.output import Command
 from bpfsee.commands.stopping import stop_signals
+from bpfsee.engines.choice import ENGINES
+from bpfsee.engines.observer import Observer
 from bpfsee.errors import UsageError
+from bpfsee.processes.launch import Launch, pass_on
+from bpfsee.processes.selection import ProcessFilter
+from bpfsee.processes.target import Target
 from bpfsee.reporters.messages import tell
 from bpfsee.reporters.options import OutputOptions
-from bpfsee.runs import Options, R, start
-from bpfsee.targets.launch import Launch, pass_on
-from bpfsee.targets.selection import ProcessFilter
-from bpfsee.targets.target import Target
-from bpfsee.tracing.observer import Observer
+from bpfsee.runs import start
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan
@@ -78,6 +80,7 @@ _OPTIONS = [
     click.option("-d", "--duration", help="Stop tracing after this long.", **_seconds),
     click.option("-i", "--interval", help="Report this often.", **_seconds),
     click.option("--wait-all", is_flag=True, help="Wait for the command's descendants too."),
+    click.option("--engine", type=click.Choice(ENGINES), help="How to watch the command."),
     click.option("--user", metavar="USER", help="Run the command as USER, not as the caller."),
     click.option("--process", help="Report only these executables.", **_globs),
     click.option("--skip-process", help="Leave these executables out.", **_globs),
@@ -116,7 +119,7 @@ def target_options(command: Command) -> Command:
 
 
 def run_trace(
-    options: Options[R],
+    options: TraceOptions[R],
     target: Target,
     output: OutputOptions,
     faults: "FaultPlan | None",

@@ -8,8 +8,8 @@ from contextlib import suppress
 from bpfsee.binaries.files import open_regular
 from bpfsee.errors import BpfseeError
 from bpfsee.faults.state import SharedState
+from bpfsee.processes.launch import caller_environment
 from bpfsee.results.common import Gap
-from bpfsee.targets.launch import caller_environment
 
 _MAX_INTERPRETERS = 4
 

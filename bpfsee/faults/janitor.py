@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from bpfsee.linux import pidfd_open
-from bpfsee.targets.caller import open_descriptors
-from bpfsee.targets.launch import fork
+from bpfsee.processes.caller import open_descriptors
+from bpfsee.processes.launch import fork
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from bpfsee.errors import UsageError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.layout import Option, State
 from bpfsee.faults.plan import FaultPlan, Rule
-from bpfsee.targets.selection import ProcessFilter
+from bpfsee.processes.selection import ProcessFilter
 
 
 def write_plan(

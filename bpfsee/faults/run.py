@@ -14,12 +14,12 @@ from bpfsee.faults.log import open_log, write_log
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.surroundings import lack_of_room, scratch_file, setup_failure, shell_launch
+from bpfsee.processes.launch import Child, Launch
+from bpfsee.processes.privileges import as_caller
+from bpfsee.processes.selection import ProcessFilter
 from bpfsee.quoting import shell_line
 from bpfsee.results.common import Exit, Gap, Result
 from bpfsee.results.fault import FaultResult
-from bpfsee.targets.launch import Child, Launch
-from bpfsee.targets.privileges import as_caller
-from bpfsee.targets.selection import ProcessFilter
 
 _START_SECONDS = 0.1  # how long a child gets to load the shim, once the command has ended
 _POLL_SECONDS = 0.02

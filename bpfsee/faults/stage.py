@@ -20,8 +20,8 @@ from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.shim import RUN_NAME, shim_path
 from bpfsee.faults.state import SharedState
 from bpfsee.faults.survivors import Survivors
-from bpfsee.targets.launch import Launch, caller_environment
-from bpfsee.targets.selection import ProcessFilter
+from bpfsee.processes.launch import Launch, caller_environment
+from bpfsee.processes.selection import ProcessFilter
 
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
 _LEAST_ROOM = 4 << 20

@@ -15,7 +15,7 @@ from bpfsee.faults import catalog, layout
 from bpfsee.faults.layout import Option, State, Trait
 from bpfsee.faults.packing import write_plan
 from bpfsee.faults.plan import FaultPlan, Rule
-from bpfsee.targets.selection import ProcessFilter
+from bpfsee.processes.selection import ProcessFilter
 
 MAX_LOG = 4_000_000
 _EVENTS_PER_READ = 50_000

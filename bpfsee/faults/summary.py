@@ -6,11 +6,11 @@ from contextlib import closing
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.state import MAX_LOG, SharedState
+from bpfsee.processes.selection import ProcessFilter
 from bpfsee.quoting import shell_line
 from bpfsee.reporters.text import counted
 from bpfsee.results.common import Exit, Gap
 from bpfsee.results.fault import REASONS, FaultResult, FunctionFaults, Injection
-from bpfsee.targets.selection import ProcessFilter
 
 
 def replay(

@@ -4,9 +4,9 @@ import os
 from typing import IO
 
 from bpfsee.errors import BpfseeError
+from bpfsee.processes.launch import Launch
 from bpfsee.reporters.text import signal_name
 from bpfsee.results.common import Exit
-from bpfsee.targets.launch import Launch
 
 _SPARE_BYTES = 64 << 10
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from bpfsee.faults.state import SharedState
 from bpfsee.linux import pidfd_open, pidfd_send_signal
-from bpfsee.targets import procfs
+from bpfsee.processes import procfs
 
 # In /proc/PID/stat, after the name. An exec zeroes where code and stack lie, and then moves them.
 _START_TIME, _ADDRESSES = 19, slice(23, 26)

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from bpfsee.targets import caller
+from bpfsee.processes import caller
 
 _MOST_STEPS = 4096
 

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.processes.privileges import as_caller
 from bpfsee.quoting import safe
 from bpfsee.reporters import formats
 from bpfsee.reporters.destination import File, Stream, open_destination
@@ -12,7 +13,6 @@ from bpfsee.reporters.layouts import caveats
 from bpfsee.reporters.messages import tell
 from bpfsee.results.codec import encode
 from bpfsee.results.common import Result
-from bpfsee.targets.privileges import as_caller
 
 if TYPE_CHECKING:
     from bpfsee.reporters.options import OutputOptions

@@ -62,6 +62,7 @@ class Result:
     kind: ClassVar[str]
 
     target: str = ""  # a quoted command line, "pid 42", "cgroup /a" or "all processes"
+    engine: str | None = None  # None in results that were saved before there was a choice
     wall_ns: int = 0
     exit: Exit | None = None
     complete: bool = True  # no event was dropped, and no figure is a lower bound

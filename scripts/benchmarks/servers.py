@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.running import background, run
-from bpfsee.targets import procfs
-from bpfsee.targets.running import cgroup_mounts
+from bpfsee.processes import procfs
+from bpfsee.processes.running import cgroup_mounts
 
 
 class Server(NamedTuple):

@@ -24,7 +24,7 @@ ACTS = 256 * 20 + 130 + 500 + 1
 WITH_SMALL_TABLES = """
 import json, sys
 from bpfsee import cli
-from bpfsee.kernel import program
+from bpfsee.engines.probes.kernel import program
 sizes, compile_source = json.loads(sys.argv.pop(1)), program.compile_source
 def shrunk(*arguments):
     compiled = compile_source(*arguments)

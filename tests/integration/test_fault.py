@@ -15,8 +15,8 @@ from bpfsee.faults import catalog
 from bpfsee.faults.plan import FaultPlan, parse_failure
 from bpfsee.faults.run import run_fault
 from bpfsee.faults.shim import shim_path
-from bpfsee.targets.launch import Launch
-from bpfsee.targets.selection import ProcessFilter
+from bpfsee.processes.launch import Launch
+from bpfsee.processes.selection import ProcessFilter
 
 WORKLOADS = Path(__file__).parents[1] / "workloads" / "faults"
 FORTIFIED = ("-O2", "-D_FORTIFY_SOURCE=2", "-D_FILE_OFFSET_BITS=64")

@@ -17,16 +17,16 @@ from pathlib import Path
 import pytest
 
 from bpfsee.faults import layout
-from bpfsee.faults.hunt import HuntOptions, hunt
-from bpfsee.faults.hunting.runner import NO_FAULTS, Limits, Runner
-from bpfsee.faults.hunting.stdin import RecordedInput
-from bpfsee.faults.hunting.trials import Trial
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.faults.run import run_fault
 from bpfsee.faults.stage import Stage
-from bpfsee.targets import procfs
-from bpfsee.targets.launch import Child, Launch
-from bpfsee.targets.selection import ProcessFilter
+from bpfsee.hunt.run import HuntOptions, hunt
+from bpfsee.hunt.runner import NO_FAULTS, Limits, Runner
+from bpfsee.hunt.stdin import RecordedInput
+from bpfsee.hunt.trials import Trial
+from bpfsee.processes import procfs
+from bpfsee.processes.launch import Child, Launch
+from bpfsee.processes.selection import ProcessFilter
 
 BPFSEE = [sys.executable, "-m", "bpfsee"]
 STAGE = 'echo "${LD_PRELOAD%/*/*}"'  # a shell command that names the folder of its run

@@ -14,7 +14,7 @@ import pytest
 
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.run import run_fault
-from bpfsee.targets.launch import Launch
+from bpfsee.processes.launch import Launch
 
 SEEDS = range(1, 21)
 ECHO = Path(__file__).parents[1] / "workloads/faults/echo.py"

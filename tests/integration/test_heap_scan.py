@@ -15,11 +15,11 @@ import tempfile
 import numpy as np
 import pytest
 
-from bpfsee.heap.graph import STATES
-from bpfsee.heap.memory import ProcessMemory, ScanError
-from bpfsee.heap.scan import classify
-from bpfsee.heap.snapshot import snapshot
-from bpfsee.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.graph import STATES
+from bpfsee.analysis.heap.memory import ProcessMemory, ScanError
+from bpfsee.analysis.heap.scan import classify
+from bpfsee.analysis.heap.snapshot import snapshot
+from bpfsee.analysis.heap.stacks import ThreadRoots
 
 PTRACE_GETREGS, PTRACE_DETACH, PTRACE_SEIZE = 12, 17, 0x4206
 WAIT_ALL = 0x40000000

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from bpfsee.errors import BpfseeError
-from bpfsee.faults.hunt import HuntOptions, hunt
-from bpfsee.targets.launch import Launch
+from bpfsee.hunt.run import HuntOptions, hunt
+from bpfsee.processes.launch import Launch
 
 SOURCE = (Path(__file__).parents[1] / "workloads/faults/planted.c").read_text().splitlines()
 TEXT = "".join(f"line {number}\n" for number in range(40))

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from bpfsee import api
-from bpfsee.collectors.calls import sampled
-from bpfsee.kernel import program, tracepoints
+from bpfsee.engines.probes.calls import sampled
+from bpfsee.engines.probes.kernel import program, tracepoints
 
 pytestmark = pytest.mark.kernel
 

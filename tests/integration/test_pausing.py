@@ -5,7 +5,7 @@ import os
 import select
 import subprocess
 
-from bpfsee.targets import ptrace
+from bpfsee.processes import ptrace
 
 
 def test_a_process_that_keeps_execing(build):

@@ -11,8 +11,8 @@ from bpfsee.binaries import cache
 from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.binaries.worker import run_isolated
+from bpfsee.engines.probes.kernel import compiler
 from bpfsee.errors import BpfseeError
-from bpfsee.kernel import compiler
 from bpfsee.reporters.destination import open_destination
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="giving a file away needs root")

@@ -14,7 +14,7 @@ from bpfsee.binaries.elf import ElfError, RelocationKind, open_elf
 from bpfsee.binaries.files import open_regular
 from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.binaries.unwind import unwind_rows
-from bpfsee.targets.mappings import Mapping, parse_maps
+from bpfsee.processes.mappings import Mapping, parse_maps
 
 LIBC = "/usr/lib/x86_64-linux-gnu/libc.so.6"
 FACTS = ["soname", "needed", "interpreter", "build_id", "imports", "exports", "relocations"]

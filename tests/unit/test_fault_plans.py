@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.errors import UsageError
 from bpfsee.faults import build, catalog, layout
-from bpfsee.faults.hunting import mixes
 from bpfsee.faults.plan import MAX_NUMBER, FaultPlan, Rule, parse_failure
 from bpfsee.faults.shim import shim_path
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.state import Site
+from bpfsee.hunt import mixes
+from bpfsee.processes.selection import ProcessFilter
 from bpfsee.sources import source_dir
-from bpfsee.targets.selection import ProcessFilter
 
 SHIM = source_dir("shim")
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)

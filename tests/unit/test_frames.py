@@ -5,10 +5,10 @@ import os
 import numpy as np
 import pytest
 
+from bpfsee.arch.x86_64.code.code import Code
+from bpfsee.arch.x86_64.code.frames import infer_rules
 from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.unwind import unwind_rows
-from bpfsee.binaries.x86.code import Code
-from bpfsee.binaries.x86.frames import infer_rules
 
 SQLITE = "/usr/lib/x86_64-linux-gnu/libsqlite3.so.0"
 

@@ -12,25 +12,25 @@ from pathlib import Path
 
 import pytest
 
+from bpfsee.analysis.leaks import suppression_files, suppressions
+from bpfsee.arch.x86_64.code.planner import Planner
 from bpfsee.binaries import cache, worker
 from bpfsee.binaries.eh_frame import list_fdes
 from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.probe_plans import ProbePlans, Request
 from bpfsee.binaries.stack_rules import stack_rules
-from bpfsee.binaries.x86.planner import Planner
 from bpfsee.comparing import diff, report
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, log, summary
 from bpfsee.faults.plan import FaultPlan, parse_cut, parse_failure
 from bpfsee.faults.stage import Stage
-from bpfsee.heap import suppression_files, suppressions
+from bpfsee.processes.mappings import parse_maps
+from bpfsee.processes.selection import ProcessFilter
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render
 from bpfsee.results.codec import decode
 from bpfsee.results.common import Exit
 from bpfsee.results.kinds import KINDS
-from bpfsee.targets.mappings import parse_maps
-from bpfsee.targets.selection import ProcessFilter
 
 SAVED = Path(__file__).parent / "reporting" / "saved"
 SUPPRESSIONS = (

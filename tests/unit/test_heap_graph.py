@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from bpfsee.heap import scan
-from bpfsee.heap.graph import INDIRECT, LOST, POSSIBLE, REACHABLE
-from bpfsee.heap.scan import classify
-from bpfsee.heap.snapshot import Snapshot
-from bpfsee.heap.stacks import ThreadRoots
-from bpfsee.targets.mappings import Mapping
+from bpfsee.analysis.heap import scan
+from bpfsee.analysis.heap.graph import INDIRECT, LOST, POSSIBLE, REACHABLE
+from bpfsee.analysis.heap.scan import classify
+from bpfsee.analysis.heap.snapshot import Snapshot
+from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.processes.mappings import Mapping
 
 BASE, SLOT = 1 << 40, 64
 

@@ -12,15 +12,15 @@ LAYERS = [
     "quoting",
     "sources",
     "results",
-    "targets",
+    "arch",
+    "processes",
     "binaries",
     "reporters",
     "comparing",
-    "kernel",
-    "heap",
-    "tracing",
-    "collectors",
+    "analysis",
     "faults",
+    "engines",
+    "hunt",
     "runs",
     "doctor",
     "api",
@@ -31,14 +31,19 @@ LAYERS = [
 ]
 
 
+def layer_of(parts):
+    """An architecture's disassembler reads ELF files, so it stands beside binaries/."""
+    return "binaries" if parts[0] == "arch" and "code" in parts else parts[0]
+
+
 def test_imports_run_one_way():
     package = Path(bpfsee.__file__).parent
     upward = []
     for path in package.rglob("*.py"):
-        own = path.relative_to(package).parts[0].removesuffix(".py")
+        own = layer_of(path.relative_to(package).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "bpfsee":
-                used = f"{node.module}.{node.names[0].name}".split(".")[1]
+                used = layer_of(f"{node.module}.{node.names[0].name}".split(".")[1:])
                 if LAYERS.index(used) > LAYERS.index(own):
                     upward.append(f"{path.relative_to(package)} imports {used}")
     assert upward == []

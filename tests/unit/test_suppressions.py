@@ -1,9 +1,9 @@
 import pytest
 
+from bpfsee.analysis.leaks.distribution import is_distribution_file
+from bpfsee.analysis.leaks.suppression_files import load
+from bpfsee.analysis.leaks.suppressions import apply
 from bpfsee.errors import UsageError
-from bpfsee.heap.distribution import is_distribution_file
-from bpfsee.heap.suppression_files import load
-from bpfsee.heap.suppressions import apply
 from bpfsee.results.common import Frame
 from bpfsee.results.leaks import LeakSite
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bpfsee.collectors.syscalls import names
-from bpfsee.collectors.syscalls.choice import Choice
-from bpfsee.collectors.syscalls.options import SyscallsOptions
+from bpfsee.analysis.syscalls import names
+from bpfsee.analysis.syscalls.choice import Choice
+from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.errors import UsageError
 
 

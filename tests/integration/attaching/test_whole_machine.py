@@ -5,7 +5,7 @@ import shutil
 import pytest
 from integration.attaching.rig import CONTAINER, TOOLS, altered_code, eventually, gap, units
 
-from bpfsee.kernel.features import has_multi_links
+from bpfsee.engines.probes.kernel.features import has_multi_links
 
 pytestmark = [pytest.mark.kernel, pytest.mark.guest]
 

@@ -7,13 +7,13 @@ import subprocess
 
 import pytest
 
+from bpfsee.analysis.calls.choice import Choice
+from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.binaries.elf import open_elf
-from bpfsee.collectors.calls.choice import Choice
-from bpfsee.collectors.calls.options import CallsOptions
+from bpfsee.binaries.modules import Modules
 from bpfsee.linux import check, libc
-from bpfsee.targets.copies import system_library
-from bpfsee.tracing.gaps import Gaps
-from bpfsee.tracing.modules import Modules
+from bpfsee.processes.copies import system_library
+from bpfsee.results.gaps import Gaps
 
 pytestmark = pytest.mark.kernel
 

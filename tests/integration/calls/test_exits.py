@@ -2,11 +2,11 @@
 
 import pytest
 
+from bpfsee.arch.x86_64.code.planner import Planner
+from bpfsee.arch.x86_64.code.site import RAX, ZERO
 from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.probe_plans import Request
-from bpfsee.binaries.x86.planner import Planner
-from bpfsee.binaries.x86.site import RAX, ZERO
-from bpfsee.targets.copies import system_library
+from bpfsee.processes.copies import system_library
 
 RBX = 5
 

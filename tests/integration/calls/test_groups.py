@@ -4,10 +4,10 @@ from fnmatch import filter as matching
 
 import pytest
 
+from bpfsee.analysis.calls.choice import plain_name
+from bpfsee.analysis.calls.options import GROUPS
 from bpfsee.binaries.elf import open_elf
-from bpfsee.collectors.calls.choice import plain_name
-from bpfsee.collectors.calls.options import GROUPS
-from bpfsee.targets.copies import system_library
+from bpfsee.processes.copies import system_library
 
 # Members, as programs import them, and near misses.
 EXAMPLES = {

@@ -5,16 +5,17 @@ import os
 
 import pytest
 
+from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.arch.x86_64.code.code import Code
+from bpfsee.arch.x86_64.code.instructions import can_be_probed
 from bpfsee.binaries.elf import open_elf
-from bpfsee.binaries.x86.code import Code
-from bpfsee.binaries.x86.instructions import can_be_probed
-from bpfsee.collectors.calls.options import CallsOptions
-from bpfsee.kernel.features import has_multi_links
-from bpfsee.kernel.program import Program
-from bpfsee.kernel.shared import Scope
-from bpfsee.kernel.uprobes import Uprobes
-from bpfsee.targets.copies import system_library
-from bpfsee.targets.target import Target
+from bpfsee.engines.probes.engine import collector_for
+from bpfsee.engines.probes.kernel.features import has_multi_links
+from bpfsee.engines.probes.kernel.program import Program
+from bpfsee.engines.probes.kernel.shared import Scope
+from bpfsee.engines.probes.kernel.uprobes import Uprobes
+from bpfsee.processes.copies import system_library
+from bpfsee.processes.target import Target
 
 pytestmark = pytest.mark.kernel
 
@@ -35,7 +36,7 @@ def test_no_kind_of_instruction_is_refused():
     chosen = [(each, code) for each, code in kinds.values() if can_be_probed(each)]
     assert len(chosen) > 1000
 
-    collector = CallsOptions().collector(Target(pids=(os.getpid(),)))
+    collector = collector_for(CallsOptions(), Target(pids=(os.getpid(),)))
     with (
         Program(collector.source, {**collector.defines(), "SCOPE": Scope.TREE}) as program,
         open(os.memfd_create("instructions"), "wb", buffering=0) as file,

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[3]
 LAUNCHER = """
 import sys
 import click
-from bpfsee.targets.launch import Child, Launch, pass_on
-from bpfsee.targets.privileges import as_caller, ensure_root
+from bpfsee.processes.launch import Child, Launch, pass_on
+from bpfsee.processes.privileges import as_caller, ensure_root
 
 @click.command()
 @click.option("--root", is_flag=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from bpfsee.errors import UsageError
+from bpfsee.processes.launch import Child, Launch
 from bpfsee.results.common import Exit
-from bpfsee.targets.launch import Child, Launch
 
 
 def background(*argv, **options):
@@ -35,7 +35,7 @@ def test_child_waits_for_start_and_stays_a_zombie_until_closed(tmp_path):
 def test_command_that_was_not_started_never_runs(end):
     script = f"""
 import os
-from bpfsee.targets.launch import Child, Launch
+from bpfsee.processes.launch import Child, Launch
 child = Child(Launch(("echo", "ran")))
 print("held", flush=True)
 {end}"""
@@ -75,7 +75,7 @@ def test_children_of_many_threads_leave_nothing_behind():
 def test_private_mounts_do_not_reach_a_shared_parent(tmp_path):
     script = f"""
 import os
-from bpfsee.targets.launch import Child, Launch
+from bpfsee.processes.launch import Child, Launch
 with Child(Launch(("mount", "-t", "tmpfs", "none", "{tmp_path}"), private_mounts=True)) as child:
     child.start()
     print(child.has_private_mounts, child.wait().code, os.path.ismount("{tmp_path}"))"""

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from bpfsee.collectors.syscalls.choice import CLASSES, Choice
+from bpfsee.analysis.syscalls.choice import CLASSES, Choice
 from bpfsee.linux import check, libc
 
 pytestmark = pytest.mark.kernel

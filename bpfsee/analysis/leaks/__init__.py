@@ -1,0 +1,1 @@
+"""Heap blocks: their verdicts, stacks and suppressions."""

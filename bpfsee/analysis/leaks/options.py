@@ -1,0 +1,21 @@
+"""What `bpfsee leaks` is asked for."""
+
+from dataclasses import dataclass
+
+from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+from bpfsee.analysis.options import TraceOptions
+from bpfsee.results.leaks import LeaksResult
+
+MAX_PAUSE_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaksOptions(TraceOptions[LeaksResult]):
+    suppressions: tuple[str, ...] = ()  # files
+    scan: bool = True
+    max_pause: float = MAX_PAUSE_SECONDS  # of a process that goes on running
+    max_overhead: float | None = None  # percent
+    max_blocks: int = MAX_BLOCKS
+    max_stacks: int = MAX_STACKS
+    max_rows: int = MAX_ROWS
+    live: bool = False  # results are wanted while the trace runs

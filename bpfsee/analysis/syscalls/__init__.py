@@ -1,0 +1,1 @@
+"""System calls: their names, which are asked for, and their rows."""

@@ -1,0 +1,1 @@
+"""All knowledge of a CPU. Each architecture is one folder."""

@@ -1,0 +1,88 @@
+"""Where to see a function begin, and how to tell a call of it from a jump inside its library."""
+
+from collections.abc import Iterator
+
+from iced_x86 import FlowControl, Register
+
+from bpfsee.arch.x86_64.code.code import Code
+from bpfsee.arch.x86_64.code.flow import Flow
+from bpfsee.arch.x86_64.code.instructions import (
+    ARGUMENT_REGISTERS,
+    can_be_probed,
+    can_take_long,
+    site_on,
+    stack_change,
+    written_registers,
+)
+from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.binaries.probe_plans import Jump
+from bpfsee.binaries.unwind import Kind
+
+_LONGEST_FIRST_BLOCK = 48
+_MOST_JUMPING_FUNCTIONS = 64
+
+
+def entry_sites(code: Code, flow: Flow, entry: int, arguments: int = 0) -> list[Site]:
+    """The places that run exactly once a call, cheapest first. The first `arguments` arguments
+    are still in their registers there."""
+    sites: list[Site] = []
+    # A stack walk from the site needs the frame registers.
+    kept = (*ARGUMENT_REGISTERS[:arguments], Register.RBP, Register.RBX) if arguments else ()
+    address, return_slot = entry, 0
+    start, end = code.function_at(entry) or (entry, entry + 1)
+    for _ in range(_LONGEST_FIRST_BLOCK):
+        instruction = code.at(address)
+        is_loop_head = any(start <= jump.ip < end for jump in flow.jumps_into(address, address))
+        if instruction.is_invalid or (is_loop_head and sites):
+            break
+        if can_be_probed(instruction):
+            sites.append(site_on(instruction, return_slot))
+        change = stack_change(instruction)
+        if (
+            instruction.flow_control != FlowControl.NEXT
+            or can_take_long(instruction)
+            or change is None
+            or not written_registers(instruction).isdisjoint(kept)
+        ):
+            break
+        address, return_slot = instruction.next_ip, return_slot - change
+        if address >= end:
+            break
+    return sorted(sites, key=lambda site: site.stepped)
+
+
+def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[Jump]:
+    """The ways in which the file's own code gets to an entry site without a call.
+
+    Such a hit has the return address of whoever called the jumping function.
+    """
+    ways = [(jump, True) for jump in flow.jumps_into(entry, site.address)]
+    if (last := flow.falling_into(entry)) is not None:
+        ways.append((last, False))
+    for instruction, taken in ways:
+        if can_be_probed(instruction):
+            # The stack is then as it is where the jump lands.
+            landing = instruction.near_branch_target
+            kind, return_slot = code.frame_at(landing if entry < landing <= site.address else entry)
+            jump = site_on(instruction, return_slot if kind == Kind.RSP else 0, taken)
+            is_loop = code.function_at(instruction.ip) == code.function_at(entry)
+            is_tail_call = taken and not is_loop and not entry < landing <= site.address
+            yield Jump(jump, origins_of(code, flow, instruction.ip), is_tail_call)
+
+
+def origins_of(code: Code, flow: Flow, address: int) -> list[int]:
+    """The functions whose frame can come to run this address; 0 for any through a pointer."""
+    origins: set[int] = set()
+    waiting = [address]
+    while waiting:
+        function = code.function_at(waiting.pop())
+        if function is None or len(origins) > _MOST_JUMPING_FUNCTIONS:
+            return [0]
+        start, end = function
+        if start in flow.taken_in_code or start in flow.taken_in_data:
+            return [0]
+        if start not in origins:
+            origins.add(start)
+            sources = [*flow.jumps_into(start, end - 1), flow.falling_into(start)]
+            waiting += [s.ip for s in sources if s is not None and not start <= s.ip < end]
+    return sorted(origins)

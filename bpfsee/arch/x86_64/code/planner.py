@@ -1,0 +1,149 @@
+"""Answers the questions of bpfsee/binaries/probe_plans.py from a file's machine code."""
+
+import json
+from collections.abc import Iterable
+
+from iced_x86 import FlowControl, Mnemonic
+
+from bpfsee.arch.x86_64.code.code import Code
+from bpfsee.arch.x86_64.code.entries import entry_sites, inner_jumps, origins_of
+from bpfsee.arch.x86_64.code.exits import Exits
+from bpfsee.arch.x86_64.code.flow import Flow
+from bpfsee.arch.x86_64.code.linked import library_start, strays
+from bpfsee.arch.x86_64.code.pointers import LOADER_TABLES, calls_loader, handovers
+from bpfsee.arch.x86_64.code.site import NEVER, Site
+from bpfsee.binaries.elf import Elf, Symbol
+from bpfsee.binaries.probe_plans import Extent, Function, Handover, Plan, Request
+
+_LARGEST_FRAME = 1 << 30  # bytes
+
+# By name, as newer resolvers only copy a pointer that the loader has looked up.
+_RESOLVED_INTO_VDSO = ("time", "gettimeofday")
+
+
+class Planner:
+    def __init__(self, elf: Elf) -> None:
+        self._code = Code(elf)
+        self._flow = Flow(self._code)
+        self._exits = Exits(self._code, self._flow)
+
+    def answer(self, question: bytes) -> bytes:
+        method, *arguments = json.loads(question)
+        if method == "plan":
+            arguments = [Request(*arguments)]
+        return json.dumps(getattr(self, method)(*arguments)).encode()
+
+    def plan(self, request: Request) -> Plan | None:
+        code, flow, address = self._code, self._flow, request.address
+        if not flow.is_instruction(address):
+            return None
+        sites = entry_sites(code, flow, address, request.arguments)
+        if not sites:
+            return None
+        if request.debugged:  # a probe would swallow a breakpoint on the same instruction
+            sites.sort(key=lambda site: (site.address == address, site.stepped))
+        exits, is_whole = self._exits.find(request, sites[0]) if request.exits else ([], False)
+        entry, exits = _without_twins(sites[0], exits)
+        jumps = list(inner_jumps(code, flow, address, entry))
+        if not all(map(self._is_usable, (entry, *exits, *(jump.site for jump in jumps)))):
+            return None
+        return Plan(entry, exits, is_whole, jumps)
+
+    def _is_usable(self, site: Site) -> bool:
+        return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
+
+    def handovers(self, address: int) -> list[Handover]:
+        return list(handovers(self._code, self._flow, address))
+
+    def exported(self) -> list[Function]:
+        return self._group(self._code.elf.exports)
+
+    def linked(self, known_names: Iterable[str]) -> tuple[list[Function], Extent]:
+        code, flow, names = self._code, self._flow, frozenset(known_names)
+        start = library_start(code, flow, names)
+        if start is None:
+            return [], Extent(0, 0)
+        extent = Extent(start, max(map(sum, code.elf.code_sections)), strays(code, names, start))
+        calls = flow.calls()
+        outer = calls[calls[:, 1] < start].tolist()
+        used = {target for target, source in outer if not extent.holds(source)}
+        used.update(
+            at for at in flow.taken_in_code if not all(map(extent.holds, flow.takers_of(at)))
+        )
+        symbols = [s for s in code.elf.symbols if s.name in names and extent.holds(s.address)]
+        functions = [
+            function
+            for function in self._group(symbols)
+            if not used.isdisjoint(function.addresses)
+            or (function.in_tables and not all(name[0] == "_" for name in function.names))
+        ]
+        return functions, extent
+
+    def returns_between(self, start: int, end: int) -> list[int]:
+        instructions = self._code.between(start, end)
+        return [each.next_ip for each in instructions if each.mnemonic == Mnemonic.CALL]
+
+    def _group(self, symbols: Iterable[Symbol]) -> list[Function]:
+        groups: dict[str | int, set[str | int]] = {}  # of names and addresses, by each member
+        in_vdso = set()
+        for name, address, _, is_ifunc in symbols:
+            members: list[str | int] = [name]
+            members += self._code.implementations(address) if is_ifunc else [address]
+            if is_ifunc and name.lstrip("_") in _RESOLVED_INTO_VDSO:
+                in_vdso.add(name)
+            group = set(members).union(*(groups.get(member, ()) for member in members))
+            groups.update(dict.fromkeys(group, group))
+        functions = []
+        for group in {id(group): group for group in groups.values()}.values():
+            names = sorted(member for member in group if isinstance(member, str))
+            addresses = sorted(member for member in group if isinstance(member, int))
+            in_tables = not self._flow.taken_in_data.isdisjoint(addresses)
+            is_taken = not self._flow.taken_in_code.isdisjoint(addresses)
+            traits = (not in_vdso.isdisjoint(names), in_tables, is_taken)
+            functions.append(Function(names, addresses, *traits))
+        return functions
+
+    def callback_returns(self, is_loader: bool) -> list[int]:
+        code, flow = self._code, self._flow
+        uses_loader = not LOADER_TABLES.isdisjoint(code.elf.imports)
+        calls = (
+            c for c in flow.pointer_calls() if not (uses_loader and calls_loader(code, flow, c))
+        )
+        # The loader keeps libc's malloc and locks in variables of its own.
+        returns = {c.next_ip for c in calls if not (is_loader and c.is_ip_rel_memory_operand)}
+        # A signal handler or a coroutine returns to code whose address was handed to the kernel.
+        for address in self._flow.taken_in_code:
+            previous = self._flow.before(address)
+            if previous is None or previous.flow_control != FlowControl.CALL:
+                returns.add(address)
+        return sorted(returns)
+
+    def calls_to(self, address: int) -> list[int]:
+        sources = [*self._flow.calls_to(address), *self._flow.jumps_into(address, address)]
+        return [each.ip for each in sources if self._flow.is_instruction(each.ip)]
+
+    def name_called_at(self, address: int) -> str | None:
+        for length in (5, 6):  # through the PLT, and through the GOT
+            call = self._code.at(address + 1 - length)
+            if call.len == length and call.mnemonic == Mnemonic.CALL:
+                content = self._code.slots.get(self._code.slot_used_by(call) or 0)
+                return content if isinstance(content, str) else None
+        return None
+
+    def entries_to(self, address: int) -> list[int]:
+        start, _ = self._code.function_at(address) or (address, 0)
+        return [start, *origins_of(self._code, self._flow, address)]
+
+
+def _without_twins(entry: Site, exits: list[Site]) -> tuple[Site, list[Site]]:
+    """Two probes on one instruction would run in no known order, so one does for both."""
+    conditions: dict[Site, int] = {}
+    for site in exits:
+        place = site._replace(condition=NEVER)
+        conditions[place] = conditions.get(place, NEVER) | site.condition
+    exits = [place._replace(condition=condition) for place, condition in conditions.items()]
+    for twin in exits:
+        if twin.address == entry.address and not twin.on_return:
+            exits.remove(twin)
+            return twin, exits
+    return entry._replace(condition=NEVER), exits

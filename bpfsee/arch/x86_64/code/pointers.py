@@ -1,0 +1,108 @@
+"""Where calls and jumps through pointers can lead, as far as the code shows it."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+
+from bpfsee.arch.x86_64.code.code import Code
+from bpfsee.arch.x86_64.code.flow import Flow
+from bpfsee.arch.x86_64.code.instructions import written_registers
+from bpfsee.binaries.probe_plans import Handover
+
+LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
+
+_FIRST_LOADER_METHOD = 0x100  # bytes into its table, at the least
+_ASSUMED_REACH = 1024  # bytes
+_FARTHEST_LOAD = 64  # instructions
+_FARTHEST_METHOD = 1 << 16  # bytes
+_MOST_TABLE_TARGETS = 24
+_MOST_HANDOVERS, _MOST_CALLERS = 4, 8  # levels of calls
+
+
+def table_targets(code: Code, flow: Flow, jump: Instruction) -> list[int]:
+    """The functions that a jump through a table of methods may go to, among others."""
+    load = _load_of_target(code, flow, jump)
+    if load is None or load.is_ip_rel_memory_operand or load.memory_index != Register.NONE:
+        return []
+    # Tables of other types have methods at this offset too, but those are linked farther away.
+    candidates = flow.in_tables_at(load.memory_displacement)
+    targets = [target for target in candidates if abs(target - jump.ip) < _FARTHEST_METHOD]
+    return targets if len(targets) <= _MOST_TABLE_TARGETS else []
+
+
+def calls_loader(code: Code, flow: Flow, call: Instruction) -> bool:
+    """glibc reaches parts of its loader through a table."""
+    load = _load_of_target(code, flow, call)
+    function = code.function_at(call.ip)
+    if load is None or function is None or load.memory_displacement < _FIRST_LOADER_METHOD:
+        return False
+    return any(
+        each.is_ip_rel_memory_operand
+        and each.op0_register == load.memory_base
+        and code.slots.get(each.ip_rel_memory_address) in LOADER_TABLES
+        for each in code.between(*function)
+    )
+
+
+def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
+    def callers(start: int, end: int) -> list[int]:
+        return [each.ip for each in (*flow.calls_to(start), *flow.jumps_into(start, start))]
+
+    @functools.cache
+    def passing_on(function: tuple[int, int]) -> list[int]:
+        """Those that lead to it, and hand it no function of their own."""
+        found = _reach(
+            code,
+            function,
+            lambda start, end: () if flow.makes_pointers(start, end) else callers(start, end),
+            _MOST_HANDOVERS,
+        )
+        return [start for start, end in found if not flow.makes_pointers(start, end)]
+
+    for instruction in flow.takers_of(address):
+        # Stripped musl doesn't tell where its own functions are, nor so who calls them.
+        function = code.function_at(instruction)
+        taker = function or (max(instruction - _ASSUMED_REACH, 0), instruction + _ASSUMED_REACH)
+        receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
+        returns = [
+            (call.next_ip, passing_on(each))
+            for each in receivers
+            for call in flow.pointer_calls(*each)
+        ]
+        if returns:
+            origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]
+            yield Handover(instruction, origins if function else [0], returns)
+
+
+def _reach(
+    code: Code, function: tuple[int, int], step: Callable[[int, int], Iterable[int]], levels: int
+) -> set[tuple[int, int]]:
+    reached = fresh = {function}
+    for _ in range(levels):
+        found = (code.function_at(address) for each in fresh for address in step(*each))
+        fresh = set(filter(None, found)) - reached
+        reached = reached | fresh
+    return reached
+
+
+def _load_of_target(code: Code, flow: Flow, branch: Instruction) -> Instruction | None:
+    if branch.op0_kind == OpKind.MEMORY:
+        return branch
+    load = _last_write(code, flow, branch, branch.op0_register)
+    is_load = load is not None and load.mnemonic == Mnemonic.MOV and load.op1_kind == OpKind.MEMORY
+    return load if is_load else None
+
+
+def _last_write(code: Code, flow: Flow, user: Instruction, register: int) -> Instruction | None:
+    """In the order of addresses, which is mostly that of execution. Other paths' pops aren't."""
+    start, _ = code.function_at(user.ip) or (user.ip, 0)
+    for _ in range(_FARTHEST_LOAD):
+        previous = flow.before(user.ip)
+        if previous is None or previous.ip < start:
+            break
+        user = previous
+        is_plain = user.flow_control == FlowControl.NEXT and user.mnemonic != Mnemonic.POP
+        if is_plain and register in written_registers(user):
+            return user
+    return None

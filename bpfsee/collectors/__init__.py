@@ -1,1 +1,0 @@
-"""Kernel maps in, results out."""

@@ -1,0 +1,1 @@
+"""Each engine turns a running target into plain records."""

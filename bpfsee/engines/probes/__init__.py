@@ -1,0 +1,1 @@
+"""The engine that uses BPF: uprobes, tracepoints and kernel maps."""

@@ -1,0 +1,1 @@
+"""Follows processes through fork, exec and dlopen, and keeps their probes linked."""

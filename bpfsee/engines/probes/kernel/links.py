@@ -1,0 +1,73 @@
+"""The ways to hand the program of a uprobe or a timer to the kernel."""
+
+import enum
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bpfsee.engines.probes.kernel.priority import first_in_line
+from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
+from bpfsee.linux import syscall
+
+_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI, _ATTACH_UPROBE_SESSION = 41, 48, 57
+_SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
+
+Probe = tuple[int, int]  # an offset in the file, and a cookie
+
+
+class Moment(enum.Enum):
+    ENTRY = enum.auto()
+    PAIRED = enum.auto()  # the entry, and the return if the program then gives 0
+    RETURN = enum.auto()
+
+
+def attach_type_of(moment: Moment) -> int:
+    return _ATTACH_UPROBE_SESSION if moment == Moment.PAIRED else _ATTACH_UPROBE_MULTI
+
+
+def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment: Moment) -> int:
+    on_return = moment == Moment.RETURN
+    offsets, cookies = np.array(probes, np.uint64).T.copy()
+    fields = (program, 0, attach_type_of(moment), 0, path, offsets, 0, cookies, len(probes))
+    with first_in_line():
+        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
+
+
+def link_one(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
+    offset, cookie = probe
+    settings = event_settings(_uprobe_event_type(), on_return, 1, uprobe=(path, offset))
+    place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
+    return link_event(program, settings, place, cookie)
+
+
+def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
+    """An idle CPU has no clock ticks, so samples there would count as a flood. The kernel would
+    then pause them, and miss the start of the next burst of work."""
+    software, cpu_clock, exclude_idle = 1, 0, 1 << 7
+    settings = event_settings(software, cpu_clock, period_ns, exclude_idle)
+    return link_event(program, settings, (-1, cpu), 0)
+
+
+def event_settings(
+    kind: int, config: int, period: int = 0, flags: int = 0, uprobe: tuple[object, int] = (0, 0)
+) -> object:
+    """A `struct perf_event_attr`. `uprobe` is a path, which the caller keeps, and an offset."""
+    return attributes("IIQQ16xQ8xQQ40x", kind, 112, config, period, flags, *uprobe)
+
+
+def link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:
+    with first_in_line():
+        event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+    try:
+        attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
+        return bpf(Command.LINK_CREATE, attr)
+    finally:
+        os.close(event)
+
+
+@functools.cache
+def _uprobe_event_type() -> int:
+    return int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())

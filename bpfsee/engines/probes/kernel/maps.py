@@ -1,0 +1,107 @@
+"""BPF maps as numpy arrays, laid out as the C source declares them."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.engines.probes.kernel.priority import first_in_line
+from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
+
+ANY, ONLY_NEW, ONLY_EXISTING = 0, 1, 2
+_BATCH = "QQQQIIQQ"  # position in, position out, keys, values, count, map, two sets of flags
+_COUNT_OFFSET = 32
+_BATCH_BYTES = 4 << 20
+_LONGEST_BUCKET = 256  # one that doesn't fit in a batch is an error
+
+
+class Map:
+    """Keys and values are numbers or, for structures, tuples or numpy records.
+
+    Not for reading a per-CPU map, of which the kernel would write a value for each CPU.
+    """
+
+    def __init__(self, fd: int, key: Any, value: Any, capacity: int) -> None:
+        self.fd = fd
+        self.key = np.dtype(key)
+        self.value = np.dtype(value)
+        self.capacity = capacity
+        self.is_urgent = False  # whether no ordinary thread may preempt a use of it
+        self._shared: NDArray[Any] | None = None
+
+    def get(self, key: Any) -> Any:
+        """The value, or None."""
+        value = np.zeros((), self.value)
+        return value[()] if self._act(Command.MAP_LOOKUP_ELEM, key, value) else None
+
+    def put(self, key: Any, value: Any, mode: int = ANY) -> bool:
+        """False if the mode forbade it."""
+        return self._act(Command.MAP_UPDATE_ELEM, key, np.array(value, self.value), mode)
+
+    def delete(self, key: Any) -> bool:
+        return self._act(Command.MAP_DELETE_ELEM, key, 0)
+
+    def items(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """All keys, and their values. A hash is read whole buckets at a time."""
+        position = ctypes.create_string_buffer(max(self.key.itemsize, 8))
+        entry_bytes = self.key.itemsize + self.value.itemsize
+        size = max(min(self.capacity + 1, _BATCH_BYTES // entry_bytes), _LONGEST_BUCKET)
+        parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        is_last = False
+        while not is_last:
+            keys, values = np.empty(size, self.key), np.empty(size, self.value)
+            resume = position if parts else 0
+            attr = attributes(_BATCH, resume, position, keys, values, size, self.fd, 0, 0)
+            is_last = not self._attempt(Command.MAP_LOOKUP_BATCH, attr)
+            count = _count(attr)
+            parts.append((keys[:count], values[:count]))
+        return np.concatenate([k for k, _ in parts]), np.concatenate([v for _, v in parts])
+
+    def put_many(self, keys: NDArray[Any], values: NDArray[Any]) -> None:
+        keys, values = (
+            np.ascontiguousarray(keys, self.key),
+            np.ascontiguousarray(values, self.value),
+        )
+        if len(keys):
+            attr = attributes(_BATCH, 0, 0, keys, values, len(keys), self.fd, 0, 0)
+            self._run(Command.MAP_UPDATE_BATCH, attr)
+
+    def delete_many(self, keys: NDArray[Any]) -> None:
+        keys = np.ascontiguousarray(keys, self.key)
+        while len(keys):
+            attr = attributes(_BATCH, 0, 0, keys, 0, len(keys), self.fd, 0, 0)
+            if self._attempt(Command.MAP_DELETE_BATCH, attr):
+                return
+            keys = keys[_count(attr) + 1 :]  # it stopped at one that is gone already
+
+    def share(self) -> NDArray[Any]:
+        """The live values of a BPF_F_MMAPABLE array."""
+        if self._shared is None:
+            memory = mmap.mmap(self.fd, self.capacity * self.value.itemsize)
+            self._shared = np.frombuffer(memory, self.value)
+        return self._shared
+
+    def _act(self, command: Command, key: Any, value: Any, flags: int = 0) -> bool:
+        packed = np.array(key, self.key)
+        return self._attempt(command, attributes("I4xQQQ", self.fd, packed, value, flags))
+
+    def _attempt(self, command: Command, attr: "ctypes.Array[ctypes.c_char]") -> bool:
+        try:
+            self._run(command, attr)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EEXIST):
+                raise
+            return False
+        return True
+
+    def _run(self, command: Command, attr: "ctypes.Array[ctypes.c_char]") -> None:
+        with first_in_line() if self.is_urgent else contextlib.nullcontext():
+            bpf(command, attr)
+
+
+def _count(attr: "ctypes.Array[ctypes.c_char]") -> int:
+    return ctypes.c_uint32.from_buffer(attr, _COUNT_OFFSET).value

@@ -1,0 +1,99 @@
+"""The two ways onto a tracepoint. The raw one is quicker, but Linux 7 can preempt its program, and
+then skips that for every other thread on the CPU. Through a perf event, it can't be preempted."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from bpfsee.binaries import cache
+from bpfsee.engines.probes.kernel import loading
+from bpfsee.engines.probes.kernel.btf import boot_id
+from bpfsee.engines.probes.kernel.links import event_settings, link_event
+from bpfsee.engines.probes.kernel.priority import first_in_line
+from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
+from bpfsee.linux import syscall
+
+PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
+
+_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6
+_PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
+_INTERRUPTIONS, _PAUSE_SECONDS = 100, 200e-6
+_LINGER_IN_GETPPID = bytes.fromhex(
+    "7910080000000000"  # r0 = the system call's number
+    "550003006e000000"  # if r0 isn't getppid, skip three
+    "b7000000d0070000"  # r0 = 2000
+    "1700000001000000"  # r0 -= 1
+    "5500feff00000000"  # if r0 != 0, go back one
+    "9500000000000000"  # exit
+)
+
+
+def link_raw(program: int, name: str) -> int:
+    encoded = name.encode()
+    return bpf(Command.RAW_TRACEPOINT_OPEN, attributes("QI4x", encoded, program))
+
+
+def link_perf(program: int, name: str) -> int:
+    """Of the raw_syscalls group. The program runs for every process, though the event is off."""
+    settings = event_settings(_PERF_TYPE_TRACEPOINT, _number_of(name), flags=_DISABLED)
+    return link_event(program, settings, (0, -1), 0)
+
+
+def skipped_runs(program: int) -> int:
+    with open(f"/proc/self/fdinfo/{program}") as details:
+        return sum(map(int, re.findall(r"recursion_misses:\s*(\d+)", details.read())))
+
+
+@functools.cache
+def syscalls_need_perf() -> bool:
+    """False also where that way is closed. What is then skipped is counted."""
+
+    def try_raw() -> bytes:
+        with ThreadPoolExecutor(1) as thread:  # it is left on one CPU
+            return bytes([thread.submit(_raw_is_skipped).result()])
+
+    with contextlib.suppress(OSError):
+        is_needed = os.environ.get(PERF_VARIABLE) or any(cache.cached("skips", boot_id(), try_raw))
+        return bool(is_needed and _number_of("sys_exit"))
+    return False
+
+
+def _raw_is_skipped() -> bool:
+    """Keeps waking beside a child that spends most of its time in a tracepoint's program."""
+    with contextlib.ExitStack() as cleanup:
+        program = loading.load("feature", _LINGER_IN_GETPPID, [0], loading.RAW_TRACEPOINT)
+        cleanup.callback(os.close, program)
+        cleanup.callback(os.close, link_raw(program, "sys_enter"))
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        parent, (has_begun, begin) = os.getpid(), os.pipe()
+        cleanup.callback(os.close, has_begun)
+        if not (pid := os.fork()):
+            os.close(begin)
+            while os.getppid() == parent:
+                pass
+            os._exit(0)
+        cleanup.callback(os.waitpid, pid, 0)
+        cleanup.callback(os.kill, pid, signal.SIGKILL)
+        os.close(begin)
+        os.read(has_begun, 1)
+        with first_in_line():
+            for _ in range(_INTERRUPTIONS):
+                time.sleep(_PAUSE_SECONDS)
+        return bool(skipped_runs(program))
+
+
+@functools.cache
+def _number_of(name: str) -> int:
+    """From a tracefs that is in no folder, as the machine may have none mounted."""
+    with contextlib.ExitStack() as cleanup:
+        recipe = syscall(_SYS_FSOPEN, b"tracefs", _CLOEXEC)
+        cleanup.callback(os.close, recipe)
+        syscall(_SYS_FSCONFIG, recipe, _CREATE, 0, 0, 0)
+        root = syscall(_SYS_FSMOUNT, recipe, _CLOEXEC, 0)
+        cleanup.callback(os.close, root)
+        with open(f"/proc/self/fd/{root}/events/raw_syscalls/{name}/id") as number:
+            return int(number.read())

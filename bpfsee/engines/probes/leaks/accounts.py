@@ -1,0 +1,110 @@
+"""The running totals that the kernel keeps for each image."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bpfsee.engines.probes.collector import Trace
+from bpfsee.engines.probes.following.images import Image
+from bpfsee.engines.probes.tally import Owner, Owners, Tally
+from bpfsee.results.leaks import LeaksResult
+
+_SUMMED = ("frees", "rowless_allocations", "rowless_bytes")
+
+
+class Origin(NamedTuple):
+    """Where blocks come from."""
+
+    function: int  # an allocator function's number
+    stack: int  # a key in the table of stacks
+
+
+class Volume(NamedTuple):
+    """All that one executable allocated from one origin."""
+
+    exe: str
+    origin: Origin
+    allocations: int
+    bytes: int
+
+
+class Holder(NamedTuple):
+    image: int
+    origin: Origin
+
+
+class _ByExecutable(Owners):
+    def of(self, image: Image) -> Owner:
+        return Owner(None, image.exe)
+
+
+class Accounts:
+    def __init__(self, trace: Trace) -> None:
+        self._images = trace.images
+        self._accounts, self._origins = trace.program["accounts"], trace.program["origins"]
+        self._volumes = Tally(self._origins, trace.images, _ByExecutable(False, False))
+        self._past = dict.fromkeys(_SUMMED, 0)
+        self._past_peak_bytes = 0
+
+    def live_blocks(self, image: Image) -> int:
+        return int(self._of(image)["live_blocks"])
+
+    def is_reallocating(self, image: Image) -> bool:
+        """Then a block's content is in memory that is in no table."""
+        return bool(self._of(image)["reallocating"])
+
+    def close(self, image: Image) -> None:
+        """Its blocks stay as they are from now on."""
+        account = self._of(image)
+        account["is_closed"] = True
+        with contextlib.suppress(OSError):  # if the table is full, the kernel counts what it drops
+            self._accounts.put(image.number, account)
+
+    def end(self, image: Image) -> None:
+        if self._images.is_reported(image):
+            account = self._of(image)
+            self._past = {name: past + int(account[name]) for name, past in self._past.items()}
+            self._past_peak_bytes = max(self._past_peak_bytes, int(account["peak_bytes"]))
+        self._accounts.delete(image.number)
+
+    def retire(self, images: list[Image]) -> None:
+        self._volumes.retire(images)
+
+    def add_totals_to(self, result: LeaksResult) -> None:
+        frees, allocations, size = (self._past[name] + sum(self._running(name)) for name in _SUMMED)
+        result.frees = frees
+        result.allocations += allocations
+        result.allocated_bytes += size
+        result.peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
+
+    def live_bytes(self) -> int:
+        return sum(self._running("live_bytes"))
+
+    def volumes(self) -> list[Volume]:
+        return [
+            Volume(owner.comm or "", Origin(*key), counters["allocations"], counters["bytes"])
+            for owner, key, counters in self._volumes.rows()
+        ]
+
+    def holdings(self) -> Iterator[tuple[Holder, int, int]]:
+        """Live blocks and bytes in running processes. It needs the macro LIVE_COUNTS."""
+        keys, origins = self._origins.items()
+        blocks = (origins["allocations"] - origins["freed_blocks"]).view("i8")
+        sizes = (origins["bytes"] - origins["freed_bytes"]).view("i8")
+        is_held = (blocks > 0) & np.isin(keys["image"], self._reported())
+        columns = (column[is_held].tolist() for column in (keys, blocks, sizes))
+        for (image, *origin), count, size in zip(*columns, strict=True):
+            yield Holder(image, Origin(*origin)), count, size
+
+    def _of(self, image: Image) -> Any:
+        account = self._accounts.get(image.number)
+        return np.zeros((), self._accounts.value)[()] if account is None else account
+
+    def _reported(self) -> list[int]:
+        return [image.number for image in self._images if self._images.is_reported(image)]
+
+    def _running(self, field: str) -> Iterator[int]:
+        accounts = map(self._accounts.get, self._reported())
+        return (int(account[field]) for account in accounts if account is not None)

@@ -1,0 +1,178 @@
+"""Copies a process's memory at the one moment when its blocks can be judged."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.analysis.heap.memory import ProcessMemory, ScanError
+from bpfsee.analysis.heap.snapshot import Numbers, Snapshot, room_for, snapshot
+from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.engines.probes.following.images import Image
+from bpfsee.engines.probes.kernel.priority import go_first
+from bpfsee.engines.probes.kernel.program import Program
+from bpfsee.engines.probes.leaks.accounts import Accounts
+from bpfsee.processes import procfs, ptrace
+from bpfsee.processes.descriptor_limit import require_spare_descriptors
+from bpfsee.processes.keeper import MemoryKeeper
+
+_MOST_KEPT = 256  # each takes a thread and five descriptors
+_LONGEST_WAIT_SECONDS = 0.2  # for dying threads to go
+_LONGEST_EXIT_PAUSE_SECONDS = 1
+
+
+@dataclass
+class Capture:
+    memory: Snapshot
+    threads: list[ThreadRoots]
+    is_reallocating: bool
+    held_by_kernel: list[int] = field(default_factory=list)
+
+
+class Capturer:
+    """Its methods raise ScanError or PauseError with the reason why there is no capture."""
+
+    def __init__(self, program: Program, accounts: Accounts) -> None:
+        self._registers, self._holds = program["last_registers"], program["holds"]
+        self._accounts = accounts
+        self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
+        # Starting one takes longer than keeping does.
+        self._threads = ThreadPoolExecutor(_MOST_KEPT, initializer=go_first)
+        self.longest_pause_ns: int | None = None
+        self.paused_ns = 0
+
+    def keep_memory(self, image: Image) -> None:
+        """In case a signal kills it."""
+        if image.code and image not in self._kept and len(self._kept) < _MOST_KEPT:
+            with contextlib.suppress(OSError, ScanError):
+                require_spare_descriptors(share=0.75)
+                memory = ProcessMemory(image.pid)
+                tid = procfs.live_thread(image.pid) or image.pid
+                self._kept[image] = memory, MemoryKeeper(tid, image.code[0].start, self._threads)
+
+    def keeps(self, image: Image) -> bool:
+        return image in self._kept
+
+    def let_go(self, image: Image) -> None:
+        """Promptly: kept memory also keeps its executable busy, and locks on its mapped files."""
+        if kept := self._kept.pop(image, None):
+            kept[1].release()
+            kept[0].close()
+
+    def close(self) -> None:
+        for image in list(self._kept):
+            self.let_go(image)
+        self._threads.shutdown()
+
+    def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
+        """Its thread `tid` is held at _exit."""
+        with ProcessMemory(image.pid) as memory:
+            memory.stopped_thread = tid
+            if procfs.threads(image.pid) == [tid]:
+                return self._capture(image, memory, self._noted(image, tid))
+            limit = _LONGEST_EXIT_PAUSE_SECONDS
+            with ptrace.paused(image.pid, limit, self._holds.delete, but=tid) as others:
+                roots = self._noted(image, tid) + self._stopped(image, others, but=tid)
+                capture = self._capture(image, memory, roots)
+                # They stay stopped until its exit kills them, so none can allocate or notice.
+                self.let_go(image)
+                release()
+                _wait_until(lambda: not procfs.has_memory(tid))
+        return capture
+
+    def running(self, image: Image, limit_seconds: float) -> Capture:
+        try:
+            with ProcessMemory(image.pid) as memory:
+                return self._while_paused(image, memory, limit_seconds)
+        except ScanError:
+            if procfs.live_thread(image.pid):
+                raise
+            return self.after_death(image)
+
+    def _while_paused(self, image: Image, memory: ProcessMemory, limit_seconds: float) -> Capture:
+        tid = procfs.live_thread(image.pid) or image.pid
+        polls = procfs.epoll_descriptors(tid)
+        room = room_for(_written_bytes(tid) * 9 // 8)
+        began = time.monotonic()
+        try:
+            with ptrace.paused(image.pid, limit_seconds, self._holds.delete) as threads:
+                if not threads:
+                    raise ScanError(f"process {image.pid} has exited.")
+                # An event loop may keep its only pointer to a connection with the kernel.
+                held = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
+                seconds = max(began + limit_seconds - time.monotonic(), 0)
+                memory.stopped_thread = threads[0].tid
+                capture = self._capture(image, memory, self._stopped(image, threads), seconds, room)
+                capture.held_by_kernel = held
+                return capture
+        finally:
+            pause_ns = int((time.monotonic() - began) * 1e9)
+            self.longest_pause_ns = max(self.longest_pause_ns or 0, pause_ns)
+            self.paused_ns += pause_ns
+
+    def after_death(self, image: Image) -> Capture:
+        if image not in self._kept:
+            if procfs.live_thread(image.pid) and not procfs.is_dying(image.pid):
+                raise ScanError("they were moved out of the cgroup.")
+            raise ScanError("they ended without passing _exit, and their memory is gone.")
+        _wait_until(lambda: len(procfs.threads(image.pid)) <= 1)
+        _, lasts = self._last_registers([image])
+        if lasts["memory_was_reaped"].any():
+            raise ScanError("the kernel killed them for lack of memory.")
+        return self._capture(image, self._kept[image][0], list(map(_roots_of, lasts)))
+
+    def forget(self, images: list[Image]) -> None:
+        self._registers.delete_many(self._last_registers(images)[0])
+
+    def _last_registers(self, images: list[Image]) -> tuple[NDArray[Any], NDArray[Any]]:
+        keys, values = self._registers.items()
+        is_theirs = np.isin(keys["image"], [image.number for image in images])
+        return keys[is_theirs], values[is_theirs]
+
+    def _noted(self, image: Image, tid: int) -> list[ThreadRoots]:
+        last = self._registers.get((image.number, tid))
+        return [] if last is None else [_roots_of(last)]
+
+    def _stopped(
+        self, image: Image, threads: list[ptrace.StoppedThread], but: int = 0
+    ) -> list[ThreadRoots]:
+        roots = [
+            ThreadRoots(t.sp, t.registers, t.thread_pointer, interrupted=True) for t in threads
+        ]
+        has_main = image.pid in (but, *(thread.tid for thread in threads))
+        return roots if has_main else roots + self._noted(image, image.pid)
+
+    def _capture(
+        self,
+        image: Image,
+        memory: ProcessMemory,
+        threads: list[ThreadRoots],
+        seconds: float = np.inf,
+        room: Numbers | None = None,
+    ) -> Capture:
+        copy = snapshot(memory, seconds, room)
+        self._accounts.close(image)  # no thread is running to change it
+        return Capture(copy, threads, self._accounts.is_reallocating(image))
+
+
+def _written_bytes(tid: int) -> int:
+    sizes = (procfs.status(tid, field) for field in ("RssAnon", "RssShmem", "VmSwap"))
+    return sum(int(size.removesuffix("kB") or 0) for size in sizes) << 10
+
+
+def _roots_of(last: Any) -> ThreadRoots:
+    registers = last["values"].tolist()
+    return ThreadRoots(
+        int(last["sp"]), registers, int(last["thread_pointer"]), bool(last["was_killed"])
+    )
+
+
+def _wait_until(is_over: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while not is_over() and time.monotonic() < deadline:
+        time.sleep(50e-6)

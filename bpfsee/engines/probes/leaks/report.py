@@ -1,0 +1,108 @@
+"""Puts names to unfreed blocks and allocation sites, and sums them up."""
+
+import heapq
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from bpfsee.analysis.leaks import suppressions
+from bpfsee.analysis.leaks.distribution import is_distribution_file
+from bpfsee.engines.probes.collector import Trace
+from bpfsee.engines.probes.leaks.accounts import Origin, Volume
+from bpfsee.engines.probes.leaks.history import Growth
+from bpfsee.engines.probes.leaks.verdicts import Unfreed
+from bpfsee.results.common import Frame, Stack
+from bpfsee.results.leaks import AllocationSite, GrowingSite, LeakSite, LeaksResult, Totals
+
+_BUSIEST = 100  # by allocations, and as many by bytes
+
+
+class Report:
+    def __init__(self, trace: Trace, allocators: Sequence[Frame]) -> None:
+        self._trace, self._allocators = trace, allocators
+        self._stacks: dict[int, tuple[Stack, bool]] = {}
+
+    def make(
+        self,
+        unfreed: Sequence[Unfreed],
+        volumes: Sequence[Volume],
+        growing: Sequence[Growth],
+        rules: Sequence[suppressions.Rule],
+        excuses_distribution: Callable[[], bool],
+    ) -> LeaksResult:
+        busiest = dict.fromkeys(
+            volume
+            for field in ("allocations", "bytes")
+            for volume in heapq.nlargest(_BUSIEST, volumes, operator.attrgetter(field))
+        )
+        origins = [each.origin for each in unfreed] + [each.origin for each in busiest]
+        origins += [each.holder.origin for each in growing]
+        assert self._trace.stacks
+        self._stacks = self._trace.stacks.named({origin.stack for origin in origins})
+        sites = list(map(self._leak_site, unfreed))
+        suspects = [
+            (site, each.real_exe or each.exe)
+            for site, each in zip(sites, unfreed, strict=True)
+            if site.state in ("lost", "indirect", "possible")
+        ]
+        if suspects and excuses_distribution():
+            for site, exe in suspects:
+                files = {exe, *(frame.module_path or "" for frame in site.stack)}
+                site.distribution = all(map(is_distribution_file, files))
+        sites.sort(key=lambda site: (-site.bytes, -site.blocks, site.pid))
+        hits = suppressions.apply(rules, sites)
+        functions = {volume.origin.function for volume in volumes}
+        return LeaksResult(
+            allocations=sum(volume.allocations for volume in volumes),
+            allocated_bytes=sum(volume.bytes for volume in volumes),
+            allocators=sorted({self._allocators[each].module or "" for each in functions}),
+            totals=_totals_of(sites),
+            sites=sites,
+            busiest=list(map(self._allocation_site, busiest)),
+            growing=self._growing_sites(growing),
+            suppressions=hits,
+        )
+
+    def _named(self, origin: Origin) -> tuple[Stack, bool]:
+        stack, is_cut = self._stacks[origin.stack]
+        return (self._allocators[origin.function], *stack), is_cut
+
+    def _leak_site(self, unfreed: Unfreed) -> LeakSite:
+        stack, is_cut = self._named(unfreed.origin)
+        return LeakSite(
+            pid=unfreed.pid,
+            exe=unfreed.exe,
+            state=unfreed.state,
+            blocks=unfreed.blocks,
+            bytes=unfreed.bytes,
+            stack=stack,
+            cut=is_cut,
+            sizes=unfreed.sizes,
+        )
+
+    def _allocation_site(self, volume: Volume) -> AllocationSite:
+        stack, is_cut = self._named(volume.origin)
+        exe, _, allocations, size = volume
+        return AllocationSite(exe=exe, allocations=allocations, bytes=size, stack=stack, cut=is_cut)
+
+    def _growing_sites(self, growing: Iterable[Growth]) -> list[GrowingSite]:
+        return [
+            GrowingSite(
+                pid=image.pid,
+                exe=image.exe,
+                bytes=growth.bytes,
+                bytes_per_second=growth.bytes_per_second,
+                steadiness=round(growth.steadiness, 2),
+                stack=self._named(growth.holder.origin)[0],
+            )
+            for growth in sorted(growing, key=lambda growth: -growth.bytes_per_second)
+            if (image := self._trace.images.get(growth.holder.image))
+        ]
+
+
+def _totals_of(sites: Iterable[LeakSite]) -> Totals:
+    totals = Totals()
+    for site in sites:
+        for amount in (totals.unfreed, getattr(totals, site.state)):
+            amount.blocks += site.blocks
+            amount.bytes += site.bytes
+    return totals

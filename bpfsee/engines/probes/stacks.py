@@ -1,0 +1,149 @@
+"""Gives bpf/stacks.h its tables, and turns the stacks that it records into named frames."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.binaries.stack_rules import stack_rules
+from bpfsee.binaries.symbols import Symbolizer
+from bpfsee.binaries.unwind import ROW, SIGNAL_RETURN
+from bpfsee.engines.probes.kernel.program import Program
+from bpfsee.engines.probes.kernel.range_trees import RangeTrees
+from bpfsee.results.common import Frame, Result, Stack
+from bpfsee.results.gaps import Gaps
+from bpfsee.sources import is_shim
+
+RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
+
+_ADDRESS_BITS = 32
+_SIGNAL = "<signal handler called>"
+_LONGEST_ENTRY_CODE = 96
+_MOST_SINGLE_READS = 20_000  # past this, reading the whole table is quicker
+
+
+class Stacks:
+    """Without `unwinds`, addresses can be named but no stack can be walked."""
+
+    def __init__(self, program: Program, gaps: Gaps, unwinds: bool) -> None:
+        self._program, self._gaps, self._unwinds = program, gaps, unwinds
+        self._trees = RangeTrees(program["nodes"])
+        self._next_node = 1
+        self._roots: dict[Module, int] = {}
+        self._modules: dict[int, Module] = {}
+        self._layout_sizes: dict[int, int] = {}
+        self._layout_users: Counter[int] = Counter()
+        self._recorded: dict[int, RawStack] = {}
+        self._symbolizer = Symbolizer()
+        self.frames_at = functools.cache(self._frames_at)
+
+    def new_layout(self, code: list[MappedCode]) -> int:
+        ranges = {each.end: 0 for each in code}
+        ranges |= {c.start: self.number_of(c.module) << _ADDRESS_BITS | c.vaddr for c in code}
+        starts, values = np.array(sorted(ranges.items()), np.uint64).reshape(-1, 2).T
+        layout = self._store(starts, values)
+        self._layout_sizes[layout] = self._next_node - layout
+        return layout
+
+    def change_layout(self, old: int, new: int) -> None:
+        """Counts users, as a forked child shares its parent's. 0 stands for none."""
+        self._layout_users[new] += 1
+        self._layout_users[old] -= 1
+        if old and self._layout_users[old] <= 0:
+            del self._layout_users[old]
+            self._trees.remove(old, self._layout_sizes.pop(old, 0))
+
+    def locate(self, frame: int) -> tuple[Module, int] | None:
+        """The module, and the address in it: one inside the instruction that was running."""
+        module = self._modules.get(frame >> _ADDRESS_BITS)
+        return (module, frame & ((1 << _ADDRESS_BITS) - 1)) if module else None
+
+    def raw(self, key: int) -> RawStack:
+        """Empty for the key 0, which means that the table was full."""
+        if key not in self._recorded and (found := self._program["stacks"].get(key)) is not None:
+            self._keep(key, found["frames"][: found["depth"]].tolist(), found["whole"])
+        return self._recorded.get(key, ([], False))
+
+    def innermost(self, keys: NDArray[Any]) -> NDArray[Any]:
+        """Each stack's first frame, or 0."""
+        distinct, places = np.unique(keys, return_inverse=True)
+        stacks = self._raw_many(distinct.tolist()).values()
+        return np.array([frames[0] if frames else 0 for frames, _ in stacks], np.uint64)[places]
+
+    def prepare(self, frames: Iterable[int]) -> None:
+        """Optional: naming many frames at once is quicker."""
+        by_module: dict[Module, list[int]] = {}
+        for module, address in filter(None, map(self.locate, set(frames))):
+            by_module.setdefault(module, []).append(address + 1)
+        for module, addresses in by_module.items():
+            self._symbolizer.prepare(module.elf, addresses)
+
+    def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
+        """Each recorded stack as far as `main`, and whether it was cut short."""
+        raw = self._raw_many(list(keys))
+        self.prepare(itertools.chain.from_iterable(frames for frames, _ in raw.values()))
+        return {key: self.name(*stack) for key, stack in raw.items()}
+
+    def name(self, frames: list[int], is_whole: bool) -> tuple[Stack, bool]:
+        stack = tuple(itertools.chain.from_iterable(map(self.frames_at, frames)))
+        for depth in range(len(stack), max(len(stack) - 6, 0), -1):
+            if stack[depth - 1].function == "main":
+                return stack[:depth], False
+        return stack, not is_whole
+
+    def add_gaps_to(self, result: Result) -> None:
+        result.gaps += self._symbolizer.gaps()
+
+    def close(self) -> None:
+        self._symbolizer.close()
+        del self._symbolizer  # it keeps every module's file open
+
+    def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
+        missing = set(keys) - self._recorded.keys()
+        if len(missing) > _MOST_SINGLE_READS:
+            all_keys, found = self._program["stacks"].items()
+            columns = (all_keys.tolist(), found["depth"].tolist(), found["whole"].tolist())
+            for frames, key, depth, is_whole in zip(found["frames"], *columns, strict=True):
+                if key in missing:
+                    self._keep(key, frames[:depth].tolist(), is_whole)
+        return {key: self.raw(key) for key in keys}
+
+    def _keep(self, key: int, frames: list[int], is_whole: bool) -> None:
+        self._recorded[key] = frames, bool(is_whole or (frames and self._is_first_code(frames[-1])))
+
+    def _is_first_code(self, frame: int) -> bool:
+        """The loader's, which runs constructors, has no unwind rules to say that it is."""
+        place = self.locate(frame)
+        return bool(place and 0 <= place[1] - place[0].elf.entry < _LONGEST_ENTRY_CODE)
+
+    def _frames_at(self, frame: int) -> Stack:
+        place = self.locate(frame)
+        if place is None or is_shim(place[0].elf.path):
+            return ()
+        elf, address = place[0].elf, place[1] + 1
+        if elf.read(address, len(SIGNAL_RETURN)) == SIGNAL_RETURN:  # no call comes before it
+            return (Frame(_SIGNAL, None, None, elf.name, address, module_path=elf.path),)
+        return self._symbolizer.frames(elf, address)
+
+    def number_of(self, module: Module) -> int:
+        """A frame names its module by the root of that module's unwind rules."""
+        if module not in self._roots:
+            rows = stack_rules(module.elf) if self._unwinds else np.zeros(0, ROW)
+            root = self._roots[module] = self._store(rows["start"], rows["rule"])
+            self._modules[root] = module
+        return self._roots[module]
+
+    def _store(self, starts: np.ndarray, values: np.ndarray) -> int:
+        root = self._next_node
+        try:
+            self._next_node += self._trees.store(root, starts, values)
+        except OSError:
+            self._next_node += len(starts) + 1  # some of it may be there
+            cause = "unwind tables did not fit in the kernel, so stacks are cut"
+            self._gaps.add(cause, "Trace fewer programs at once.", incomplete=False)
+        return root

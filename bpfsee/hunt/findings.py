@@ -1,0 +1,163 @@
+"""Writes up what was found, each thing once."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, cast, get_args
+
+from bpfsee.faults import catalog
+from bpfsee.faults.state import RawStack
+from bpfsee.faults.summary import replay
+from bpfsee.hunt.options import HuntOptions
+from bpfsee.hunt.runner import Run
+from bpfsee.hunt.stdin import RecordedInput
+from bpfsee.hunt.trials import Trial
+from bpfsee.hunt.verdicts import Verdict
+from bpfsee.reporters.text import counted
+from bpfsee.results.common import Stack
+from bpfsee.results.hunt import Finding, HuntResult, Notice, NoticeKind, Outcome
+
+if TYPE_CHECKING:
+    from bpfsee.faults.stacks import StackNamer
+
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+
+@dataclass
+class _Entry:
+    trial: Trial
+    verdict: Verdict
+    where: RawStack | None
+    alike: int = 0  # other sites under the same call of the program's
+
+
+class Findings:
+    def __init__(self, argv: Sequence[str], options: HuntOptions, stdin: RecordedInput) -> None:
+        self._argv, self._options, self._stdin = argv, options, stdin
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def count(self) -> int:
+        return sum(entry.verdict.kind in OUTCOMES for entry in self._entries.values())
+
+    def is_known(self, trial: Trial, run: Run, verdict: Verdict) -> bool:
+        """If so, this counts it."""
+        entry = self._entries.get(_key(_Entry(trial, verdict, _where(trial, run))))
+        if entry and trial.site != entry.trial.site:
+            entry.alike += 1
+        return entry is not None
+
+    def add(self, trial: Trial, run: Run, verdict: Verdict) -> None:
+        entry = _Entry(trial, verdict, _where(trial, run))
+        self._entries.setdefault(_key(entry), entry)
+
+    def doubt_results(self, reason: str) -> None:
+        for entry in self._entries.values():
+            if entry.verdict.kind == "wrong-output":
+                entry.verdict = Verdict("unconfirmed", f"{entry.verdict.detail}; but {reason}")
+
+    def write_into(self, result: HuntResult) -> None:
+        # Merged again by source line, since a compiler may emit one call several times.
+        listed: dict[Hashable, Finding | Notice] = {}
+        for entry in self._entries.values():
+            stack = self._namer.stack(entry.where) if entry.where else ()
+            if entry.verdict.kind == "wrong-output" and _loads_a_locale(entry, stack):
+                entry.verdict = Verdict("optional-file", entry.verdict.detail)
+            lines = tuple((f.module, f.file, f.line or f.offset) for f in stack)
+            key = (entry.verdict.kind, _function(entry), lines)
+            if key in listed:
+                listed[key].alike += entry.alike + 1
+            else:
+                listed[key] = self._written(entry, stack)
+        findings = (each for each in listed.values() if isinstance(each, Finding))
+        result.findings = sorted(findings, key=_rank)
+        result.notices = [each for each in listed.values() if isinstance(each, Notice)]
+        if "_namer" in vars(self):
+            self._namer.close()
+
+    @cached_property
+    def _namer(self) -> "StackNamer":
+        from bpfsee.faults.stacks import StackNamer
+
+        return StackNamer()
+
+    def _written(self, entry: _Entry, stack: Stack) -> Finding | Notice:
+        kind, rules = entry.verdict.kind, entry.trial.rules
+        plan = entry.trial.plan(self._stdin.lasting_path(), self._options.setup)
+        command = "leaks" if kind == "leak" else "fault"
+        written: Finding | Notice
+        if kind in OUTCOMES:
+            written = Finding(outcome=kind, leaked_at=entry.verdict.leaked_at)
+        else:
+            written = Notice(reason=cast(NoticeKind, kind))
+        written.function = _function(entry)
+        written.fault = _fault_text(entry)
+        written.errno = rules[0].errno if rules else "ENOSPC"
+        written.faults = sum(rule.last - rule.first + 1 for rule in rules) or 1
+        written.path = _subject(entry)
+        written.detail = entry.verdict.detail
+        written.stack = stack
+        written.alike = entry.alike
+        written.replay = replay(command, plan, self._options.processes, self._argv)
+        return written
+
+
+def _where(trial: Trial, run: Run) -> RawStack | None:
+    """Of a mix, the site that was reached last: earlier cuts only prepared the ground."""
+    if not run.stacks:
+        return None
+    where = run.stacks[-1]
+    if trial.rules:
+        return where
+    return replace(where, function="stdout", subject="stdout", frames=_outside_libc(where))
+
+
+def _key(entry: _Entry) -> Hashable:
+    """The failure of fopen, and of the malloc inside it, meet the same code of the program's."""
+    return entry.verdict.kind, bool(entry.trial.rules), entry.where and _outside_libc(entry.where)
+
+
+def _outside_libc(where: RawStack) -> tuple[tuple[str, int], ...]:
+    def is_libc(frame: tuple[str, int]) -> bool:
+        return frame[0].rpartition("/")[2].startswith(("libc.so", "ld-linux"))
+
+    return tuple(itertools.dropwhile(is_libc, where.frames)) or where.frames
+
+
+def _loads_a_locale(entry: _Entry, stack: Stack) -> bool:
+    """libc does without a locale or a translation that it can't load, as it would if none were
+    installed."""
+    loaders = ("setlocale", "newlocale", "gettext")
+    in_loader = any((frame.function or "").endswith(loaders) for frame in stack)
+    return in_loader and _function(entry) in catalog.ALLOCATORS
+
+
+def _function(entry: _Entry) -> str:
+    if entry.where:
+        return entry.where.function
+    return entry.trial.rules[0].function if entry.trial.rules else "stdout"
+
+
+def _subject(entry: _Entry) -> str | None:
+    return entry.where.subject if entry.where else None
+
+
+def _rank(finding: Finding) -> tuple[bool, bool, int]:
+    """Disks fill and reads come out short far more often than a small allocation fails."""
+    order = OUTCOMES.index(finding.outcome)
+    return finding.outcome == "abort", finding.function in catalog.ALLOCATORS, order
+
+
+def _fault_text(entry: _Entry) -> str:
+    rules, site = entry.trial.rules, entry.trial.site
+    if not rules:
+        return "stdout is on a full disk"
+    cuts = sum(rule.last - rule.first + 1 for rule in rules)
+    if cuts > 1:
+        names = " and ".join(dict.fromkeys(rule.function for rule in rules))
+        return f"{cuts:,} calls of {names} come out short"
+    rule, subject = rules[0], _subject(entry)
+    call = rule.function + (f" on {subject}" if subject else "")
+    effect = f"fails with {rule.errno}" if rule.errno else f"is cut to {counted(rule.size, 'byte')}"
+    turn = f" (call {rule.first:,} of {site.hits:,} here)" if site and site.hits > 1 else ""
+    return f"{call} {effect}{turn}"

@@ -1,0 +1,242 @@
+"""Runs the program once under a plan, and says what came of it."""
+
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from bpfsee.errors import BpfseeError
+from bpfsee.faults.layout import Option
+from bpfsee.faults.plan import FaultPlan, Rule
+from bpfsee.faults.stage import Stage
+from bpfsee.faults.state import RawStack, SharedState
+from bpfsee.faults.surroundings import (
+    ending,
+    lack_of_room,
+    scratch_file,
+    setup_failure,
+    shell_launch,
+)
+from bpfsee.hunt.content import Content, Watched, Watcher
+from bpfsee.hunt.leaks import check_leaks
+from bpfsee.hunt.options import HuntOptions
+from bpfsee.hunt.stdin import RecordedInput
+from bpfsee.processes.launch import Child, Launch
+from bpfsee.results.common import Exit
+from bpfsee.results.leaks import LeaksResult
+
+NO_FAULTS = FaultPlan(seed=0, short=False)
+CHECK = "--check"
+STDOUT = "stdout"
+
+_POLL_MS = 50
+_KILLED = Exit(signal=int(signal.SIGKILL))
+_LEAST_HELPER_SECONDS = 60.0
+
+
+class StoppedError(Exception):
+    """The hunt was interrupted, or its budget ran out."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float | None = None
+    output_bytes: int = 4 << 30
+
+
+@dataclass(kw_only=True)
+class Run:
+    exit: Exit
+    seconds: float
+    overran: str | None = None  # how it passed a limit, if it was killed for that
+    # The result, beside the status: stdout or the verdict of --check, and the watched files.
+    outputs: dict[str, Watched] = field(default_factory=dict)
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    stderr: bytes = b""
+    child_signals: frozenset[int] = frozenset()
+    fired: list[Rule] = field(default_factory=list)
+    stacks: list[RawStack] = field(default_factory=list)
+    leaks: LeaksResult | None = None
+
+
+class _Stopwatch:
+    """Read at each poll. A longer pause means that bpfsee was stopped, and is left out."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, 2 * _POLL_MS / 1000)
+        return self._seconds
+
+
+class Runner:
+    """A context manager, for one run at a time."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        options: HuntOptions,
+        stdin: RecordedInput,
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self._launch = replace(launch, foreground=False, new_session=True)
+        self._options, self._stdin, self._should_stop = options, stdin, should_stop
+        self._stage = Stage(trials=True)
+        self._preloaded = self._stage.preloaded(self._launch)
+        self.state: SharedState  # of the last run
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stage.__exit__()
+
+    def run(self, plan: FaultPlan, limits: Limits, *, survey: bool = False) -> Run:
+        task = Option.FIND_OUTPUT if plan.stdout_full else Option.UNCOUNTED
+        if len(plan.rules) == 1 and plan.rules[0].first == plan.rules[0].last:
+            task |= Option.ONE_CALL
+        self._prepare(plan, Option.SURVEY if survey else task)
+        watcher = Watcher(self._options.watch) if self._options.watch else None
+        with ExitStack() as files:
+            stdin, stdout, stderr = map(
+                files.enter_context, (self._stdin.open(), scratch_file(), scratch_file())
+            )
+            sink = files.enter_context(open("/dev/full", "wb")) if plan.stdout_full else stdout
+            run = self._run_program(_with_streams(self._preloaded, stdin, sink, stderr), limits)
+            if not run.overran:
+                if trouble := lack_of_room():
+                    raise BpfseeError(f"{trouble}. TMPDIR chooses another folder.")
+                run.outputs = watcher.look() if watcher else {}
+                run.stderr = Content.of(stderr.fileno()).head
+                run.stdout_bytes = os.fstat(stdout.fileno()).st_size
+                run.stderr_bytes = os.fstat(stderr.fileno()).st_size
+                if self._options.check is None:
+                    run.outputs[STDOUT] = Content.of(stdout.fileno())
+                else:
+                    run.outputs[CHECK] = self._check(self._options.check, run.exit, stdout)
+        signals = self.state.totals().child_signals
+        run.child_signals = frozenset(number for number in range(64) if signals >> number & 1)
+        run.fired, run.stacks = self.state.fired(), self.state.stacks()
+        return run
+
+    def waits_for(self, fd: int) -> bool:
+        """Runs the program beside a silent pipe: does `fd` have input before the program ends?"""
+        self._prepare(NO_FAULTS, Option(0))
+        silent, writer = os.pipe()
+        with open(silent, "rb") as stdin, open(writer, "wb"), scratch_file() as output:
+            try:
+                launch = _with_streams(self._preloaded, stdin, output, output)
+                return bool(self._wait_for(launch, Limits(), or_input=fd).overran)
+            finally:
+                self._stage.kill_survivors()
+
+    def _prepare(self, plan: FaultPlan, options: Option) -> None:
+        if self._should_stop():
+            raise StoppedError
+        if (setup := self._options.setup) is not None:
+            with open(os.devnull, "rb") as nothing:
+                run, said = self._run_helper(setup, nothing, {})
+            if run.exit.code != 0:
+                raise setup_failure(setup, run.exit, run.overran or said)
+        self.state = self._stage.arm(plan, self._options.processes, options | Option.TRIAL)
+
+    def _run_program(self, launch: Launch, limits: Limits) -> Run:
+        try:
+            return (self._trace if self._options.leaks else self._wait_for)(launch, limits)
+        finally:
+            self._stage.kill_survivors()
+
+    def _trace(self, launch: Launch, limits: Limits) -> Run:
+        """The checker blocks and keeps the time, so a thread looks after the other limits."""
+        ended = threading.Event()
+        floods: list[str] = []
+
+        def guard() -> None:
+            while not ended.wait(_POLL_MS / 1000):
+                floods.extend(filter(None, [_flood(launch, limits)]))
+                if floods or self._should_stop():
+                    self._stage.kill_survivors()
+
+        guardian = threading.Thread(target=guard)
+        guardian.start()
+        try:
+            leaks = check_leaks(launch, limits.seconds)
+        finally:
+            ended.set()
+            guardian.join()
+        if self._should_stop():
+            raise StoppedError
+        run = Run(exit=leaks.exit or _KILLED, seconds=leaks.wall_ns / 1e9, leaks=leaks)
+        if floods or leaks.exit is None:
+            run.overran = floods[0] if floods else _too_long(limits.seconds or run.seconds)
+        return run
+
+    def _check(self, command: str, exit_: Exit, stdout: IO[bytes]) -> str:
+        stdout.seek(0)
+        status = exit_.code if exit_.signal is None else 128 + exit_.signal
+        run, _ = self._run_helper(command, stdout, {"BPFSEE_STATUS": str(status)})
+        return "passed" if run.exit.code == 0 else f"failed ({run.overran or ending(run.exit)})"
+
+    def _run_helper(self, command: str, stdin: IO[bytes], env: dict[str, str]) -> tuple[Run, str]:
+        """What it leaves running, such as a server that --setup starts, is its own affair."""
+        launch = shell_launch(command, self._launch)
+        launch = replace(launch, env={**launch.env, **env}, new_session=True)
+        limits = Limits(max(self._options.timeout or 0, _LEAST_HELPER_SECONDS))
+        with scratch_file() as output:
+            run = self._wait_for(_with_streams(launch, stdin, output, output), limits, tidy=False)
+            return run, last_line(Content.of(output.fileno()).head)
+
+    def _wait_for(
+        self, launch: Launch, limits: Limits, *, or_input: int | None = None, tidy: bool = True
+    ) -> Run:
+        with Child(launch) as child, self._stage.running(child.pid):
+            events = select.poll()
+            for fd in (child.fileno(), *(() if or_input is None else (or_input,))):
+                events.register(fd, select.POLLIN)
+            clock, overran = _Stopwatch(), None
+            try:
+                child.start()
+                while not overran and not events.poll(_POLL_MS):
+                    overran = self._limit_passed(launch, limits, clock.seconds())
+                if or_input is not None and not child.poll():
+                    overran = "input came"
+            finally:
+                seconds = clock.seconds()
+                if tidy or not child.poll():
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(child.pid, signal.SIGKILL)  # unreaped, so the number is its own
+                exit_ = child.wait()
+        return Run(exit=exit_, seconds=seconds, overran=overran if exit_ == _KILLED else None)
+
+    def _limit_passed(self, launch: Launch, limits: Limits, seconds: float) -> str | None:
+        if self._should_stop():
+            raise StoppedError
+        if limits.seconds is not None and seconds > limits.seconds:
+            return _too_long(limits.seconds)
+        return _flood(launch, limits)
+
+
+def _flood(launch: Launch, limits: Limits) -> str | None:
+    written = sum(os.fstat(fd).st_size for fd in (launch.stdout, launch.stderr) if fd)
+    too_much = written > limits.output_bytes
+    return f"still writing after {limits.output_bytes >> 20:,} MiB of output" if too_much else None
+
+
+def last_line(output: bytes) -> str:
+    return output.strip().rpartition(b"\n")[2][:200].decode(errors="backslashreplace")
+
+
+def _too_long(seconds: float) -> str:
+    return f"still running after {seconds:.3g} s"
+
+
+def _with_streams(launch: Launch, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Launch:
+    return replace(launch, stdin=stdin.fileno(), stdout=stdout.fileno(), stderr=stderr.fileno())

@@ -1,0 +1,209 @@
+"""The order of a hunt: clean runs, each site in turn, then mixes."""
+
+import queue
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from bpfsee.errors import BpfseeError
+from bpfsee.faults.plan import FaultPlan, Rule
+from bpfsee.faults.state import Site
+from bpfsee.hunt import mixes
+from bpfsee.hunt.findings import OUTCOMES, Findings
+from bpfsee.hunt.options import HuntOptions
+from bpfsee.hunt.runner import NO_FAULTS, Limits, Run, Runner, StoppedError
+from bpfsee.hunt.trials import Trial, can_shorten
+from bpfsee.hunt.verdicts import Baseline, Verdict
+
+DRIFT = "a clean run gave another result later on"
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    steps: int  # sites and mixes
+    done: int
+    sites: int
+    sites_done: int
+    findings: int
+
+
+class Search:
+    def __init__(
+        self,
+        runners: Sequence[Runner],
+        options: HuntOptions,
+        baseline: Baseline,
+        limits: Limits,
+        trials: Sequence[Trial],
+        findings: Findings,
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._options, self._baseline, self._limits = options, baseline, limits
+        self._findings, self._on_progress = findings, on_progress
+        self._jobs = len(runners)
+        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+        for runner in runners:
+            self._idle.put(runner)
+        self._waiting = deque(trials)
+        self._left = Counter(trial.site for trial in trials)  # None is the full stdout
+        self._sites = [site for site in self._left if site]
+        self._mixable = [site for site in self._sites if can_shorten(site)]
+        self._broken: set[tuple[int | None, bool]] = set()  # sites, and whether by a cut
+        self._reached: set[Site | None] = set()
+        self._sites_done = 0
+        self.mixes = options.mixes if self._mixable and options.only != "fail" else 0
+        self.mixes_done = 0
+        self.runs = 0
+
+    def sites_untried(self) -> int:
+        return len(self._sites) - self._sites_done
+
+    def full_stdout_untried(self) -> bool:
+        return bool(self._left[None])
+
+    def sites_unreached(self) -> int:
+        return sum(not self._left[site] and site not in self._reached for site in self._sites)
+
+    def run(self) -> None:
+        """Raises StoppedError when it is to end early."""
+        self._report_progress()
+        if self._jobs > 1:
+            self._try_in_parallel()
+        while trial := self._next_trial():
+            self._weigh(trial, self._run(trial.plan()))
+        while self.mixes_done < self.mixes:
+            self._try_mix(self.mixes_done)
+            self.mixes_done += 1
+            self._report_progress()
+        self._is_steady()
+
+    def _try_in_parallel(self) -> None:
+        running: deque[tuple[Trial, Future[Run]]] = deque()
+        with ThreadPoolExecutor(self._jobs) as pool:
+            while True:
+                while len(running) < 2 * self._jobs and (trial := self._next_trial()):
+                    running.append((trial, pool.submit(self._run, trial.plan())))
+                if not running:
+                    return
+                trial, future = running.popleft()
+                verdict = self._baseline.judge(trial, future.result())
+                if verdict and verdict.kind in OUTCOMES:  # it is confirmed with nothing beside it
+                    for _, other in running:
+                        other.exception()
+                self._weigh(trial, future.result())
+
+    def _next_trial(self) -> Trial | None:
+        while self._waiting:
+            trial = self._waiting.popleft()
+            if not self._is_moot(trial):
+                return trial
+            self._finish(trial)
+        return None
+
+    def _is_moot(self, trial: Trial) -> bool:
+        return trial.site is not None and (trial.site.id, trial.is_short) in self._broken
+
+    def _weigh(self, trial: Trial, run: Run) -> None:
+        if (run.fired or not trial.rules) and not self._is_moot(trial):
+            self._reached.add(trial.site)
+            verdict = self._baseline.judge(trial, run)
+            if verdict and self._record(trial, run, verdict) and trial.site:
+                self._broken.add((trial.site.id, trial.is_short))
+        self._finish(trial)
+
+    def _finish(self, trial: Trial) -> None:
+        self._left[trial.site] -= 1
+        if trial.site and not self._left[trial.site]:
+            self._sites_done += 1
+            self._report_progress()
+
+    def _record(self, trial: Trial, run: Run, verdict: Verdict) -> bool:
+        """Returns whether it stands as a finding."""
+        if self._findings.is_known(trial, run, verdict):
+            return verdict.kind in OUTCOMES
+        if verdict.kind not in OUTCOMES:
+            self._findings.add(trial, run, verdict)
+            return False
+        try:
+            confirmed = self._confirm(trial, verdict)
+        except (StoppedError, BpfseeError, OSError):
+            doubt = f"{verdict.kind}: {verdict.detail}; but the hunt ended before a second run"
+            self._findings.add(trial, run, Verdict("unconfirmed", doubt))
+            raise
+        if confirmed:
+            self._findings.add(trial, run, confirmed)
+        return confirmed is not None and confirmed.kind in OUTCOMES
+
+    def _confirm(self, trial: Trial, verdict: Verdict) -> Verdict | None:
+        """A clean run in between shows that the fault is the cause, and not what has happened to
+        the program's surroundings."""
+        limits = self._limits
+        if verdict.kind == "hang" and self._options.timeout is None and limits.seconds:
+            limits = replace(limits, seconds=2 * limits.seconds)
+        steady = verdict.kind == "abort" or self._is_steady()
+        again = self._run(trial.plan(), limits)
+        second = self._baseline.judge(trial, again)
+        if second and second.kind == verdict.kind and (again.fired or not trial.rules):
+            return second
+        if steady and verdict.kind == "hang" and not again.overran:  # it was only slow
+            return self._confirm(trial, second) if second and second.kind in OUTCOMES else second
+        if not steady:
+            return None
+        return Verdict("unconfirmed", f"{verdict.kind}: {verdict.detail}; but not a second time")
+
+    def _is_steady(self) -> bool:
+        clean = self._run(NO_FAULTS)
+        if not clean.overran and self._baseline.agrees_with(clean):
+            return True
+        self._findings.doubt_results(DRIFT)
+        if clean.overran or not self._baseline.steady_status:
+            raise StoppedError  # nothing that follows would mean anything
+        return False
+
+    def _try_mix(self, number: int) -> None:
+        sites = [site for site in self._mixable if (site.id, True) not in self._broken]
+        cuts = mixes.mix(sites, self._options.seed, number) if sites else []
+        if not cuts:
+            return
+        trial = mixes.as_trial(cuts)
+        run = self._run(trial.plan())
+        verdict = self._baseline.judge(trial, run) if run.fired else None
+        if verdict is None or verdict.kind not in OUTCOMES:
+            return
+        smallest = trial, run, verdict
+
+        def still_fails(fewer: list[Rule]) -> bool:
+            nonlocal smallest
+            trial = mixes.as_trial(fewer)
+            run = self._run(trial.plan())
+            again = self._baseline.judge(trial, run) if run.fired else None
+            if again is None or again.kind != verdict.kind:
+                return False
+            smallest = trial, run, again
+            return True
+
+        try:
+            fired = [cut for cut in cuts if any(_covers(rule, cut) for rule in run.fired)]
+            mixes.shrink(fired if still_fails(fired) else [], still_fails)
+        finally:  # if the hunt ends here, the mix is still listed
+            if self._record(*smallest):
+                self._broken.update((rule.site, True) for rule in smallest[0].rules)
+
+    def _run(self, plan: FaultPlan, limits: Limits | None = None) -> Run:
+        runner = self._idle.get()
+        try:
+            run = runner.run(plan, limits or self._limits)
+        finally:
+            self._idle.put(runner)
+        self.runs += 1
+        return run
+
+    def _report_progress(self) -> None:
+        sites, done = len(self._sites), self._sites_done
+        found = self._findings.count()
+        self._on_progress(Progress(sites + self.mixes, done + self.mixes_done, sites, done, found))
+
+
+def _covers(rule: Rule, cut: Rule) -> bool:
+    return rule.site == cut.site and rule.first <= cut.first <= rule.last

@@ -1,0 +1,130 @@
+"""What /proc says about running processes. One that has gone gives empty answers."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from bpfsee.processes.mappings import DELETED, Mapping, parse_maps
+
+_EXECUTABLE = re.compile(rb"^\S+ ..xp .*\n", re.MULTILINE)
+
+
+def read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
+
+
+def status(pid: int, field: str) -> str:
+    _, _, rest = read(pid, "status").partition(f"\n{field}:".encode())
+    return rest.partition(b"\n")[0].strip().decode()
+
+
+def stat(pid: int) -> list[bytes]:
+    """The fields after the name."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def comm(pid: int) -> str:
+    return os.fsdecode(read(pid, "comm").removesuffix(b"\n"))
+
+
+def as_seen_by(tid: int, path: str) -> str:
+    """A path from /proc, without the folder that the process is chrooted to."""
+    with contextlib.suppress(OSError):
+        root = os.readlink(f"/proc/{tid}/root")
+        if path.startswith(f"{root}/"):
+            return path.removeprefix(root)
+    return path
+
+
+def executable(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        tid = live_thread(pid) or pid
+        return as_seen_by(tid, os.readlink(f"/proc/{tid}/exe").removesuffix(DELETED))
+    return ""
+
+
+def root_identity(tid: int) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        root = os.stat(f"/proc/{tid}/root")
+        return root.st_dev, root.st_ino
+    return None
+
+
+def is_debugged(pid: int) -> bool:
+    """By another process than ours."""
+    tracer = status(live_thread(pid) or pid, "TracerPid")
+    return tracer not in ("", "0") and not os.path.exists(f"/proc/self/task/{tracer}")
+
+
+def executable_mappings(tid: int) -> list[Mapping]:
+    return parse_maps(b"".join(_EXECUTABLE.findall(read(tid, "maps"))))
+
+
+def threads(pid: int) -> list[int]:
+    """The oldest first."""
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def has_memory(tid: int) -> bool:
+    """False for a kernel thread, and from early in a thread's exit."""
+    return read(tid, "statm")[:2] not in (b"", b"0 ")
+
+
+def is_dying(tid: int) -> bool:
+    fields = stat(tid)
+    exiting_or_signalled, sigkill = 0x404, 1 << 8
+    return not fields or bool(int(fields[6]) & exiting_or_signalled or int(fields[28]) & sigkill)
+
+
+def live_thread(pid: int) -> int | None:
+    """The main thread, or another if that has exited. Only a live one shows the memory."""
+    return pid if has_memory(pid) else next(filter(has_memory, threads(pid)), None)
+
+
+def epoll_descriptors(tid: int) -> list[str]:
+    found = []
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{tid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{tid}/fd/{fd}") == "anon_inode:[eventpoll]":
+                    found.append(fd)
+    return found
+
+
+def epoll_data(tid: int, fd: str) -> list[int]:
+    """The word that the program gave with each descriptor that is watched."""
+    return [int(word, 16) for word in re.findall(rb"data: +([0-9a-f]+)", read(tid, f"fdinfo/{fd}"))]
+
+
+def processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def parent(pid: int) -> int:
+    return int(status(pid, "PPid") or 0)
+
+
+def descendants(pids: list[int]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in processes():
+        children.setdefault(parent(pid), []).append(pid)
+    found = list(pids)
+    for pid in found:
+        found += [child for child in children.pop(pid, ()) if child not in pids]
+    return found[len(pids) :]
+
+
+def in_cgroup(path: str) -> Iterator[int]:
+    """The processes of a cgroup's subtree. Those that we can't name are listed as 0."""
+    for folder, _, _ in os.walk(path):
+        # A threaded cgroup has no list of its own, and any may be removed meanwhile.
+        with contextlib.suppress(OSError), open(f"{folder}/cgroup.procs") as listing:
+            yield from map(int, listing.read().split())

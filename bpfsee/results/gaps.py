@@ -1,0 +1,27 @@
+"""Gathers everything that a trace missed."""
+
+from bpfsee.results.common import Gap, Result
+
+_MOST_NAMES = 8
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, str], tuple[int, dict[str, None]]] = {}
+        self.is_complete = True
+
+    def add(
+        self, cause: str, advice: str, *, name: str = "", count: int = 1, incomplete: bool = True
+    ) -> None:
+        """Equal causes share a gap, which lists the first few names."""
+        total, names = self._entries.get((cause, advice), (0, {}))
+        if name and len(names) <= _MOST_NAMES:
+            names[name] = None
+        self._entries[cause, advice] = total + count, names
+        self.is_complete &= not incomplete
+
+    def add_to(self, result: Result) -> None:
+        result.complete &= self.is_complete
+        for (cause, advice), (count, names) in self._entries.items():
+            listed = ", ".join([*names][:_MOST_NAMES] + ["…"] * (len(names) > _MOST_NAMES))
+            result.gaps.append(Gap(f"{cause}: {listed}" if listed else cause, count, advice))
