@@ -11,6 +11,7 @@ LAYERS = [
     "linux",
     "quoting",
     "sources",
+    "layouts",
     "results",
     "arch",
     "processes",
