@@ -94,12 +94,6 @@ struct return_place {
     u32 address;
 };
 
-/* The returns that entries have armed, which have no sites of their own. */
-struct paired_returns {
-    u64 hits;
-    u64 cost_ns;
-};
-
 enum origin { INSIDE, OUTSIDE, DOUBTFUL };
 
 BPF_F_TABLE("hash", struct total_key, struct total, totals, MAX_ROWS, BPF_F_NO_PREALLOC);
@@ -111,7 +105,6 @@ BPF_F_TABLE("hash", struct return_place, u8, callback_returns, 1 << 17, BPF_F_NO
 BPF_F_TABLE("hash", struct return_place, u8, own_returns, 1 << 17, BPF_F_NO_PREALLOC);
 /* In a static program: the calls that the library makes from outside its main run of code. */
 BPF_F_TABLE("hash", struct return_place, u8, stray_returns, 1 << 17, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("array", int, struct paired_returns, paired_returns, 1, BPF_F_MMAPABLE);
 /* Under faults: the shim and the libraries behind it, by the number that their frames have. */
 BPF_HASH(frame_modules, u32, u32, 256);
 
@@ -216,8 +209,7 @@ static __always_inline struct open_call *make_room(struct thread_state *s, u64 r
         struct open_call *call = &s->open[(open_count - 1) % MAX_OPEN_CALLS];
         if (!open_count || call->return_slot > return_slot)
             break;
-        /* Where a return probe has replaced the address, that is the start of a page. */
-        bool returns_alike = call->returns_to == returns_to || returns_to % 4096 == 0;
+        bool returns_alike = call->returns_to == returns_to;
         if (call->return_slot == return_slot && returns_alike && call->key.function != function)
             return call;
         s->open_count = open_count - 1;
@@ -367,28 +359,4 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         end_call(s, return_slot, result_in(ctx, site->result), site->result != NO_RESULT);
     s->probes_ns += site->role.cost_ns;
     s->hits++;
-}
-
-/* An entry that is its own return probe, which it arms by giving 0: only for a call being timed. */
-int on_paired_site(struct pt_regs *ctx)
-{
-    struct control *c = get_control();
-    struct thread *t = current_thread(c);
-    int first = 0;
-    struct paired_returns *returns = paired_returns.lookup(&first);
-    if (!t || !returns)
-        return 1;
-    struct thread_state *s = &t->state;
-    if (bpf_get_func_ip(ctx) != ctx->ip) {
-        end_call(s, ctx->sp - 8, ctx->ax, true);
-        s->probes_ns += returns->cost_ns;
-        s->hits++;
-        add(returns->hits, 1);
-        return 0;
-    }
-    struct site *site = site_of(ctx, t, c);
-    if (!site)
-        return 1;
-    hit(ctx, t, site);
-    return !s->open_count || s->open[(s->open_count - 1) % MAX_OPEN_CALLS].return_slot != ctx->sp;
 }

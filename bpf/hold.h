@@ -91,12 +91,6 @@ int on_hook(struct pt_regs *ctx)
         if (state != RT_CONSISTENT)
             return 0;
     }
-    if (hook == HOOK_SIGNAL_STACK) {
-        u64 base = 0;
-        bpf_copy_from_user(&base, sizeof base, (void *)ctx->di);
-        if (base < ctx->sp)
-            return 0;
-    }
     u64 space[(SHORT_EVENT + sizeof(struct symbol)) / sizeof(u64)] = {};
     struct event *e = (struct event *)space;
     e->detail = hook;

@@ -183,9 +183,6 @@ static __always_inline bool is_nested(struct request *open, u64 return_slot, u32
 {
     if (return_slot > open->return_slot)
         return false;
-    void *probed = kernel_field(void *, bpf_get_current_task_btf(), task_struct__utask);
-    if (kernel_field(u32, probed, uprobe_task__depth)) /* a return probe is pending */
-        return true;
     bool is_repeat = return_slot == open->return_slot && function == open->function;
     return !is_repeat && user_word(open->return_slot) == open->returns_to;
 }

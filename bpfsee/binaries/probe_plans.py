@@ -20,8 +20,7 @@ class Request(NamedTuple):
     arguments: int = 0  # how many the entry probe must see
     result: bool = False  # whether the exit probes must see it
     exits: bool = True
-    trusted: tuple[int, ...] = ()  # the file's functions that are known to bear a return probe
-    debugged: bool = False  # a debugger or strace would notice return probes
+    is_rare: bool = False  # it is seldom called, so a dearer site will do if that is safer
     stores: bool = False  # whether the exit probes must see what it writes through pointers
 
 
@@ -38,6 +37,7 @@ class Plan(NamedTuple):
     exits: list[Site]
     sees_every_exit: bool
     jumps: list[Jump]
+    is_self_contained: bool  # it can't call back
 
     @property
     def all_exits(self) -> list[Site]:
@@ -102,10 +102,10 @@ class ProbePlans:
         answer = self._recall("plan", *request)
         if answer is None:
             return None
-        entry, exits, sees_every_exit, jumps = answer
+        entry, exits, sees_every_exit, jumps, is_self_contained = answer
         jumps = [Jump(Site(*site), *rest) for site, *rest in jumps]
         exits = [Site(*site) for site in exits]
-        return Plan(Site(*entry), exits, sees_every_exit, jumps)
+        return Plan(Site(*entry), exits, sees_every_exit, jumps, is_self_contained)
 
     @functools.cached_property
     def functions(self) -> list[Function]:

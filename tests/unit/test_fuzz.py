@@ -81,7 +81,7 @@ def test_damage_that_the_loader_ignores_never_misplaces_a_probe(build, tmp_path,
     elf = open_elf(str(tmp_path / "damaged"))
     plans = ProbePlans(elf)
     for symbol in elf.symbols:
-        if plan := plans.plan(Request(symbol.address, 1, trusted=(symbol.address,))):
+        if plan := plans.plan(Request(symbol.address, 1)):
             sites = [plan.entry, *plan.exits, *(jump.site for jump in plan.jumps)]
             assert {site.address for site in sites} <= true_instructions(original.path)
     plans.close()

@@ -48,7 +48,7 @@ static void jumps()
     if (landings < 20)
         sort_with([](const void *, const void *) -> int { longjmp(place, 1); });
 
-    static sigjmp_buf rescue; // out of a function that has a return probe
+    static sigjmp_buf rescue;
     signal(SIGSEGV, [](int) { siglongjmp(rescue, 1); });
     if (sigsetjmp(rescue, 1))
         landings++;

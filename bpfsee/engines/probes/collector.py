@@ -45,13 +45,6 @@ class Trace:
     began_ns: int = 0
     delay_ns: int = 0  # what following has cost the target, apart from hits and holds
     is_running: bool = True
-    avoids_return_probes: bool = False
-
-    def avoid_return_probes(self, probes: Callable[[Module], Sequence[Probe]]) -> None:
-        """From now on. Those that are in place come out in the background."""
-        if not self.avoids_return_probes:
-            self.avoids_return_probes = True
-            self.linker.swap_probes(probes)
 
     @property
     def drops_events(self) -> bool:

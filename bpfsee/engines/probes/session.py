@@ -21,7 +21,6 @@ from bpfsee.engines.probes.following.images import Image, Images, News
 from bpfsee.engines.probes.following.linker import Linker
 from bpfsee.engines.probes.following.mounts import is_made_to_mount
 from bpfsee.engines.probes.kernel.costs import probe_costs
-from bpfsee.engines.probes.kernel.features import has_safe_return_probes
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.shared import Event, Loss, Scope
 from bpfsee.engines.probes.kernel.uprobes import Uprobes
@@ -102,7 +101,6 @@ class Session(Generic[R]):
             stacks=None,
             costs=probe_costs(self._uprobes, "on_site") if collector.has_probes else None,
         )
-        trace.avoids_return_probes = collector.has_probes and not has_safe_return_probes()
         if collector.insight >= Insight.ADDRESSES:
             trace.stacks = Stacks(program, gaps, unwinds=collector.insight == Insight.STACKS)
             teardown.callback(trace.stacks.close)

@@ -6,7 +6,6 @@ from bpfsee.arch.x86_64.code.planner import Planner
 from bpfsee.arch.x86_64.code.site import RAX, ZERO
 from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.probe_plans import Request
-from bpfsee.processes.copies import system_library
 
 RBX = 5
 
@@ -19,8 +18,7 @@ def library(build):
 def plan_of(path, name, **request):
     elf = open_elf(str(path))
     addresses = {each.name: each.address for each in elf.exports}
-    trusted = tuple(addresses[each] for each in request.pop("trusted", ()))
-    return Planner(elf).plan(Request(addresses[name], trusted=trusted, **request))
+    return Planner(elf).plan(Request(addresses[name], **request))
 
 
 @pytest.mark.parametrize(
@@ -35,34 +33,21 @@ def plan_of(path, name, **request):
     ],
 )
 def test_few_exits_are_stepped(library, name, emulated, stepped, results):
-    exits = plan_of(library, name, result=True, debugged=True).all_exits
+    exits = plan_of(library, name, result=True).all_exits
     assert sorted(site.stepped for site in exits) == [False] * emulated + [True] * stepped
     assert {site.result for site in exits} == results
 
 
 def test_one_probe_sees_an_entry_and_its_exits(library):
-    plan = plan_of(library, "commits_at_entry", debugged=True)
+    plan = plan_of(library, "commits_at_entry")
     assert len({site.address for site in (plan.entry, *plan.exits)}) == 1 + len(plan.exits)
-
-
-def test_a_jump_to_malloc_leaves_its_returns_unstepped():
-    """Every malloc would pay for those, in any program that imports reallocarray."""
-    libc = system_library("libc.so.6")
-    exits = plan_of(libc, "reallocarray", trusted=("malloc", "realloc", "free")).exits
-    assert any(site.on_return for site in exits)
-    assert all(
-        site.address - plan_of(libc, "reallocarray").entry.address in range(256)
-        for site in exits
-        if site.stepped
-    )
 
 
 @pytest.mark.kernel
 def test_every_way_out_is_timed(profile, workload, library):
     folder = library.parent
     linked = (f"-L{folder}", f"-Wl,-rpath,{folder}", "-lepilogues")
-    # Importing ptrace keeps return probes away.
-    program = workload("epilogues", "-DDRIVER", "-Wl,-u,ptrace", *linked)
+    program = workload("epilogues", "-DDRIVER", *linked)
     seen = profile("--lib", "epilogues", "--", program)
     seen.assert_exact()
     assert {seen[name]["timed_calls"] for name in seen.announced} == {3}

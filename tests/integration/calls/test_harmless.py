@@ -36,6 +36,14 @@ def test_fragile_control_flow(profile, workload, build):
     assert re.search("missing from their function's time.*qsort", seen.gaps)
 
 
+@pytest.mark.parametrize("tool", ["calls", "leaks"])
+def test_unwinding_passes_through_traced_functions(result_of, build, tool):
+    program = build("unwinds_through", "-fnon-call-exceptions")
+    plain = untraced(program)
+    assert plain.stdout.startswith("5 destructors ran") and plain.stdout.count("frames deep") == 2
+    assert result_of(tool, "--", program)[1].stdout == plain.stdout
+
+
 @pytest.mark.parametrize("arguments", [[], ["on a higher stack"]])
 def test_signal_handlers_inside_calls(profile, workload, arguments):
     seen = profile("--", workload("calls_signals"), *arguments)

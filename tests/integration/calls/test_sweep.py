@@ -13,7 +13,7 @@ SEED = 1
 NOT_SWEPT = {"__libc_start_main", "__cxa_finalize"}
 # A program that imports these gets no private libc, which the driver's raw forks need.
 NOT_SWEPT |= {"mount", "umount", "umount2", "fsmount", "move_mount"}
-SPOIL_RETURN_PROBES = {"ptrace", "swapcontext", "sigaltstack"}
+
 # These end in a jump into the loader.
 UNTIMED = {"_dl_mcount_wrapper", "_dl_find_object"}
 
@@ -27,13 +27,9 @@ def public_functions(library):
     return sorted(names - NOT_SWEPT)
 
 
-@pytest.mark.parametrize(
-    ("library", "left_out"),
-    [("libc.so.6", set()), ("libc.so.6", SPOIL_RETURN_PROBES), ("libm.so.6", set())],
-    ids=["plain probes", "return probes", "libm"],
-)
-def test_every_export(profile, workload, tmp_path, library, left_out):
-    names = [name for name in public_functions(library) if name not in left_out]
+@pytest.mark.parametrize("library", ["libc.so.6", "libm.so.6"])
+def test_every_export(profile, workload, tmp_path, library):
+    names = public_functions(library)
     (tmp_path / "names.h").write_text("".join(f"F({name})\n" for name in names))
     seen = profile("--", workload("calls_sweep", "-w", f"-DSEED={SEED}", f"-I{tmp_path}"))
     lines = [map(int, line.split()) for line in seen.process.stdout.splitlines()]

@@ -164,9 +164,9 @@ def test_real_programs_have_valgrinds_figures(leaks, tmp_path, command):
 
 
 @pytest.mark.parametrize("flavour", ["glibc", "musl", "tcmalloc", "mimalloc"])
-def test_blocks_are_exact_without_return_probes(leaks, build_with, flavour):
-    """Importing ptrace keeps those away. An exit must come after posix_memalign's store."""
-    program = build_with(flavour, "leaks_random.c", "-fno-builtin", "-Wl,-u,ptrace")
+def test_blocks_are_exact_at_every_exit(leaks, build_with, flavour):
+    """An exit must come after posix_memalign's store."""
+    program = build_with(flavour, "leaks_random.c", "-fno-builtin")
     idle, busy = (leaks(program, 1, steps) for steps in (0, 1000))
     allocations, _, *unfreed = map(int, busy.process.stdout.split())
     assert busy["allocations"] - idle["allocations"] == allocations

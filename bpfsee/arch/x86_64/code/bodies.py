@@ -34,9 +34,6 @@ class Body:
         goes_on = (self.following[call.ip] for call in self.calls if call.ip not in self.waits)
         return not (self.tail_calls or self.escapes or any(goes_on))
 
-    def is_in_loop(self, address: int) -> bool:
-        return address in self._after([address])
-
     def is_in_busy_loop(self, address: int) -> bool:
         """One that waits for a lock or the kernel seldom repeats."""
         after = self._after([address])

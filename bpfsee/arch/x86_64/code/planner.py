@@ -40,14 +40,14 @@ class Planner:
         sites = entry_sites(code, flow, address, request.arguments)
         if not sites:
             return None
-        if request.debugged:  # a probe would swallow a breakpoint on the same instruction
-            sites.sort(key=lambda site: (site.address == address, site.stepped))
+        # A probe would swallow a debugger's breakpoint on the function's first instruction.
+        sites.sort(key=lambda site: (site.stepped and not request.is_rare, site.address == address))
         exits, is_whole = self._exits.find(request, sites[0]) if request.exits else ([], False)
         entry, exits = _without_twins(sites[0], exits)
         jumps = list(inner_jumps(code, flow, address, entry))
         if not all(map(self._is_usable, (entry, *exits, *(jump.site for jump in jumps)))):
             return None
-        return Plan(entry, exits, is_whole, jumps)
+        return Plan(entry, exits, is_whole, jumps, self._exits.is_self_contained(address))
 
     def _is_usable(self, site: Site) -> bool:
         return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
@@ -143,7 +143,7 @@ def _without_twins(entry: Site, exits: list[Site]) -> tuple[Site, list[Site]]:
         conditions[place] = conditions.get(place, NEVER) | site.condition
     exits = [place._replace(condition=condition) for place, condition in conditions.items()]
     for twin in exits:
-        if twin.address == entry.address and not twin.on_return:
+        if twin.address == entry.address:
             exits.remove(twin)
             return twin, exits
     return entry._replace(condition=NEVER), exits

@@ -13,5 +13,4 @@ class Site(NamedTuple):
     # Whether a hit counts, for each value of the flags C, P, Z, S and O (from bit 0 of the index).
     condition: int = ALWAYS
     stepped: bool = False  # the kernel must single-step the instruction, which is far slower
-    on_return: bool = False  # a return probe
     result: int = RAX  # the register that holds it, at an exit

@@ -15,7 +15,6 @@ from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function
 from bpfsee.engines.probes.calls.origins import SHIM, Origins
 from bpfsee.engines.probes.calls.probes import (
-    HANDLER_NS,
     ProbeMaker,
     SiteKind,
     volume_of,
@@ -25,7 +24,6 @@ from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
-from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.engines.probes.kernel.shared import Hook, macros
 from bpfsee.engines.probes.tally import Owner, Owners, Tally
 from bpfsee.processes.target import Target
@@ -35,7 +33,6 @@ from bpfsee.sources import is_shim
 
 _DEFAULT_OVERHEAD_PERCENT = 10
 _DEAR_NS, _DEAR_SHARE = 500_000_000, 0.1
-_TIMERS = frozenset(("alarm", "ualarm", "setitimer", "timer_create"))
 
 
 @dataclass(eq=False)
@@ -53,7 +50,7 @@ class CallsCollector(Collector[CallsResult]):
     source = "calls.c"
     has_probes = True
     libraries = SYSTEM_LIBRARIES
-    hooks = (Hook.LOADER, Hook.SYMBOL, Hook.SIGNAL_STACK)
+    hooks = (Hook.LOADER, Hook.SYMBOL)
 
     def __init__(self, options: CallsOptions, target: Target) -> None:
         self._options = options
@@ -90,9 +87,6 @@ class CallsCollector(Collector[CallsResult]):
 
     def start(self, trace: Trace) -> None:
         super().start(trace)
-        assert trace.costs
-        self._returns = trace.program["paired_returns"].share()
-        self._returns["cost_ns"] = trace.costs.return_ns + HANDLER_NS
         self._origins = Origins(trace)
         self._totals = Tally(trace.program["totals"], trace.images, self._owners)
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
@@ -106,8 +100,6 @@ class CallsCollector(Collector[CallsResult]):
                 module.is_private_copy = True  # each run has its own
                 libraries = {each: self._choice.libraries[each] for each in image.modules}
                 self._wrapped = self._origins.take_in_shim(module, libraries)
-            if not trace.avoids_return_probes and self._may_switch_stacks(module):
-                trace.avoid_return_probes(self.probes)
 
     def looked_up(self, name: str) -> Iterable[str]:
         return self._choice.look_up(name)
@@ -117,7 +109,7 @@ class CallsCollector(Collector[CallsResult]):
         if library is None and module is not self._shim:
             return ()
         names = self._choice.callable & library.names if library else self._choice.callable
-        state = (len(names), self._lifts, self.trace.avoids_return_probes)
+        state = (len(names), self._lifts)
         if module not in self._probes or self._probes[module][0] != state:
             probes = self._plan(library) if library else self._plan_wrappers(module)
             self._probes[module] = state, without_repeats(probes)
@@ -131,9 +123,6 @@ class CallsCollector(Collector[CallsResult]):
         self._totals.retire(images)
         if self._options.histogram:
             self._bars.retire(images)
-
-    def overhead_ns(self) -> int:
-        return int(self._returns["hits"][0] * self._returns["cost_ns"][0])
 
     def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
         """Lifts the dearest functions' probes, until the rest cost half of what is allowed."""
@@ -224,15 +213,6 @@ class CallsCollector(Collector[CallsResult]):
             counts_of(owner, number).bars[bar] += counters["count"]
         return gathered
 
-    def _may_switch_stacks(self, module: Module) -> bool:
-        """From inside a signal handler. The kernel then takes a pending return probe for dead, and
-        kills the thread when it returns."""
-        imports = module.elf.imports
-        # The hook comes too late for a running process, and for probes that are slow to remove.
-        has_hook = self.trace.target.launch and has_multi_links()
-        is_preemptive = "swapcontext" in imports and not _TIMERS.isdisjoint(imports)
-        return is_preemptive or ("sigaltstack" in imports and not has_hook)
-
     def _number_of(self, library: Library, function: Function) -> int:
         key = (library.module, function.names[0])
         if key not in self._numbers:
@@ -242,7 +222,7 @@ class CallsCollector(Collector[CallsResult]):
 
     def _maker(self) -> ProbeMaker:
         assert self.trace.costs
-        return ProbeMaker(self._options, self.trace.costs, self.trace.avoids_return_probes)
+        return ProbeMaker(self._options, self.trace.costs)
 
     def _plan(self, library: Library) -> list[Probe]:
         maker = self._maker()

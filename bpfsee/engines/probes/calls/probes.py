@@ -42,8 +42,6 @@ _VOLUMES = {
     )
     for name in names.split()
 }
-# They lock and make system calls, but never call back, throw or act on a cancellation.
-_BEAR_RETURN_PROBES = frozenset(("malloc", "calloc", "realloc", "free"))
 
 
 def volume_of(library: Library, function: Function) -> Volume | None:
@@ -63,22 +61,19 @@ def without_repeats(probes: list[Probe]) -> list[Probe]:
 
 
 class ProbeMaker:
-    def __init__(self, options: CallsOptions, costs: Costs, avoids_return_probes: bool) -> None:
-        self._options, self._costs, self._debugged = options, costs, avoids_return_probes
+    def __init__(self, options: CallsOptions, costs: Costs) -> None:
+        self._options, self._costs = options, costs
 
     def plans(self, library: Library, function: Function) -> list[Plan | None]:
-        module = library.module
-        names = _BEAR_RETURN_PROBES if module.has_c_library else ()
-        trusted = tuple(sorted(address for name in names for address in module.addresses_of(name)))
-        how = (*self._needs(library, function), trusted, self._debugged)
-        return [module.plans.plan(Request(address, *how)) for address in function.addresses]
+        needs = self._needs(library, function)
+        return [library.module.plans.plan(Request(at, *needs)) for at in function.addresses]
 
     def wrapper_plans(
         self, shim: Module, library: Library, function: Function
     ) -> list[Plan | None]:
         addresses = [address for name in function.names for address in shim.addresses_of(name)]
         needs = self._needs(library, function)
-        return [shim.plans.plan(Request(address, *needs, debugged=True)) for address in addresses]
+        return [shim.plans.plan(Request(address, *needs)) for address in addresses]
 
     def probes(
         self,
@@ -95,8 +90,7 @@ class ProbeMaker:
         # One that ends in a jump, as a wrapper does, leaves by another function's exits.
         is_timed = bool(plan.all_exits) or not plan.sees_every_exit or kind == SiteKind.WRAPPER
         has_strays = bool(library.extent.strays)
-        is_paired = [(s.address, s.on_return) for s in plan.exits] == [(plan.entry.address, True)]
-        is_pure = is_paired and library.is_system and _BEAR_RETURN_PROBES.isdisjoint(function.names)
+        is_pure = plan.is_self_contained and library.is_system
         traits = (is_timed, function.in_tables, *volume, has_strays, is_pure)
         jumps = [
             jump.site
@@ -105,7 +99,7 @@ class ProbeMaker:
             if (not jump.is_tail_call if self._options.internal else entered & set(jump.origins))
         ]
         return [
-            self._probe(plan.entry, kind, number, place, traits)._replace(arms_return=is_paired),
+            self._probe(plan.entry, kind, number, place, traits),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
             *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
         ]

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from bpfsee.binaries.modules import Module, Modules
 from bpfsee.engines.probes.collector import Collector, Trace
-from bpfsee.engines.probes.following.debuggers import Debuggers
 from bpfsee.engines.probes.following.holds import Holds
 from bpfsee.engines.probes.following.hooks import Hooks
 from bpfsee.engines.probes.following.images import Image, News
@@ -22,7 +20,6 @@ from bpfsee.engines.probes.kernel.shared import Event, Hook
 from bpfsee.processes import procfs
 
 _CROWD = 2  # processes with links of their own
-_UNLINKING_SECONDS = 0.1
 
 
 class Follower:
@@ -42,7 +39,6 @@ class Follower:
         )
         self._held: collections.deque[News] = collections.deque()
         self._symbols: dict[int, list[Any]] = {}  # the keys that each owner has in the kernel
-        self._debuggers = Debuggers(trace, collector)
         self._unlinked = Waitlist(trace)
         self._unexamined: set[Image] = set()  # expected to stop at a hook
         self.starts = Starts(trace, self._modules, self._hooks, catch_up)
@@ -107,7 +103,6 @@ class Follower:
             code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
             if not any(self._will_stop_in(module, image) for module, *_ in code):
                 self._examine_running(image)
-        self._debuggers.poll()
 
     def _will_stop_in(self, module: Module, image: Image) -> bool:
         hooks = self._linker.hooks_from_start(module, image)
@@ -121,11 +116,6 @@ class Follower:
             self._collector.exiting(image, news.tid, release)
         elif news.detail == Hook.SYMBOL:
             self._look_up(image, news)
-        elif news.detail == Hook.SIGNAL_STACK:
-            if not self._trace.avoids_return_probes:
-                self._trace.avoid_return_probes(self._collector.probes)
-                # A link's probes come out quickly, but its close waits for the thread that we hold.
-                time.sleep(_UNLINKING_SECONDS)
         elif news.detail != Hook.FORK:
             self.examine(image)
         else:
@@ -210,7 +200,6 @@ class Follower:
             if stacks := self._trace.stacks:
                 old, image.layout = image.layout, stacks.new_layout(code)
                 stacks.change_layout(old, image.layout)
-            self._debuggers.notice(image)
             self._collector.notice(image)
         image.is_examined = True
         self._dequeue(image)

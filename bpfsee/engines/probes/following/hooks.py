@@ -16,9 +16,8 @@ _FUNCTIONS = {
     Hook.FORK: (("_Fork", "fork"), ("vfork",), ("posix_spawn",), ("posix_spawnp",)),
     Hook.EXIT: (("_Exit", "_exit"),),
     Hook.SYMBOL: (("dlsym",), ("dlvsym",)),
-    Hook.SIGNAL_STACK: (("sigaltstack",),),
 }
-_ARGUMENTS = {Hook.SYMBOL: 2, Hook.SIGNAL_STACK: 1}  # how many bpf/hold.h reads
+_ARGUMENTS = {Hook.SYMBOL: 2}  # how many bpf/hold.h reads
 
 
 class Hooks:
@@ -56,7 +55,7 @@ def _hook_sites(module: Module, hook: Hook) -> list[HookSite]:
         for address in next(filter(None, map(module.addresses_of, group)), ())
     }
     arguments = _ARGUMENTS.get(hook, 0)
-    requests = (Request(address, arguments, exits=False, debugged=True) for address in functions)
+    requests = (Request(address, arguments, exits=False, is_rare=True) for address in functions)
     return [(plan.entry.address, hook) for plan in map(module.plans.plan, requests) if plan]
 
 
@@ -67,7 +66,7 @@ def _catch_up_sites(module: Module) -> list[HookSite]:
         (site.address, Hook.CATCH_UP | is_positive << 8 | site.result << 9)
         for name, is_positive in (("_Fork", 0), ("waitid", 0), ("wait4", 1), ("waitpid", 1))
         for address in module.addresses_of(name)
-        if (plan := module.plans.plan(Request(address, result=True, debugged=True)))
+        if (plan := module.plans.plan(Request(address, result=True, is_rare=True)))
         for site in plan.all_exits
     ]
 

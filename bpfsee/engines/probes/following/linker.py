@@ -12,8 +12,7 @@ from bpfsee.arch.x86_64.code.site import Site
 from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.clock import kernel_ns
-from bpfsee.engines.probes.kernel.features import has_multi_links, has_paired_links
-from bpfsee.engines.probes.kernel.links import Moment
+from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.uprobes import Link, Uprobes
 from bpfsee.processes import procfs
@@ -35,7 +34,6 @@ class Probe(NamedTuple):
     site: Site
     cost_ns: int
     role: tuple[int, ...]  # the collector's `struct site_role`
-    arms_return: bool = False  # as `on_paired_site`, it can do the work of a return probe here
 
 
 @dataclass
@@ -237,20 +235,9 @@ class Linker:
         fresh = [probe for probe in dict.fromkeys(probes) if probe not in attachment.probes]
         attachment.probes.update(fresh)
         stamp = (attachment.image.owner if attachment.image else 0) << 32 | self._generation << 16
-        pid = attachment.image.pid if attachment.image else 0
-        can_pair = attachment.tid == pid and has_paired_links()
-        paired = {probe.site.address for probe in probes if can_pair and probe.arms_return}
-        by_moment: dict[Moment, list[HookSite]] = {moment: [] for moment in Moment}
-        for probe in fresh:
-            moment = Moment.RETURN if probe.site.on_return else Moment.ENTRY
-            if probe.site.address in paired and moment == Moment.RETURN:
-                continue
-            if (index := self._register(attachment.module, probe)) is not None:
-                moment = Moment.PAIRED if can_pair and probe.arms_return else moment
-                by_moment[moment].append((probe.site.address, stamp | index))
-        for moment, cookies in by_moment.items():
-            function = "on_paired_site" if moment == Moment.PAIRED else "on_site"
-            attachment.probe_links += self._link(attachment, function, cookies, moment)
+        numbered = ((probe, self._register(attachment.module, probe)) for probe in fresh)
+        cookies = [(p.site.address, stamp | index) for p, index in numbered if index is not None]
+        attachment.probe_links += self._link(attachment, "on_site", cookies)
         return bool(fresh)
 
     def _register(self, module: Module, probe: Probe) -> int | None:
@@ -274,7 +261,6 @@ class Linker:
         attachment: _Attachment,
         function: str,
         cookies: Iterable[HookSite],
-        moment: Moment = Moment.ENTRY,
     ) -> list[Link]:
         elf, image = attachment.module.elf, attachment.image
         offsets = ((elf.file_offset(address), cookie % 2**64) for address, cookie in cookies)
@@ -288,7 +274,6 @@ class Linker:
                 function,
                 elf.fd,
                 probes,
-                moment,
                 pid=pid,
                 tid=attachment.tid,
                 sleepable=function == "on_hook",

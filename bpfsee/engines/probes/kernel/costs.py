@@ -11,16 +11,13 @@ import numpy as np
 from bpfsee.arch.x86_64.code.site import Site
 from bpfsee.binaries import cache
 from bpfsee.engines.probes.kernel.btf import boot_id
-from bpfsee.engines.probes.kernel.features import has_safe_return_probes
-from bpfsee.engines.probes.kernel.links import Moment
 from bpfsee.engines.probes.kernel.uprobes import Uprobes
 from bpfsee.linux import memfd_create
 
-_EMULATED, _STEPPED, _WITH_RETURN, _DRIVER = 0, 8, 16, 24
+_EMULATED, _STEPPED, _DRIVER = 0, 8, 16
 _CODE = bytes.fromhex(
     "53 5b c3 cccccccccc"  # push rbx; pop rbx; ret
     "48 89 f8 c3 cccccccc"  # mov rax, rdi; ret
-    "53 5b c3 cccccccccc"
     # Calls rdi, rsi times.
     "53 55 50 48 89 fb 48 89 f5 ff d3 48 ff cd 75 f9 58 5d 5b c3"
 )
@@ -30,11 +27,8 @@ _CALLS_A_ROUND, _ROUNDS = 100, 15
 class Costs(NamedTuple):
     emulated_ns: int
     stepped_ns: int
-    return_ns: int
 
     def of(self, site: Site) -> int:
-        if site.on_return:
-            return self.return_ns
         return self.stepped_ns if site.stepped else self.emulated_ns
 
 
@@ -47,21 +41,19 @@ def probe_costs(uprobes: Uprobes, function: str) -> Costs:
     return Costs(*json.loads(cache.cached("costs", boot_id(), measure)))
 
 
-def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int, int]:
+def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int]:
     with open(memfd_create("bpfsee"), "wb", buffering=0) as file:
         file.write(_CODE.ljust(mmap.PAGESIZE, b"\xcc"))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
         with mmap.mmap(file.fileno(), mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:
             base = np.frombuffer(code, np.uint8).ctypes.data
-            entries = [(offset, 0) for offset in (_EMULATED, _STEPPED, _WITH_RETURN)]
+            entries = [(offset, 0) for offset in (_EMULATED, _STEPPED)]
             links = [uprobes.link(function, file.fileno(), entries)]
-            if has_safe_return_probes():
-                links.append(uprobes.link(function, file.fileno(), entries[2:], Moment.RETURN))
             try:
-                emulated, stepped, both = (_time_calls(base, offset) for offset, _ in entries)
+                emulated, stepped = (_time_calls(base, offset) for offset, _ in entries)
             finally:
                 uprobes.unlink(links)
-    return emulated, stepped, max(both - emulated, 0)
+    return emulated, stepped
 
 
 def _time_calls(base: int, offset: int) -> int:

@@ -1,6 +1,5 @@
 """The ways to hand the program of a uprobe or a timer to the kernel."""
 
-import enum
 import functools
 import os
 from collections.abc import Sequence
@@ -12,33 +11,22 @@ from bpfsee.engines.probes.kernel.priority import first_in_line
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
 
-_ATTACH_PERF_EVENT, _ATTACH_UPROBE_MULTI, _ATTACH_UPROBE_SESSION = 41, 48, 57
+_ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI = 41, 48
 _SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
 
 Probe = tuple[int, int]  # an offset in the file, and a cookie
 
 
-class Moment(enum.Enum):
-    ENTRY = enum.auto()
-    PAIRED = enum.auto()  # the entry, and the return if the program then gives 0
-    RETURN = enum.auto()
-
-
-def attach_type_of(moment: Moment) -> int:
-    return _ATTACH_UPROBE_SESSION if moment == Moment.PAIRED else _ATTACH_UPROBE_MULTI
-
-
-def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int, moment: Moment) -> int:
-    on_return = moment == Moment.RETURN
+def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int) -> int:
     offsets, cookies = np.array(probes, np.uint64).T.copy()
-    fields = (program, 0, attach_type_of(moment), 0, path, offsets, 0, cookies, len(probes))
+    fields = (program, 0, ATTACH_UPROBE_MULTI, 0, path, offsets, 0, cookies, len(probes))
     with first_in_line():
-        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, on_return, pid))
+        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, 0, pid))
 
 
-def link_one(program: int, path: bytes, probe: Probe, tid: int, on_return: bool) -> int:
+def link_one(program: int, path: bytes, probe: Probe, tid: int) -> int:
     offset, cookie = probe
-    settings = event_settings(_uprobe_event_type(), on_return, 1, uprobe=(path, offset))
+    settings = event_settings(_uprobe_event_type(), 0, 1, uprobe=(path, offset))
     place = (tid, -1) if tid else (-1, 0)  # a program runs on every CPU, whichever is named
     return link_event(program, settings, place, cookie)
 

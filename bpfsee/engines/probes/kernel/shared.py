@@ -29,7 +29,6 @@ class Hook(enum.IntEnum):
     FORK = 3
     EXIT = 4
     SYMBOL = 5  # dlsym
-    SIGNAL_STACK = 6  # sigaltstack, with a stack above the thread's own
     CATCH_UP = 7  # a child is born or reaped: bpfsee must have dealt with that before it goes on
 
 

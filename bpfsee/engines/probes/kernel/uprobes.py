@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from bpfsee.engines.probes.kernel import loading
 from bpfsee.engines.probes.kernel.apart import Apart
 from bpfsee.engines.probes.kernel.features import has_multi_links
-from bpfsee.engines.probes.kernel.links import Moment, Probe, attach_type_of, link_many, link_one
+from bpfsee.engines.probes.kernel.links import ATTACH_UPROBE_MULTI, Probe, link_many, link_one
 from bpfsee.engines.probes.kernel.program import Program
 
 _ENOTSUPP = 524
@@ -51,7 +51,6 @@ class Uprobes:
         function: str,
         file: int,
         probes: Sequence[Probe],
-        moment: Moment = Moment.ENTRY,
         *,
         pid: int = 0,
         tid: int = 0,
@@ -60,7 +59,7 @@ class Uprobes:
         """Without a `pid`, every process that maps the file is probed. With one, the probes last
         as long as its thread `tid`, which need not be the main one."""
         link = Link(is_per_probe=not has_multi_links() or tid != pid)
-        attach_type = 0 if link.is_per_probe else attach_type_of(moment)
+        attach_type = 0 if link.is_per_probe else ATTACH_UPROBE_MULTI
         flags = loading.SLEEPABLE if sleepable else 0
         fd = self._program.function(function, loading.KPROBE, attach_type, flags)
         path = f"/proc/self/fd/{file}".encode()
@@ -70,9 +69,9 @@ class Uprobes:
                 batch = batches.pop()
                 try:
                     descriptor = (
-                        link_one(fd, path, batch[0], tid, moment == Moment.RETURN)
+                        link_one(fd, path, batch[0], tid)
                         if link.is_per_probe
-                        else link_many(fd, path, batch, pid, moment)
+                        else link_many(fd, path, batch, pid)
                     )
                     link.descriptors[descriptor] = batch[0][1]
                     if not link.is_per_probe:

@@ -61,7 +61,6 @@ _MESSAGES = {
     "mimalloc": b"mimalloc: warning: ",
 }
 _PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
-_CAN_THROW = re.compile(r"_Zn[wa]m|(?:tc|mi)_new")
 # These make or free blocks in ways that no probe here follows.
 _UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|strn?dup|xallocx")
 _HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
@@ -131,14 +130,13 @@ class Allocators:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._numbers: dict[Frame, int] = {}
-        self._probes: dict[tuple[Module, bool], list[Probe]] = {}
+        self._probes: dict[Module, list[Probe]] = {}
         self.frames: list[Frame] = []  # each allocating function, by its number
 
     def probes(self, module: Module) -> list[Probe]:
-        key = (module, self._trace.avoids_return_probes)
-        if key not in self._probes:
-            self._probes[key] = self._plan(module)
-        return self._probes[key]
+        if module not in self._probes:
+            self._probes[module] = self._plan(module)
+        return self._probes[module]
 
     def _plan(self, module: Module) -> list[Probe]:
         probes = [p for at in module.addresses_of("exit") for p in self._entry(module, at, 0)]
@@ -162,7 +160,7 @@ class Allocators:
 
     def _entry(self, module: Module, address: int, arguments: int) -> list[Probe]:
         """For free, with its argument, or for exit."""
-        request = Request(address, 1, exits=False, debugged=self._trace.avoids_return_probes)
+        request = Request(address, 1, exits=False)
         plan = module.plans.plan(request)
         if plan is None:
             self._note_unprobed(module, f"{address:#x}")
@@ -172,10 +170,8 @@ class Allocators:
     def _allocating(
         self, module: Module, address: int, name: str, arguments: Arguments
     ) -> list[Probe]:
-        trusted = () if _CAN_THROW.match(name) else (address,)
-        debugged = self._trace.avoids_return_probes
-        request = Request(address, max(arguments), True, True, trusted, debugged)
-        plan = module.plans.plan(request._replace(stores=bool(arguments.result_at)))
+        request = Request(address, max(arguments), result=True, stores=bool(arguments.result_at))
+        plan = module.plans.plan(request)
         if plan is None or not plan.all_exits:
             # With no exit here, it ends in a jump to another library's, which has probes.
             if plan is None or plan.sees_every_exit:
