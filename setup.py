@@ -16,8 +16,10 @@ class BuildWithShim(build_py):
         super().run()
         if self.editable_mode:  # a checkout builds its shim on first use
             return
-        shim = runpy.run_path("bpfsee/faults/build.py")
-        shim["build"](Path(self.build_lib, "bpfsee", "shim", shim["LIBRARY_NAME"]), Path("shim"))
+        native = runpy.run_path("bpfsee/native/build.py")
+        for artifact in native["ARTIFACTS"]:
+            built = Path(self.build_lib, "bpfsee", "shim", artifact.name)
+            native["build"](artifact, built, Path("shim"))
 
 
 setup(
@@ -27,6 +29,6 @@ setup(
     package_dir=C_FOLDERS,
     package_data={
         "": ["py.typed", "*.css", "*.html", "*.js", "*.json", "*.txt"],
-        **{package: ["**/*.c", "**/*.h"] for package in C_FOLDERS},
+        **{package: ["**/*.c", "**/*.h", "**/*.S"] for package in C_FOLDERS},
     },
 )

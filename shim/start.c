@@ -21,10 +21,6 @@ bool idle[FUNCTIONS];
 
 static enum { NEW, STARTING, ACTIVE, INERT } phase;
 
-#ifdef SOURCE_DIGEST /* how bpfsee knows that a build is current */
-__attribute__((used)) static const char source_digest[] = SOURCE_DIGEST;
-#endif
-
 /* Not getenv: bash has its own, which doesn't work yet. */
 static uint64_t number_in(const char *variable, int base, uint64_t otherwise)
 {

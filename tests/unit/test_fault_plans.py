@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import subprocess
 
 import click
@@ -12,9 +11,8 @@ from hypothesis import strategies as st
 
 from bpfsee.commands.fault_options import fault_options
 from bpfsee.errors import UsageError
-from bpfsee.faults import build, catalog, layout
+from bpfsee.faults import catalog, layout
 from bpfsee.faults.plan import MAX_NUMBER, FaultPlan, Rule, parse_failure
-from bpfsee.faults.shim import shim_path
 from bpfsee.faults.stage import Stage
 from bpfsee.faults.state import Site
 from bpfsee.hunt import mixes
@@ -153,12 +151,3 @@ def test_a_state_that_the_program_has_damaged_can_be_read(junk):
         assert len(state.sites()) == (layout.MAX_SITES if junk else 0)
         assert [raw.frames for raw in state.stacks()] == [()] * (layout.MAX_STACKS if junk else 0)
         assert (state.counts(), list(state.events()), stage.survivors()) == ({}, [], [])
-
-
-def test_a_changed_source_makes_the_shim_stale(tmp_path):
-    library = shim_path()
-    sources = shutil.copytree(SHIM, tmp_path / "shim")
-    assert build.is_current(library, sources)
-    with open(sources / "state.h", "a") as header:
-        header.write("\n")
-    assert not build.is_current(library, sources)

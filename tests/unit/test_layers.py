@@ -16,6 +16,7 @@ LAYERS = [
     "arch",
     "processes",
     "binaries",
+    "native",
     "reporters",
     "comparing",
     "analysis",

@@ -1,0 +1,1 @@
+"""Builds and finds the libraries and programs whose C source is under shim/."""

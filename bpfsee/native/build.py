@@ -1,0 +1,97 @@
+"""Compiles what is under shim/. setup.py loads this file too, so it uses no other of bpfsee's.
+
+What is built here must load on glibc 2.28, whichever glibc it was built on. So a program is
+static, and a library is linked against an empty libc.so.6: it then names no symbol versions, and
+the loader gives it the oldest version of each function.
+"""
+
+import os
+import shlex
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Artifact(NamedTuple):
+    name: str  # of the built file; a library's ends in .so
+    purpose: str  # for error messages
+    folders: tuple[str, ...]  # under shim/; every .c and .S file directly in them is compiled
+    flags: tuple[str, ...] = ()
+
+
+ARCH = f"arch/{os.uname().machine}"
+
+FAULT_LIBRARY = Artifact("libbpfsee_shim.so", "the fault shim", (".",))
+ARTIFACTS = (FAULT_LIBRARY,)
+
+_FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
+_PROGRAM_FLAGS = ("-static", "-pthread")
+_LIBRARY_FLAGS = (
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-builtin", "-nodefaultlibs"),
+    "-Wl,-z,now",  # Binding on first use needs much stack, and may come in a signal handler.
+    *("-lgcc_eh", "-lgcc", "-l:libc_nonshared.a"),
+)
+
+
+class BuildError(Exception):
+    pass
+
+
+def is_current(artifact: Artifact, built: Path, shim: Path) -> bool:
+    """Returns whether `built` was made from the sources that are in the folder `shim` now."""
+    try:
+        return _digest(artifact, shim).encode() in built.read_bytes()
+    except OSError:
+        return False
+
+
+def build(artifact: Artifact, built: Path, shim: Path) -> None:
+    """Replaces `built` in one step, since other runs may be loading it."""
+    import tempfile
+
+    try:
+        with tempfile.TemporaryDirectory(prefix=".build-", dir=built.parent) as folder:
+            draft, stamp, libc = (Path(folder, name) for name in ("draft", "stamp.c", "libc.so"))
+            digest = _digest(artifact, shim)
+            stamp.write_text(f'__attribute__((used)) static const char digest[] = "{digest}";\n')
+            flags = _flags(artifact)
+            if _is_library(artifact):
+                _compile("-o", libc, "-shared", "-nostdlib", "-Wl,-soname,libc.so.6", stamp)
+                flags += ("-Wl,--no-as-needed", str(libc))
+            includes = (f"-iquote{shim / each}" for each in (".", *artifact.folders))
+            _compile("-o", draft, *includes, stamp, *_sources(artifact, shim), *flags)
+            draft.chmod(0o755)
+            draft.replace(built)
+    except OSError as error:
+        raise BuildError(f"{error.filename}: {error.strerror}") from None
+
+
+def _is_library(artifact: Artifact) -> bool:
+    return artifact.name.endswith(".so")
+
+
+def _flags(artifact: Artifact) -> tuple[str, ...]:
+    kind = _LIBRARY_FLAGS if _is_library(artifact) else _PROGRAM_FLAGS
+    return (*_FLAGS, *artifact.flags, *kind)
+
+
+def _sources(artifact: Artifact, shim: Path) -> list[Path]:
+    return [path for each in artifact.folders for path in sorted((shim / each).glob("*.[cS]"))]
+
+
+def _digest(artifact: Artifact, shim: Path) -> str:
+    """A checksum is enough here, and hashlib is slow to load."""
+    files = (*_sources(artifact, shim), *sorted(shim.rglob("*.h")))
+    texts = [repr(_flags(artifact)).encode(), *(path.read_bytes() for path in files)]
+    return f"sources {zlib.crc32(b''.join(texts)):08x}"
+
+
+def _compile(*arguments: str | Path) -> None:
+    import subprocess
+
+    compiler = shlex.split(os.environ.get("CC") or "gcc")
+    compiled = subprocess.run(
+        [*compiler, *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+    )
+    if compiled.returncode:
+        raise BuildError(compiled.stderr.strip())

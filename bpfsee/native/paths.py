@@ -1,0 +1,32 @@
+"""Finds a built library or program, and rebuilds it when its source has changed."""
+
+import functools
+import os
+from pathlib import Path
+
+from bpfsee.errors import BpfseeError
+from bpfsee.native.build import Artifact, BuildError, build, is_current
+from bpfsee.sources import source_dir
+
+
+@functools.cache
+def built_path(artifact: Artifact) -> Path:
+    shim = source_dir("shim")
+    built = shim / artifact.name
+    if is_current(artifact, built, shim):
+        return built
+    if not os.access(shim, os.W_OK):
+        from bpfsee.binaries import cache
+
+        folder = Path(cache.location() + "-shim")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        built = folder / artifact.name
+        if is_current(artifact, built, shim):
+            return built
+    try:
+        build(artifact, built, shim)
+    except BuildError as error:
+        raise BpfseeError(
+            f"can't build {artifact.purpose}, which needs gcc and libc's headers:\n{error}"
+        ) from None
+    return built
