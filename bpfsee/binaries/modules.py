@@ -1,10 +1,11 @@
 """The files whose code the target has mapped."""
 
+import contextlib
 import ctypes
 import errno
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, KeysView
+from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from bpfsee.results.gaps import Gaps
 
 _PAGE = 4096
 _VDSO = "[vdso]"
+_FILELESS = ("/memfd:", "/dev/zero", "/SYSV")  # shared memory, which /proc lists like files
 _MOST_MODULES = 10_000  # each takes two descriptors
 _MOST_REMEMBERED_MAPPINGS = 50_000
 
@@ -31,7 +33,7 @@ class Module:
     elf: Elf
     is_private_copy: bool = False
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.elf.soname or self.elf.name
 
@@ -134,11 +136,23 @@ class Modules:
             )
         return module
 
+    def of_path(self, path: str, inode: int = 0) -> Module | None:
+        """The file that is at a path now, unless its inode shows that it has been replaced."""
+        return self._of_mapping(None, None, Mapping(0, 0, "", 0, 0, inode, path)) if path else None
+
     def mapped_by(self, tid: int) -> list[MappedCode]:
+        """The code of a living process."""
+        return self.mapped_in(procfs.executable_mappings(tid), tid)
+
+    def mapped_in(self, mappings: Iterable[Mapping], tid: int | None = None) -> list[MappedCode]:
+        """The code in a memory map. Without a living thread, files are found by their paths."""
         code = []
-        root = procfs.root_identity(tid)
-        for mapping in procfs.executable_mappings(tid):
-            module = self._of_mapping(tid, root, mapping)
+        root = None if tid is None else procfs.root_identity(tid)
+        tid = tid if root else None
+        for mapping in mappings:
+            is_file = mapping.inode or (mapping.path == _VDSO and mapping.start >> 32)
+            is_code = is_file and "x" in mapping.perms
+            module = self._of_mapping(tid, root, mapping) if is_code else None
             for segment in module.elf.segments if module else ():
                 first_page = segment.offset - segment.offset % _PAGE
                 is_this = first_page <= mapping.offset < segment.offset + segment.filesz
@@ -161,9 +175,9 @@ class Modules:
                     return self.of_file(copy.fileno(), _VDSO)
         return None
 
-    def _of_mapping(self, tid: int, root: Hashable, mapping: Mapping) -> Module | None:
-        if not mapping.inode:
-            return self._vdso if mapping.path == _VDSO and mapping.start >> 32 else None
+    def _of_mapping(self, tid: int | None, root: Hashable, mapping: Mapping) -> Module | None:
+        if mapping.path == _VDSO:
+            return self._vdso
         # On btrfs, /proc gives one device for all subvolumes, whose inode numbers overlap.
         key = (root, mapping.device, mapping.inode, mapping.path)
         if len(self._by_mapping) > _MOST_REMEMBERED_MAPPINGS:
@@ -173,19 +187,47 @@ class Modules:
             module = self._by_mapping[key] = self._open(tid, mapping)
         return module
 
-    def _open(self, tid: int, mapping: Mapping) -> Module | None:
-        """Through /proc: the path may mean another file here, or since an upgrade."""
-        path, descriptors = procfs.as_seen_by(tid, mapping.path.removesuffix(DELETED)), []
+    def _open(self, tid: int | None, mapping: Mapping) -> Module | None:
+        path = mapping.path.removesuffix(DELETED)
         try:
-            link = f"/proc/{tid}/map_files/{mapping.start:x}-{mapping.end:x}"
-            descriptors.append(open_regular(link))
-            descriptors.append(os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY))
-            return self.of_file(descriptors[0], path, descriptors[1])
+            with contextlib.ExitStack() as opened:
+                root = None
+                if tid is not None:
+                    path = procfs.as_seen_by(tid, path)
+                    root = os.open(f"/proc/{tid}/root", os.O_PATH | os.O_DIRECTORY)
+                    opened.callback(os.close, root)
+                fd = _open_mapped(tid, mapping, path, root)
+                opened.callback(os.close, fd)
+                return self.of_file(fd, path, root)
+        except _FileIsGone:
+            if not path.startswith(_FILELESS) and path not in self.unreadable:
+                self.unreadable.add(path)
+                cause = "files were removed or replaced before bpfsee could read them"
+                self._gaps.add(cause, "Their frames have no names.", name=path, incomplete=False)
         except (FileNotFoundError, ProcessLookupError, ElfError):
             pass  # it has just been unmapped, or `of_file` has made a gap of it
         except OSError as error:
             self._gaps.add("mapped files could not be opened", f"{error.strerror}.", name=path)
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
         return None
+
+
+class _FileIsGone(Exception):
+    """No path leads to the file that was mapped."""
+
+
+def _open_mapped(tid: int | None, mapping: Mapping, path: str, root: int | None) -> int:
+    """Prefers /proc, since the path may lead to another file after an upgrade."""
+    places = [(path, root)]
+    if tid is not None:
+        with contextlib.suppress(PermissionError):  # only root may follow these links
+            return open_regular(f"/proc/{tid}/map_files/{mapping.start:x}-{mapping.end:x}")
+        if path == procfs.executable(tid):
+            places.append((f"/proc/{tid}/exe", None))
+    for place in places:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            fd = open_regular(*place)
+            # Devices aren't compared: on btrfs and overlayfs, /proc gives another one than stat.
+            if mapping.inode in (0, os.fstat(fd).st_ino):
+                return fd
+            os.close(fd)
+    raise _FileIsGone

@@ -142,6 +142,11 @@ def pack_rule(kind: Kind, offset: int, rbp_below_cfa: int) -> int:
     return kind | rbp_below_cfa // 8 << SLOT_SHIFT | offset // 8 << OFFSET_SHIFT
 
 
+def unpack_rule(rule: int) -> tuple[Kind, int, int]:
+    """The arguments that `pack_rule` was given."""
+    return Kind(rule & 7), 8 * (rule >> OFFSET_SHIFT), 8 * (rule >> SLOT_SHIFT & 63)
+
+
 class _Table:
     """Most functions begin and end alike, so libdw is asked once for each instruction sequence."""
 

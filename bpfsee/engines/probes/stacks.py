@@ -1,7 +1,6 @@
 """Gives bpf/stacks.h its tables, and turns the stacks that it records into named frames."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,20 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack, is_first_code
 from bpfsee.binaries.stack_rules import stack_rules
-from bpfsee.binaries.symbols import Symbolizer
-from bpfsee.binaries.unwind import ROW, SIGNAL_RETURN
+from bpfsee.binaries.unwind import ROW
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.range_trees import RangeTrees
-from bpfsee.results.common import Frame, Result, Stack
+from bpfsee.results.common import Result, Stack
 from bpfsee.results.gaps import Gaps
-from bpfsee.sources import is_shim
 
 RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
 
 _ADDRESS_BITS = 32
-_SIGNAL = "<signal handler called>"
-_LONGEST_ENTRY_CODE = 96
 _MOST_SINGLE_READS = 20_000  # past this, reading the whole table is quicker
 
 
@@ -39,8 +35,7 @@ class Stacks:
         self._layout_sizes: dict[int, int] = {}
         self._layout_users: Counter[int] = Counter()
         self._recorded: dict[int, RawStack] = {}
-        self._symbolizer = Symbolizer()
-        self.frames_at = functools.cache(self._frames_at)
+        self._namer = Namer()
 
     def new_layout(self, code: list[MappedCode]) -> int:
         ranges = {each.end: 0 for each in code}
@@ -76,32 +71,30 @@ class Stacks:
         return np.array([frames[0] if frames else 0 for frames, _ in stacks], np.uint64)[places]
 
     def prepare(self, frames: Iterable[int]) -> None:
-        """Optional: naming many frames at once is quicker."""
-        by_module: dict[Module, list[int]] = {}
-        for module, address in filter(None, map(self.locate, set(frames))):
-            by_module.setdefault(module, []).append(address + 1)
-        for module, addresses in by_module.items():
-            self._symbolizer.prepare(module.elf, addresses)
+        """Looks many frames up at once, which makes naming them quick."""
+        self._namer.prepare(filter(None, map(self.locate, set(frames))))
+
+    def frames_at(self, frame: int) -> Stack:
+        place = self.locate(frame)
+        return self._namer.frames_at(place) if place else ()
 
     def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
-        """Each recorded stack as far as `main`, and whether it was cut short."""
-        raw = self._raw_many(list(keys))
-        self.prepare(itertools.chain.from_iterable(frames for frames, _ in raw.values()))
-        return {key: self.name(*stack) for key, stack in raw.items()}
+        """Each recorded stack, and whether it was cut short."""
+        locate = functools.cache(self.locate)  # stacks share most of their frames
+        walked = {
+            key: WalkedStack(list(filter(None, map(locate, frames))), is_whole)
+            for key, (frames, is_whole) in self._raw_many(list(keys)).items()
+        }
+        return dict(self._namer.name_all(walked))
 
-    def name(self, frames: list[int], is_whole: bool) -> tuple[Stack, bool]:
-        stack = tuple(itertools.chain.from_iterable(map(self.frames_at, frames)))
-        for depth in range(len(stack), max(len(stack) - 6, 0), -1):
-            if stack[depth - 1].function == "main":
-                return stack[:depth], False
-        return stack, not is_whole
+    def name(self, frames: list[int], is_whole: bool) -> NamedStack:
+        return self._namer.name(list(filter(None, map(self.locate, frames))), is_whole)
 
     def add_gaps_to(self, result: Result) -> None:
-        result.gaps += self._symbolizer.gaps()
+        self._namer.add_gaps_to(result)
 
     def close(self) -> None:
-        self._symbolizer.close()
-        del self._symbolizer  # it keeps every module's file open
+        self._namer.close()
 
     def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
         missing = set(keys) - self._recorded.keys()
@@ -114,21 +107,8 @@ class Stacks:
         return {key: self.raw(key) for key in keys}
 
     def _keep(self, key: int, frames: list[int], is_whole: bool) -> None:
-        self._recorded[key] = frames, bool(is_whole or (frames and self._is_first_code(frames[-1])))
-
-    def _is_first_code(self, frame: int) -> bool:
-        """The loader's, which runs constructors, has no unwind rules to say that it is."""
-        place = self.locate(frame)
-        return bool(place and 0 <= place[1] - place[0].elf.entry < _LONGEST_ENTRY_CODE)
-
-    def _frames_at(self, frame: int) -> Stack:
-        place = self.locate(frame)
-        if place is None or is_shim(place[0].elf.path):
-            return ()
-        elf, address = place[0].elf, place[1] + 1
-        if elf.read(address, len(SIGNAL_RETURN)) == SIGNAL_RETURN:  # no call comes before it
-            return (Frame(_SIGNAL, None, None, elf.name, address, module_path=elf.path),)
-        return self._symbolizer.frames(elf, address)
+        outermost = self.locate(frames[-1]) if frames else None
+        self._recorded[key] = frames, bool(is_whole or (outermost and is_first_code(outermost)))
 
     def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""

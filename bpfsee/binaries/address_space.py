@@ -1,0 +1,49 @@
+"""Where a process has its code: from an address in the process to a place in a file."""
+
+import bisect
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.binaries.unwind import SIGNAL_RETURN
+
+
+class UnreadFile(NamedTuple):
+    """Code that has no module. The path is empty if not even the file is known."""
+
+    path: str = ""
+
+
+# The address is the file's own, and lies inside the instruction that was running. For a caller,
+# that is the return address less one, since the next line or function may begin right after a call.
+Place = tuple[Module | UnreadFile, int]
+
+
+class AddressSpace:
+    def __init__(self, code: Iterable[MappedCode]) -> None:
+        self.code = sorted(code, key=lambda each: each.start)
+        self._starts = [each.start for each in self.code]
+
+    def locate(self, address: int) -> Place:
+        index = bisect.bisect_right(self._starts, address) - 1
+        if index < 0 or address >= (mapped := self.code[index]).end:
+            return UnreadFile(), address
+        return mapped.module, address - mapped.start + mapped.vaddr
+
+    def places(self, addresses: Iterable[int], *, starts_at_pc: bool = False) -> list[Place]:
+        """Locates return addresses, innermost first. The first may be a program counter instead."""
+        places = []
+        is_exact = starts_at_pc
+        for address in addresses:
+            places.append(self.locate(address if is_exact else address - 1))
+            is_exact = is_signal_return(places[-1])  # a signal interrupts, and doesn't call
+        return places
+
+
+def is_signal_return(place: Place) -> bool:
+    """Whether this is where a signal handler returns to."""
+    module, address = place
+    return (
+        isinstance(module, Module)
+        and module.elf.read(address + 1, len(SIGNAL_RETURN)) == SIGNAL_RETURN
+    )
