@@ -35,7 +35,9 @@ def test_names_are_recent_and_errors_have_their_usual_ones():
         ("trace=epoll_*", "epoll_wait epoll_ctl", "poll"),
         ("%file !openat", "open statx", "openat read"),
         ("file", "open", "read"),
-        ("signal", "signal", "kill"),  # a call's name comes before a class's
+        ("trace=signal", "kill rt_sigaction signal", "read"),
+        ("trace=ipc", "shmget semop ipc", "read"),
+        ("stat", "stat", "stat64"),  # the call, and not the class %stat
         ("!futex read", "write syscall_999", "futex read"),
         ("0 999", "read syscall_999", "write"),
         ("all", "read syscall_999", ""),

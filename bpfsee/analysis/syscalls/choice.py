@@ -97,7 +97,8 @@ class Choice:
             if found := {each.name for each in numbered if each.abi != "i386"}:
                 return found
             raise UsageError(f"-e can't single out the system call number {number}.")
-        if found := matching(word, self.names):
+        # As in strace, `signal` and `ipc` are classes, although i386 has calls of those names.
+        if word not in ("signal", "ipc") and (found := matching(word, self.names)):
             return found
         if globs := CLASSES.get(word.removeprefix("%")):
             return matching(globs, self.names)

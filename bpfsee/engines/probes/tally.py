@@ -1,41 +1,14 @@
 """Counters that the kernel keeps for each image, summed by process or over all."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.engines.probes.following.images import Image, Images
 from bpfsee.engines.probes.kernel.maps import Map
-
-_MOST_PAST_PROCESSES = 2000
-
-
-class Owner(NamedTuple):
-    """Whom a row belongs to. Both fields are None in a total over all processes."""
-
-    pid: int | None = None
-    comm: str | None = None
-
-
-class Owners:
-    """Past a limit, processes that have gone share a row for each name, so rows can't pile up."""
-
-    def __init__(self, by_process: bool, is_open_ended: bool) -> None:
-        self._by_process, self._is_open_ended = by_process, is_open_ended
-        self._past: set[Owner] = set()
-
-    def of(self, image: Image) -> Owner:
-        if not self._by_process:
-            return Owner()
-        owner = Owner(image.pid, image.comm)
-        if self._is_open_ended and not image.is_alive and owner not in self._past:
-            if len(self._past) >= _MOST_PAST_PROCESSES:
-                return Owner(None, image.comm)
-            self._past.add(owner)
-        return owner
-
 
 Row = tuple[Owner, tuple[Any, ...], dict[str, int]]  # with the rest of the key, and the counters
 _Table = tuple[NDArray[Any], NDArray[Any]]  # keys with an owner's number for `image`, and counters

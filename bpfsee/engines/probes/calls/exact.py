@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from bpfsee.analysis.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.calls.rows import Counts
+from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function
 from bpfsee.engines.probes.calls.origins import SHIM, Origins
@@ -25,7 +26,7 @@ from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import Hook, macros
-from bpfsee.engines.probes.tally import Owner, Owners, Tally
+from bpfsee.engines.probes.tally import Tally
 from bpfsee.processes.target import Target
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.gaps import Gaps

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from bpfsee.analysis.calls.choice import SYSTEM_LIBRARIES, Choice, Library
 from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image
-from bpfsee.engines.probes.tally import Owner, Owners, Tally
+from bpfsee.engines.probes.tally import Tally
 from bpfsee.processes.target import Target
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import CallSite, Stack

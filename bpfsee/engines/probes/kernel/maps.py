@@ -1,6 +1,5 @@
 """BPF maps as numpy arrays, laid out as the C source declares them."""
 
-import contextlib
 import ctypes
 import errno
 import mmap
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.engines.probes.kernel.priority import first_in_line
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 
 ANY, ONLY_NEW, ONLY_EXISTING = 0, 1, 2
@@ -30,7 +28,6 @@ class Map:
         self.key = np.dtype(key)
         self.value = np.dtype(value)
         self.capacity = capacity
-        self.is_urgent = False  # whether no ordinary thread may preempt a use of it
         self._shared: NDArray[Any] | None = None
 
     def get(self, key: Any) -> Any:
@@ -56,7 +53,7 @@ class Map:
             keys, values = np.empty(size, self.key), np.empty(size, self.value)
             resume = position if parts else 0
             attr = attributes(_BATCH, resume, position, keys, values, size, self.fd, 0, 0)
-            is_last = not self._attempt(Command.MAP_LOOKUP_BATCH, attr)
+            is_last = not _attempt(Command.MAP_LOOKUP_BATCH, attr)
             count = _count(attr)
             parts.append((keys[:count], values[:count]))
         return np.concatenate([k for k, _ in parts]), np.concatenate([v for _, v in parts])
@@ -68,13 +65,13 @@ class Map:
         )
         if len(keys):
             attr = attributes(_BATCH, 0, 0, keys, values, len(keys), self.fd, 0, 0)
-            self._run(Command.MAP_UPDATE_BATCH, attr)
+            bpf(Command.MAP_UPDATE_BATCH, attr)
 
     def delete_many(self, keys: NDArray[Any]) -> None:
         keys = np.ascontiguousarray(keys, self.key)
         while len(keys):
             attr = attributes(_BATCH, 0, 0, keys, 0, len(keys), self.fd, 0, 0)
-            if self._attempt(Command.MAP_DELETE_BATCH, attr):
+            if _attempt(Command.MAP_DELETE_BATCH, attr):
                 return
             keys = keys[_count(attr) + 1 :]  # it stopped at one that is gone already
 
@@ -87,20 +84,18 @@ class Map:
 
     def _act(self, command: Command, key: Any, value: Any, flags: int = 0) -> bool:
         packed = np.array(key, self.key)
-        return self._attempt(command, attributes("I4xQQQ", self.fd, packed, value, flags))
+        return _attempt(command, attributes("I4xQQQ", self.fd, packed, value, flags))
 
-    def _attempt(self, command: Command, attr: "ctypes.Array[ctypes.c_char]") -> bool:
-        try:
-            self._run(command, attr)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EEXIST):
-                raise
-            return False
-        return True
 
-    def _run(self, command: Command, attr: "ctypes.Array[ctypes.c_char]") -> None:
-        with first_in_line() if self.is_urgent else contextlib.nullcontext():
-            bpf(command, attr)
+def _attempt(command: Command, attr: "ctypes.Array[ctypes.c_char]") -> bool:
+    """Returns False if the key was missing, or was there although it had to be new."""
+    try:
+        bpf(command, attr)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EEXIST):
+            raise
+        return False
+    return True
 
 
 def _count(attr: "ctypes.Array[ctypes.c_char]") -> int:

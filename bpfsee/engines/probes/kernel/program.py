@@ -82,8 +82,6 @@ class Program:
     def attach_syscalls(self, tracepoint: str, name: str) -> None:
         """For sys_enter and sys_exit, in the way that loses none."""
         if tracepoints.syscalls_need_perf():
-            for each in self._maps.values():  # while we use one, our CPU skips such programs
-                each.is_urgent = True
             self._tracepoints.append([fd := self.function(name, loading.TRACEPOINT)])
             self._attachments.append(tracepoints.link_perf(fd, tracepoint))
         else:

@@ -1,5 +1,6 @@
 """The two ways onto a tracepoint. The raw one is quicker, but Linux 7 can preempt its program, and
-then skips that for every other thread on the CPU. Through a perf event, it can't be preempted."""
+then skips that for every other thread on the CPU. Through a perf event, it is skipped only on a CPU
+where a thread was preempted while it used a map. `skipped_runs` counts both kinds of loss."""
 
 import contextlib
 import functools
@@ -13,15 +14,15 @@ from bpfsee.binaries import cache
 from bpfsee.engines.probes.kernel import loading
 from bpfsee.engines.probes.kernel.btf import boot_id
 from bpfsee.engines.probes.kernel.links import event_settings, link_event
-from bpfsee.engines.probes.kernel.priority import first_in_line
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
+from bpfsee.processes import procfs
 
 PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
 
 _SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6
 _PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
-_INTERRUPTIONS, _PAUSE_SECONDS = 100, 200e-6
+_PREEMPTIONS, _PAUSE_SECONDS = 20, 200e-6
 _LINGER_IN_GETPPID = bytes.fromhex(
     "7910080000000000"  # r0 = the system call's number
     "550003006e000000"  # if r0 isn't getppid, skip three
@@ -50,7 +51,7 @@ def skipped_runs(program: int) -> int:
 
 @functools.cache
 def syscalls_need_perf() -> bool:
-    """False also where that way is closed. What is then skipped is counted."""
+    """Returns whether raw tracepoints lose system calls here, and perf events can replace them."""
 
     def try_raw() -> bytes:
         with ThreadPoolExecutor(1) as thread:  # it is left on one CPU
@@ -63,7 +64,8 @@ def syscalls_need_perf() -> bool:
 
 
 def _raw_is_skipped() -> bool:
-    """Keeps waking beside a child that spends most of its time in a tracepoint's program."""
+    """Preempts a child that spends most of its time in a tracepoint's program, and returns
+    whether the kernel then skipped that program for this thread."""
     with contextlib.ExitStack() as cleanup:
         program = loading.load("feature", _LINGER_IN_GETPPID, [0], loading.RAW_TRACEPOINT)
         cleanup.callback(os.close, program)
@@ -80,10 +82,16 @@ def _raw_is_skipped() -> bool:
         cleanup.callback(os.kill, pid, signal.SIGKILL)
         os.close(begin)
         os.read(has_begun, 1)
-        with first_in_line():
-            for _ in range(_INTERRUPTIONS):
-                time.sleep(_PAUSE_SECONDS)
+        enough = _preemptions_of(pid) + _PREEMPTIONS
+        while not skipped_runs(program) and _preemptions_of(pid) < enough:
+            time.sleep(_PAUSE_SECONDS)
         return bool(skipped_runs(program))
+
+
+def _preemptions_of(pid: int) -> float:
+    """Returns infinity once the process has ended, so that nobody waits for more."""
+    count = procfs.status(pid, "nonvoluntary_ctxt_switches")
+    return int(count) if count and procfs.has_memory(pid) else float("inf")
 
 
 @functools.cache

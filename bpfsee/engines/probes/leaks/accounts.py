@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bpfsee.analysis.owners import Owner, Owners, Process
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
-from bpfsee.engines.probes.tally import Owner, Owners, Tally
+from bpfsee.engines.probes.tally import Tally
 from bpfsee.results.leaks import LeaksResult
 
 _SUMMED = ("frees", "rowless_allocations", "rowless_bytes")
@@ -36,8 +37,8 @@ class Holder(NamedTuple):
 
 
 class _ByExecutable(Owners):
-    def of(self, image: Image) -> Owner:
-        return Owner(None, image.exe)
+    def of(self, process: Process) -> Owner:
+        return Owner(None, process.exe)
 
 
 class Accounts:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.analysis.owners import Owners
 from bpfsee.analysis.syscalls import names
 from bpfsee.analysis.syscalls.choice import Choice
 from bpfsee.analysis.syscalls.options import SyscallsOptions
@@ -23,7 +24,7 @@ from bpfsee.engines.probes.syscalls.descriptors import Descriptors, descriptor_d
 from bpfsee.engines.probes.syscalls.roles import role_table
 from bpfsee.engines.probes.syscalls.rows import Ratchet, syscall_rows
 from bpfsee.engines.probes.syscalls.threads import MOST_PAST_THREADS, Threads
-from bpfsee.engines.probes.tally import Owners, Tally
+from bpfsee.engines.probes.tally import Tally
 from bpfsee.errors import BpfseeError
 from bpfsee.linux import syscall
 from bpfsee.processes import procfs

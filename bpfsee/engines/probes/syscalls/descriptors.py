@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.shared import macros
 from bpfsee.engines.probes.syscalls import sockets
 from bpfsee.engines.probes.syscalls.roles import Kind
 from bpfsee.engines.probes.syscalls.sockets import Socket
-from bpfsee.engines.probes.tally import Owner, Owners, Tally
+from bpfsee.engines.probes.tally import Tally
 from bpfsee.results.common import Gap
 from bpfsee.results.syscalls import DescriptorRow, SyscallsResult
 

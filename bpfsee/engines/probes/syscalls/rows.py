@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bpfsee.analysis.histograms import buckets
+from bpfsee.analysis.owners import Owner
 from bpfsee.analysis.syscalls.names import BLOCKED, Syscall, error_name, unpack
 from bpfsee.engines.probes.stacks import Stacks
-from bpfsee.engines.probes.tally import Owner, Row
+from bpfsee.engines.probes.tally import Row
 from bpfsee.results.common import CallSite, Stack
 from bpfsee.results.syscalls import SyscallRow
 
