@@ -1,0 +1,90 @@
+"""A stopped thread's registers, and how a tracer has that thread make a system call."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+RED_ZONE_BYTES = 128  # Code may keep data this far below its stack pointer.
+BREAKPOINT = b"\xcc"
+# The set that PTRACE_GETREGSET calls NT_X86_XSTATE, up to the end of AVX-512's registers.
+VECTOR_SET, VECTOR_WORDS = 0x202, 336
+
+# A system call, and then a way back to where the thread was. `Registers.way_back` fills its stack.
+CALL_AND_GO_BACK = bytes.fromhex(
+    "0f05"  # syscall
+    "58 5f 5e 5a 415a 4158 4159 59 415b"  # pop rax, rdi, rsi, rdx, r10, r8, r9, rcx, r11
+    "c28000"  # ret 128
+)
+SYSCALL_BYTES = 2
+
+_NAMES = (
+    "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss"
+    " fs_base gs_base ds es fs gs"
+)
+_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+_CALLEE_SAVED = ("rbx", "rbp", "r12", "r13", "r14", "r15")
+_64_BIT_CODE_SEGMENT = 0x33
+
+
+class Registers(ctypes.Structure):
+    """The kernel's `struct user_regs_struct`. Values are signed."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in _NAMES.split())
+
+    @property
+    def pc(self) -> int:
+        return int(self.rip)
+
+    @property
+    def sp(self) -> int:
+        return int(self.rsp)
+
+    @property
+    def thread_pointer(self) -> int:
+        return int(self.fs_base)
+
+    @property
+    def is_64_bit(self) -> bool:
+        return bool(self.cs == _64_BIT_CODE_SEGMENT)
+
+    @property
+    def syscall_number(self) -> int:
+        """Negative unless the thread stopped in a system call, or on its way out of one."""
+        return int(self.orig_rax)
+
+    @property
+    def arguments(self) -> list[int]:
+        return [getattr(self, name) for name in _ARGUMENTS]
+
+    @property
+    def result(self) -> int:
+        return int(self.rax)
+
+    @property
+    def values(self) -> list[int]:
+        return [getattr(self, name) for name in _NAMES.split()]
+
+    @property
+    def callee_saved(self) -> list[int]:
+        """During a function call, only these can hold anything of the caller's."""
+        return [getattr(self, name) for name in _CALLEE_SAVED]
+
+    def with_result(self, result: int) -> "Registers":
+        changed = Registers.from_buffer_copy(self)
+        changed.rax = result
+        return changed
+
+    def calling(self, pc: int, sp: int, number: int, arguments: Sequence[int]) -> "Registers":
+        """With these, the thread makes a system call by the instruction at `pc`."""
+        changed = self.with_result(number)
+        changed.rip, changed.rsp = pc, sp
+        changed.orig_rax = -1  # The kernel must not take this for a call to restart.
+        for name, value in zip(_ARGUMENTS, arguments, strict=False):
+            setattr(changed, name, value)
+        return changed
+
+    def way_back(self) -> tuple[int, bytes]:
+        """The stack pointer with which CALL_AND_GO_BACK restores these, and what must lie there."""
+        words = (self.rax, *self.arguments, self.rcx, self.r11, self.rip)
+        saved = struct.pack(f"{len(words)}q", *words)
+        return self.sp - RED_ZONE_BYTES - len(saved), saved
