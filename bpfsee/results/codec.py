@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from bpfsee.errors import BpfseeError
-from bpfsee.results.common import Frame, Result
+from bpfsee.results.common import Frame, Gap, Result
 from bpfsee.results.garbage import no_collections
 from bpfsee.results.kinds import KINDS
 
@@ -74,15 +74,15 @@ def _field_names(dataclass: Any) -> list[str]:
 
 @no_collections()
 def decode(data: bytes, source: str = "the input") -> Result:
-    """Reads a saved result. Of the lines that `-i` writes it takes the last, which has it all."""
+    """Reads a saved result. Of the lines that `-i` writes it takes the last whole one, which has
+    everything up to then."""
     data = data.removeprefix(codecs.BOM_UTF8)
-    start = max((match.end() for match in _NEXT_OBJECT.finditer(data)), default=0)
     if not data or data.isspace():
         raise BpfseeError(f"{source} is empty. `-o FILE.json` saves a result.")
     if _has_absurd_number(data):
         raise BpfseeError(f"{source} is not a valid bpfsee result: a number has over 99 digits.")
     try:
-        return _decode_object(memoryview(data)[start:], source)
+        return _decode_last_line(data, source)
     except msgspec.ValidationError as error:
         raise BpfseeError(f"{source} is not a valid bpfsee result: {error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -91,6 +91,20 @@ def decode(data: bytes, source: str = "the input") -> Result:
         raise BpfseeError(
             f"{source} is not JSON in UTF-8 ({error}). `-o FILE.json` saves a result."
         ) from None
+
+
+def _decode_last_line(data: bytes, source: str) -> Result:
+    starts = [0, *(match.end() for match in _NEXT_OBJECT.finditer(data))]
+    try:
+        return _decode_object(memoryview(data)[starts[-1] :], source)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        if len(starts) == 1 or data.endswith(b"\n"):  # only a line without its end was cut
+            raise
+    result = _decode_object(memoryview(data)[starts[-2] : starts[-1]], source)
+    result.complete = False
+    advice = "This is the update before it, so the rest of the run is missing."
+    result.gaps.append(Gap(f"the last line of {source} is cut off", 1, advice))
+    return result
 
 
 def _has_absurd_number(data: bytes) -> bool:

@@ -59,7 +59,8 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
     ("data", "cause"),
     [
         (b" \n", "is empty"),
-        (SAVED + SAVED[:100], "cut off"),
+        (SAVED[:100], "cut off"),
+        (SAVED + b"{damaged}\n", "not JSON"),
         (b"FUNCTION  CALLS\n", "not JSON"),
         (b'{"name": "other"}', "not a bpfsee result"),
         (b"[1, 2]", "Expected `object`"),
@@ -82,6 +83,14 @@ def test_a_file_cut_anywhere_is_called_cut_off():
     for length in range(1, len(saved) - 1):
         with pytest.raises(BpfseeError, match="cut off"):
             decode(saved[:length])
+
+
+def test_a_cut_last_line_gives_the_update_before_it_as_incomplete():
+    earlier, last = encode(made_up.calls("earlier")), encode(made_up.calls("größe"))
+    for length in range(1, len(last) - 1):
+        result = decode(last + earlier + last[:length], "a.json")
+        assert (result.functions, result.complete) == (made_up.calls("earlier").functions, False)
+        assert result.gaps[-1].cause == "the last line of a.json is cut off"
 
 
 @pytest.mark.parametrize("padding", [0, 65_400, 65_480, 200_000])
