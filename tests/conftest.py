@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ WORKLOADS = Path(__file__).parent / "workloads"
 BPFSEE = [sys.executable, "-m", "bpfsee"]
 NO_SKIPS = "BPFSEE_TEST_NO_SKIPS"
 IS_GUEST = " bpfsee_guest=" in Path("/proc/cmdline").read_text()  # booted by scripts/vmtest
+DEADLINE_SECONDS = 1800 if IS_GUEST else 240  # for one test, with its fixtures
 
 
 def pytest_configure():
@@ -34,6 +36,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in barred]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Fails a test at its deadline, and again every few seconds, as its cleanup may hang too."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"took over {DEADLINE_SECONDS} s"))
+    signal.setitimer(signal.ITIMER_REAL, DEADLINE_SECONDS, 10)
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("kernel"):
         if os.geteuid() != 0:
@@ -49,6 +62,13 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"{report.longrepr[2]}, and {NO_SKIPS} is set"
     return report
+
+
+def wait_until(condition):
+    """Gives the first true value of `condition()`. The test's deadline bounds the wait."""
+    while not (value := condition()):
+        time.sleep(0.01)
+    return value
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from bpfsee.commands.launched import command_argument
 from bpfsee.commands.numbers import PERCENT, SECONDS
 from bpfsee.commands.output import Command
 from bpfsee.commands.stopping import stop_signals
-from bpfsee.engines.choice import ENGINES
+from bpfsee.engines.choice import ENGINES, choose_engine
 from bpfsee.engines.observer import Observer
 from bpfsee.errors import UsageError
 from bpfsee.processes.launch import Launch, pass_on
@@ -128,9 +128,10 @@ def run_trace(
     """Traces and reports, then ends as the command did, unless `failure_status` says otherwise."""
     from bpfsee.commands.progress import Progress
 
+    choose_engine(options, target)  # may start over through sudo, so nothing is opened before it
     with (
-        start(options, target, faults) as run,
         output.open(launched=bool(target.launch)) as sink,
+        start(options, target, faults) as run,
         contextlib.ExitStack() as signals,
     ):
         # A command gets these signals itself, and the trace ends when it does.

@@ -4,16 +4,16 @@ import base64
 import os
 import pwd
 import signal
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bpfsee.errors import UsageError
 
 HANDOVER_OPTION = "--take-over-from"  # marks a bpfsee that was started by bpfsee through sudo
 
-# scripts/bpfsee hands over in these what its shell was started with.
-_SCRIPT_ENVIRONMENT = "BPFSEE_CALLER_ENVIRONMENT_"
-_SCRIPT_SIGNALS = "BPFSEE_CALLER_SIGNALS"
+_SCRIPT_OPTION = "--started-with"  # scripts/handover.sh puts this first, with a descriptor
 _IGNORED_BY_PYTHON = {signal.SIGPIPE, signal.SIGXFSZ}
 
 
@@ -56,13 +56,46 @@ def remember(caller: Caller) -> None:
 
 def capture() -> None:
     """Record what the `bpfsee` command was started with. Call it before anything is opened."""
-    remember(_observe(_initial_environment(), os.environ.pop(_SCRIPT_SIGNALS, "")))
+    if sys.argv[1:2] == [_SCRIPT_OPTION]:
+        remember(_from_script(sys.argv[2:3]))
+        del sys.argv[1:3]
+    else:
+        with open("/proc/self/environ", "rb") as file:  # Python's locale coercion changes its own
+            environment = _entries(file.read())
+        remember(_observe(environment))
+    for descriptor in current().descriptors:  # they are for the program, and not for our helpers
+        os.set_inheritable(descriptor, descriptor <= 2)
     # Ignoring SIGCHLD would throw the program's status away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Fill closed standard descriptors, so that no file of ours is mistaken for one.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
+
+
+def release(descriptors: Iterable[int]) -> None:
+    """Closes bpfsee's copies of inherited descriptors, now that the program has its own.
+
+    Otherwise the other end of a pipe would not notice when the program closes it. Terminals and
+    stderr stay, since bpfsee still has to speak. A report that goes elsewhere has its own copy.
+    """
+    released = {each for each in descriptors if each != 2 and not os.isatty(each)}
+    for descriptor in released:
+        if descriptor > 2:
+            os.close(descriptor)
+        else:
+            nothing = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nothing, descriptor)
+            os.close(nothing)
+    remember(replace(current(), descriptors=sorted(set(current().descriptors) - released)))
+
+
+def variables_of(entries: Sequence[str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if name and equals:
+            variables.setdefault(name, value)  # as getenv has it, the first one counts
+    return variables
 
 
 def identity_of(user: str) -> Identity:
@@ -91,13 +124,10 @@ def open_descriptors() -> list[int]:
     return [int(name) for name in listed if os.path.lexists(f"/proc/self/fd/{name}")]
 
 
-def _observe(environment: list[str], script_signals: str = "") -> Caller:
+def _observe(environment: list[str], ignored_before_python: Iterable[int] = ()) -> Caller:
     status = process_status("thread-self")
-    if script_signals:
-        blocked, ignored = map(signals_in, script_signals.split())
-    else:
-        blocked = signals_in(status["SigBlk"])
-        ignored = signals_in(status["SigIgn"]) - _IGNORED_BY_PYTHON
+    blocked = signals_in(status["SigBlk"])
+    ignored = (signals_in(status["SigIgn"]) - _IGNORED_BY_PYTHON).union(ignored_before_python)
     inherited = []
     for descriptor in open_descriptors():
         with suppress(OSError):  # another thread may have closed it
@@ -115,16 +145,19 @@ def _observe(environment: list[str], script_signals: str = "") -> Caller:
     )
 
 
-def _initial_environment() -> list[str]:
-    """The environment as execve gave it, before a shell or Python's locale coercion changed it."""
-    pieces: list[str] = []
-    while (piece := os.environ.pop(f"{_SCRIPT_ENVIRONMENT}{len(pieces)}", None)) is not None:
-        pieces.append(piece)
-    if pieces:
-        block = base64.b64decode("".join(pieces))
-    else:
-        with open("/proc/self/environ", "rb") as file:
-            block = file.read()
+def _from_script(descriptor: Sequence[str]) -> Caller:
+    """The descriptor gives the shell's ignored signals, and then its environment in base64."""
+    try:
+        with open(int(descriptor[0]), "rb") as file:
+            mask, _, block = file.read().partition(b" ")
+        ignored, environment = signals_in(mask.decode()), _entries(base64.b64decode(block))
+    except (IndexError, ValueError, OverflowError, OSError):
+        raise UsageError(f"{_SCRIPT_OPTION} is for bpfsee's own use.") from None
+    os.environ.update(variables_of(environment))
+    return _observe(environment, ignored & _IGNORED_BY_PYTHON)
+
+
+def _entries(block: bytes) -> list[str]:
     return [os.fsdecode(entry) for entry in block.split(b"\0")[:-1]]
 
 

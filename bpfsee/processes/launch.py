@@ -68,6 +68,7 @@ class Child:
         self._relay: Relay | None = None
         self._exit: Exit | None = None
         self._started = False
+        self._handed_over = _handed_over(launch, origin)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.pid = fork()
@@ -99,7 +100,12 @@ class Child:
         return self._relay is not None and self._relay.interrupted
 
     def start(self) -> None:
-        """Let the command run. Returns once execve has succeeded."""
+        """Let the command run. Returns once execve has succeeded.
+
+        From here on, the command line has no stdin, stdout or other descriptor of its caller's.
+        """
+        if self._handed_over:
+            caller.release(self._handed_over)
         self._started = True
         if self._relay:
             self._relay.program_started = True
@@ -152,7 +158,7 @@ class Child:
 
 def caller_environment() -> dict[str, str]:
     """The variables that a launched program gets, before `Launch.env`."""
-    return _variables(caller.current().environment)
+    return caller.variables_of(caller.current().environment)
 
 
 def pass_on(exit_: Exit) -> NoReturn:
@@ -166,12 +172,12 @@ def pass_on(exit_: Exit) -> NoReturn:
     sys.exit(128 + exit_.signal)  # the first process of a PID namespace can't kill itself
 
 
-def _variables(entries: Sequence[str]) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    for name, equals, value in (entry.partition("=") for entry in entries):
-        if equals:
-            variables.setdefault(name, value)  # as getenv has it, the first one counts
-    return variables
+def _handed_over(launch: Launch, origin: Caller) -> set[int]:
+    """The caller's descriptors that are the command's alone. A library user keeps all of them."""
+    if not (launch.foreground and caller.is_command_line()):
+        return set()
+    standard = enumerate((launch.stdin, launch.stdout, launch.stderr))
+    return set(origin.descriptors) - {place for place, source in standard if source is not None}
 
 
 def _identity(launch: Launch, origin: Caller) -> Identity | None:
@@ -235,7 +241,7 @@ def _become(
             os.setuid(identity.uid)
         if launch.cwd is not None:
             os.chdir(launch.cwd)
-        path, argv = program.resolve(launch.argv, _variables(environment).get("PATH"))
+        path, argv = program.resolve(launch.argv, caller.variables_of(environment).get("PATH"))
         arguments = os.fsencode(path), _c_strings(argv), _c_strings(environment)
         for number in _SIGNALS:  # Python's own signal() would add a tenth to a hunt's trial
             libc.signal(number, _SIG_IGN if number in origin.ignored_signals else None)
@@ -263,7 +269,8 @@ def _place_descriptors(launch: Launch, origin: Caller, channel: int) -> None:
     }
     for place, copy in copies.items():
         os.dup2(copy, place)
-    for descriptor in launch.keep_fds:
+    # A library user's other threads may have closed some of theirs, and reused the numbers.
+    for descriptor in (*launch.keep_fds, *(origin.descriptors if caller.is_command_line() else ())):
         os.set_inheritable(descriptor, True)
     wanted = {channel, *copies, *launch.keep_fds, *origin.descriptors}
     for descriptor in set(caller.open_descriptors()) - wanted:

@@ -30,6 +30,12 @@ def take_default_action(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, {number}))
 
 
+def _is_overtaken(number: int) -> bool:
+    """A stop and a SIGCONT cancel each other, also in the witness. The later one counts."""
+    opposites = _STOPS if number == signal.SIGCONT else {signal.SIGCONT} if number in _STOPS else ()
+    return not signal.sigpending().isdisjoint(opposites)
+
+
 class _Witness:
     """Tells a signal for the whole process group from one for bpfsee alone.
 
@@ -46,7 +52,7 @@ class _Witness:
     def _spawn() -> tuple[int, int]:
         # cat ends with us, and `pkill bpfsee` doesn't match it.
         reader, writer = os.pipe()
-        actions = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, reader, 1)]
+        actions = [(os.POSIX_SPAWN_DUP2, reader, standard) for standard in range(3)]
         try:
             pid = os.posix_spawn(
                 "/bin/cat", ["cat"], {}, file_actions=actions, setsigmask=signal.valid_signals()
@@ -145,7 +151,7 @@ class Relay:
             elif received.si_pid == self._pid:  # meant for its parent, as a sign of readiness is
                 if parent := os.getppid():
                     os.kill(parent, number)
-            elif received.si_pid != caller.current().echoing_pid:
+            elif received.si_pid != caller.current().echoing_pid and not _is_overtaken(number):
                 self._send(number)
 
     def _has_ended(self) -> bool:

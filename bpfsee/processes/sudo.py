@@ -1,14 +1,17 @@
 """Run bpfsee again through sudo, and carry the caller's state across.
 
 sudo resets the environment and closes descriptors. So the unprivileged bpfsee waits, and the root
-one takes them from it. Signals follow through a pipe, since a user may not signal root.
+one takes them from it. Signals follow through a socket, since a user may not signal root.
 """
 
 import fcntl
+import itertools
 import json
 import os
+import select
 import shutil
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Sequence
@@ -25,6 +28,7 @@ from bpfsee.processes.launch import Child, Launch, caller_environment, pass_on
 from bpfsee.processes.relay import Relay
 
 _SYS_PIDFD_GETFD = 438
+_SUDO_ENVIRONMENT_CHARACTERS = 1 << 16
 _DISPLAY_VARIABLES = ("NO_COLOR", "TERM", "COLUMNS", "LINES", "BPFSEE_DEBUG")
 
 
@@ -43,21 +47,24 @@ def rerun_as_root(reason: str, arguments: Sequence[str]) -> NoReturn:
     if interactive:
         why = f"bpfsee: {reason} needs root, so the tracer alone runs through sudo."
         print(why, file=sys.stderr)
-    signals_in, signals_out = os.pipe()
-    handover = _write_handover(signals_in)
+    ours, theirs = socket.socketpair()
+    handover = _write_handover(theirs.fileno())
     complaints = memfd_create("sudo-errors")
     command = (*own_command(), HANDOVER_OPTION, f"{os.getpid()}:{handover}", *arguments)
     launch = Launch(
         (sudo, *(() if interactive else ("-n",)), "--", *command),
         stdin=None if os.isatty(0) else os.open(os.devnull, os.O_RDONLY),
+        # sudo leaves the terminal to the rest of a pipeline only if its stdout is a pipe.
+        stdout=None if os.isatty(1) else os.pipe()[1],
         stderr=None if interactive else complaints,
     )
-    # sudo would die of a real-time signal for the process group. The program's state is saved.
-    ignored = [*caller.current().ignored_signals, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
-    caller.remember(replace(caller.current(), ignored_signals=ignored))
-    child = _Sudo(launch, handover, signals_out)
+    inherited = caller.current().descriptors
+    caller.remember(_for_sudo(caller.current()))
+    child = _Sudo(launch, ours)
     with child:
         child.start()
+        if child.taken_over(wait=True):
+            caller.release(inherited)
         exit_ = child.wait()
         if child.taken_over() or exit_.signal is not None:
             pass_on(exit_)
@@ -76,7 +83,7 @@ def take_over(address: str) -> None:
         raise BpfseeError(f"{HANDOVER_OPTION} is for bpfsee's own use.")
     pidfd = pidfd_open(int(pid))
     status = _verified_status(pid)
-    with open(_fetch(pidfd, int(handover)), "r+b") as file:
+    with open(_fetch(pidfd, int(handover)), "rb") as file:
         state = json.load(file)
         # Copies wait above every wanted number, so that placing one can't overwrite another.
         floor = max([2, *state["descriptors"]]) + 1
@@ -86,10 +93,10 @@ def take_over(address: str) -> None:
         limits = _limits(pid)
         os.chdir(f"/proc/{pid}/cwd")
         _verified_status(pid)  # it hasn't turned into a setuid program meanwhile
-        file.truncate(0)
+        os.write(signals, b"!")  # the waiting side may now close its copies
     os.close(pidfd)
     for number, copy in copies.items():
-        os.dup2(copy, number)
+        os.dup2(copy, number, inheritable=number <= 2)
         os.close(copy)
     if 1 in copies:
         sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
@@ -117,19 +124,37 @@ def take_over(address: str) -> None:
 
 
 class _Sudo(Child):
-    def __init__(self, launch: Launch, handover: int, signals: int) -> None:
-        self._handover = handover
-        self._signals = signals
+    def __init__(self, launch: Launch, root_side: socket.socket) -> None:
+        self._root_side = root_side
         super().__init__(launch)
 
-    def taken_over(self) -> bool:
-        return os.fstat(self._handover).st_size == 0
+    def taken_over(self, wait: bool = False) -> bool:
+        """With `wait`, returns once the root side has taken over or sudo has ended."""
+        news = select.poll()
+        news.register(self._root_side, select.POLLIN)
+        news.register(self, select.POLLIN)
+        return self._root_side.fileno() in dict(news.poll(None if wait else 0))
 
     def send_signal(self, number: int) -> None:
-        if number == signal.SIGCONT or not self.taken_over():  # nobody is reading the pipe
+        if number == signal.SIGCONT or not self.taken_over():  # nobody is reading the socket
             with suppress(PermissionError):
                 return super().send_signal(number)
-        os.write(self._signals, bytes([number]))
+        self._root_side.send(bytes([number]))
+
+
+def _for_sudo(origin: Caller) -> Caller:
+    """What sudo itself is started with. The program's own state goes in the handover."""
+    # The whole environment may not fit beside sudo's longer command line.
+    entries = sorted(origin.environment, key=len)
+    totals = itertools.accumulate(len(entry) + 9 for entry in entries)  # with its NUL and pointer
+    return replace(
+        origin,
+        environment=entries[: sum(total < _SUDO_ENVIRONMENT_CHARACTERS for total in totals)],
+        # sudo would hold the program's pipes open.
+        descriptors=[each for each in origin.descriptors if each == 2 or os.isatty(each)],
+        # sudo would die of a real-time signal for the process group.
+        ignored_signals=[*origin.ignored_signals, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)],
+    )
 
 
 def _at_terminal() -> bool:
@@ -180,9 +205,10 @@ def _limits(pid: str) -> list[tuple[int, int, int]]:
     return [(resource, int(row[0]), int(row[1])) for resource, row in enumerate(values)]
 
 
-def _repeat_signals(pipe: int) -> None:
-    while number := os.read(pipe, 1):
-        os.kill(os.getpid(), number[0])
+def _repeat_signals(waiting_side: int) -> None:
+    with suppress(ConnectionResetError):
+        while number := os.read(waiting_side, 1):
+            os.kill(os.getpid(), number[0])
     # The unprivileged side was killed. A running program may depend on sudo's terminal, which
     # lasts only as long as we do; otherwise there is nobody left to trace for.
     if not Relay.any_program_running():

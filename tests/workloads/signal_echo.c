@@ -1,4 +1,4 @@
-// Prints each signal that it gets and each line that it reads, until end of input or SIGUSR2.
+// Prints each signal that it gets and each line that it reads, until end of input or SIGRTMIN+1.
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 
 int main(void)
 {
-    int numbers[] = {SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGRTMIN};
+    int numbers[] = {SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGRTMIN, SIGRTMIN + 1};
     sigset_t set;
     sigemptyset(&set);
     for (unsigned i = 0; i < sizeof numbers / sizeof *numbers; i++)
@@ -20,7 +20,7 @@ int main(void)
         char line[100];
         ssize_t length;
         if (sources[0].revents && read(sources[0].fd, &signal, sizeof signal) > 0) {
-            if (signal.ssi_signo == SIGUSR2)
+            if (signal.ssi_signo == (unsigned)SIGRTMIN + 1)
                 return signals;
             dprintf(1, "signal %u is number %d.\n", signal.ssi_signo, ++signals);
         } else if ((length = read(0, line, sizeof line)) > 0) {

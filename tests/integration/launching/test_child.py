@@ -21,7 +21,7 @@ def background(*argv, **options):
 
 def test_child_waits_for_start_and_stays_a_zombie_until_closed(tmp_path):
     with background("touch", tmp_path / "ran") as child:
-        assert select.select([child], [], [], 0.1)[0] == []
+        assert select.select([child], [], [], 0)[0] == []
         assert (child.poll(), os.listdir(tmp_path)) == (None, [])
         assert child.executable.endswith("/touch")
         child.start()

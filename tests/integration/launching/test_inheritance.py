@@ -15,7 +15,7 @@ CALLERS = {
     "large environment": 'for n in A B C D; do export $n=$(printf %0120000d 0); done; exec "$@"',
     "descriptors": 'exec "$@" 0</etc/os-release 3</bin/sh 4</bin/cat 9</bin/ls 10</bin/sh 300<&3',
     "closed descriptors": 'exec "$@" <&- 2>&-',
-    "signals": 'exec env --ignore-signal=HUP,INT,PIPE --block-signal=USR1,TERM "$@"',
+    "signals": 'exec env --ignore-signal=HUP,INT,PIPE,CHLD --block-signal=USR1,TERM "$@"',
     "limits": 'umask 007; ulimit -n 500; ulimit -Sf 9999; ulimit -Ss 4096; cd /usr; exec "$@"',
 }
 
@@ -52,6 +52,17 @@ def test_random_environment_arrives_unchanged(seed, checkout, build):
     start = [checkout / "scripts/bpfsee"] if seed % 2 else python
     launched = inherited([*start, "doctor", "--", *program], env=environment)
     assert launched == inherited(program, env=environment)
+
+
+@pytest.mark.parametrize("through_sudo", [False, True])
+def test_the_largest_environment_is_taken(through_sudo, launcher, build, request):
+    user = request.getfixturevalue("as_user")() if through_sudo else []
+    options = ["--root"] if through_sudo else []
+    fullest = [*user, build("fullest_environment")]
+    lines = inherited([*fullest, *launcher, *options, "--", build("inherited")])
+    variables = [line for line in lines if line.startswith(b"variable ")]
+    assert sum(map(len, variables)) > 2_000_000
+    assert variables[:5] == [b"variable " + each for each in (b"A=1", b"A=2", b"bare", b"", b"=x")]
 
 
 def test_ignored_sigchld_is_inherited_and_loses_no_status(checkout, build):

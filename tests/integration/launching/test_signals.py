@@ -5,8 +5,21 @@ import shlex
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
+from conftest import wait_until
+
+
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
+def finish(echo):
+    """Gives the number of signals that came. bpfsee passes the higher real-time signal on last,
+    and the program reads it last, so any second copy has been counted by then."""
+    os.kill(echo.pid, signal.SIGRTMIN + 1)
+    return echo.wait(20)
 
 
 @pytest.fixture(params=["direct", "through sudo"])
@@ -32,19 +45,15 @@ def test_each_signal_arrives_once(echo, send):
     for count, number in enumerate(numbers, 1):
         send(echo.pid, number)
         assert echo.stdout.readline() == f"signal {number:d} is number {count}.\n"
-    time.sleep(0.2)  # for a second copy, if there is one
-    os.kill(echo.pid, signal.SIGUSR2)
-    assert echo.wait(20) == len(numbers)
+    assert finish(echo) == len(numbers)
     assert "interrupted=True" in echo.stderr.read()
 
 
 def test_burst_for_the_group_is_not_repeated(echo):
     for _ in range(100):  # real-time signals queue, so every copy shows
         os.killpg(echo.pid, signal.SIGRTMIN)
-        time.sleep(0.0003)
-    time.sleep(0.2)
-    os.kill(echo.pid, signal.SIGUSR2)
-    assert echo.wait(20) == 100
+        time.sleep(0.0003)  # spreads the burst over bpfsee's handling of it
+    assert finish(echo) == 100
 
 
 def test_program_outlives_a_killed_bpfsee(echo):
@@ -57,7 +66,7 @@ def test_program_outlives_a_killed_bpfsee(echo):
 
 def test_stopping_the_program_alone_leaves_bpfsee_running(echo):
     os.kill(echo.program, signal.SIGSTOP)
-    time.sleep(0.2)
+    wait_until(lambda: state_of(echo.program) == "T")
     os.kill(echo.program, signal.SIGCONT)
     echo.stdin.close()
     assert echo.wait(20) == 0
@@ -73,15 +82,19 @@ def test_bpfsee_reports_and_dies_of_the_same_signal(route, number):
 
 
 def test_signal_for_the_parent_goes_to_the_caller(launcher):
-    program = shlex.join([*launcher, "--", "sh", "-c", "kill -USR1 $PPID; sleep 0.2"])
-    script = f"trap 'echo told' USR1; {program}; echo status $?"
-    assert subprocess.check_output(["sh", "-c", script], text=True) == "told\nstatus 0\n"
+    received = []
+    before = signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
+    command = [*launcher, "--", "sh", "-c", "kill -USR1 $PPID; cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        wait_until(lambda: received)
+    signal.signal(signal.SIGUSR1, before)
+    assert (received, process.returncode) == ([signal.SIGUSR1], 0)
 
 
 def test_job_control_at_a_terminal(route, terminal, build):
     shell = terminal(route[0])
     shell.type(shlex.join([*route[1], str(build("signal_echo"))]) + "\n")
-    shell.expect(r"ready \d+\.")
+    program = shell.expect(r"ready (\d+)\.")[1]
     shell.type("\x03")
     shell.expect("signal 2 is number 1")
     for round_ in range(2):
@@ -89,7 +102,7 @@ def test_job_control_at_a_terminal(route, terminal, build):
         shell.expect(r"Stopped[\s\S]*prompt> ")
         shell.type("fg\n")
         shell.expect("signal_echo")
-        time.sleep(0.3)
+        wait_until(lambda: state_of(program) != "T")
         shell.type(f"line {round_}\n")
         shell.expect(f"read line {round_}")
     shell.type("\x1c")
@@ -116,7 +129,6 @@ def test_program_in_a_pipeline_can_read_the_terminal(route, terminal, line):
     program = shlex.join([*route[1], "sh", "-c", 'echo ready $$. >&2; "$@" | tr a-z A-Z', "sh"])
     shell.type(line.format(program) + "\n")
     shell.expect(r"ready \d+\.")
-    time.sleep(0.3)
     shell.type("word\n")
     shell.expect("WORD")
 
