@@ -31,8 +31,7 @@ struct region {
     u64 end;
     u64 at_ns;
     u64 is_in_request;
-    /* An allocator's constructor and its own threads map memory too, through libc or directly. */
-    u64 frame, calling_frame;
+    u64 stack; /* only outside a request */
 };
 
 BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 << 14,
@@ -98,17 +97,13 @@ int on_mapped(struct bpf_raw_tracepoint_args *ctx)
     u64 length = regs->si, new_length = regs->dx;
     opaque(length);
     opaque(new_length);
-    u64 rule = 0, frame = frame_at(image->layout, regs->ip, &rule);
-    /* In newer versions of glibc, mmap pushes registers, so its return address isn't on top. */
-    u64 base = ((rule & 7) == RBP ? regs->bp : regs->sp) + (rule >> 9) * 8;
-    u64 returns_to = user_word(rule & 7 ? base - 8 : regs->sp);
     struct region region = {
         .end = result + (number == SYS_BRK ? 0 : number == SYS_MMAP ? length : new_length),
         .at_ns = bpf_ktime_get_ns(),
         .is_in_request = t->state.request.return_slot != 0,
-        .frame = frame,
-        .calling_frame = frame_at(image->layout, returns_to - 1, &rule),
     };
+    if (!region.is_in_request && number != SYS_BRK)
+        region.stack = record_interrupted_stack(&t->state.walk, image->layout);
     if ((region.is_in_request || number != SYS_BRK) && regions.update(&key, &region))
         lose(LOSS_ROW);
     return 0;

@@ -3,10 +3,8 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bpfsee.binaries.modules import MappedCode, Module
 from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack, is_first_code
@@ -35,7 +33,7 @@ class Stacks:
         self._layout_sizes: dict[int, int] = {}
         self._layout_users: Counter[int] = Counter()
         self._recorded: dict[int, RawStack] = {}
-        self._namer = Namer()
+        self.namer = Namer()
 
     def new_layout(self, code: list[MappedCode]) -> int:
         ranges = {each.end: 0 for each in code}
@@ -64,37 +62,33 @@ class Stacks:
             self._keep(key, found["frames"][: found["depth"]].tolist(), found["whole"])
         return self._recorded.get(key, ([], False))
 
-    def innermost(self, keys: NDArray[Any]) -> NDArray[Any]:
-        """Each stack's first frame, or 0."""
-        distinct, places = np.unique(keys, return_inverse=True)
-        stacks = self._raw_many(distinct.tolist()).values()
-        return np.array([frames[0] if frames else 0 for frames, _ in stacks], np.uint64)[places]
-
     def prepare(self, frames: Iterable[int]) -> None:
         """Looks many frames up at once, which makes naming them quick."""
-        self._namer.prepare(filter(None, map(self.locate, set(frames))))
+        self.namer.prepare(filter(None, map(self.locate, set(frames))))
 
     def frames_at(self, frame: int) -> Stack:
         place = self.locate(frame)
-        return self._namer.frames_at(place) if place else ()
+        return self.namer.frames_at(place) if place else ()
 
-    def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
-        """Each recorded stack, and whether it was cut short."""
+    def walked(self, keys: Iterable[int]) -> dict[int, WalkedStack]:
         locate = functools.cache(self.locate)  # stacks share most of their frames
-        walked = {
+        return {
             key: WalkedStack(list(filter(None, map(locate, frames))), is_whole)
             for key, (frames, is_whole) in self._raw_many(list(keys)).items()
         }
-        return dict(self._namer.name_all(walked))
+
+    def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
+        """Each recorded stack, and whether it was cut short."""
+        return dict(self.namer.name_all(self.walked(keys)))
 
     def name(self, frames: list[int], is_whole: bool) -> NamedStack:
-        return self._namer.name(list(filter(None, map(self.locate, frames))), is_whole)
+        return self.namer.name(list(filter(None, map(self.locate, frames))), is_whole)
 
     def add_gaps_to(self, result: Result) -> None:
-        self._namer.add_gaps_to(result)
+        self.namer.add_gaps_to(result)
 
     def close(self) -> None:
-        self._namer.close()
+        self.namer.close()
 
     def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
         missing = set(keys) - self._recorded.keys()

@@ -2,38 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from bpfsee.analysis.leaks.records import Counts, Holding, Origin, Volume
 from bpfsee.analysis.owners import Owner, Owners, Process
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.tally import Tally
-from bpfsee.results.leaks import LeaksResult
 
 _SUMMED = ("frees", "rowless_allocations", "rowless_bytes")
-
-
-class Origin(NamedTuple):
-    """Where blocks come from."""
-
-    function: int  # an allocator function's number
-    stack: int  # a key in the table of stacks
-
-
-class Volume(NamedTuple):
-    """All that one executable allocated from one origin."""
-
-    exe: str
-    origin: Origin
-    allocations: int
-    bytes: int
-
-
-class Holder(NamedTuple):
-    image: int
-    origin: Origin
 
 
 class _ByExecutable(Owners):
@@ -73,31 +52,28 @@ class Accounts:
     def retire(self, images: list[Image]) -> None:
         self._volumes.retire(images)
 
-    def add_totals_to(self, result: LeaksResult) -> None:
-        frees, allocations, size = (self._past[name] + sum(self._running(name)) for name in _SUMMED)
-        result.frees = frees
-        result.allocations += allocations
-        result.allocated_bytes += size
-        result.peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
+    def counts(self) -> Counts:
+        volumes = [
+            Volume(owner.comm or "", Origin(*key), counters["allocations"], counters["bytes"])
+            for owner, key, counters in self._volumes.rows()
+        ]
+        sums = {name: self._past[name] + sum(self._running(name)) for name in _SUMMED}
+        peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
+        return Counts(volumes, peak_bytes=peak_bytes, **sums)
 
     def live_bytes(self) -> int:
         return sum(self._running("live_bytes"))
 
-    def volumes(self) -> list[Volume]:
-        return [
-            Volume(owner.comm or "", Origin(*key), counters["allocations"], counters["bytes"])
-            for owner, key, counters in self._volumes.rows()
-        ]
-
-    def holdings(self) -> Iterator[tuple[Holder, int, int]]:
+    def holdings(self) -> Iterator[Holding]:
         """Live blocks and bytes in running processes. It needs the macro LIVE_COUNTS."""
         keys, origins = self._origins.items()
         blocks = (origins["allocations"] - origins["freed_blocks"]).view("i8")
         sizes = (origins["bytes"] - origins["freed_bytes"]).view("i8")
         is_held = (blocks > 0) & np.isin(keys["image"], self._reported())
         columns = (column[is_held].tolist() for column in (keys, blocks, sizes))
-        for (image, *origin), count, size in zip(*columns, strict=True):
-            yield Holder(image, Origin(*origin)), count, size
+        images = {image.number: image for image in self._images}
+        for (number, *origin), count, size in zip(*columns, strict=True):
+            yield Holding(images[number], Origin(*origin), count, size)
 
     def _of(self, image: Image) -> Any:
         account = self._accounts.get(image.number)

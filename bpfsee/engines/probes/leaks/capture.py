@@ -4,15 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.analysis.heap.memory import ProcessMemory, ScanError
-from bpfsee.analysis.heap.snapshot import Numbers, Snapshot, room_for, snapshot
+from bpfsee.analysis.heap.snapshot import Numbers, room_for, snapshot
 from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.leaks.records import Capture
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.priority import go_first
 from bpfsee.engines.probes.kernel.program import Program
@@ -24,14 +24,6 @@ from bpfsee.processes.keeper import MemoryKeeper
 _MOST_KEPT = 256  # each takes a thread and five descriptors
 _LONGEST_WAIT_SECONDS = 0.2  # for dying threads to go
 _LONGEST_EXIT_PAUSE_SECONDS = 1
-
-
-@dataclass
-class Capture:
-    memory: Snapshot
-    threads: list[ThreadRoots]
-    is_reallocating: bool
-    held_by_kernel: list[int] = field(default_factory=list)
 
 
 class Capturer:

@@ -1,36 +1,37 @@
-"""Which programs have blocks that the probes can't see, and whose code ran."""
+"""Which programs have blocks that no engine can see, and whose code ran."""
 
+from bpfsee.analysis.leaks import allocators
 from bpfsee.analysis.leaks.distribution import is_distribution_file
+from bpfsee.analysis.leaks.records import Process
 from bpfsee.binaries.modules import Module
-from bpfsee.engines.probes.following.images import Image
-from bpfsee.engines.probes.leaks import allocators
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
 
 
 class Coverage:
-    def __init__(self) -> None:
+    def __init__(self, excuses_distribution: bool) -> None:
+        self._excuses_distribution = excuses_distribution
         self._files: set[str] = set()
         self._reasons: dict[str, str] = {}  # by executable
 
-    def notice(self, image: Image, is_reported: bool) -> bool:
-        """Whether all its blocks can be seen."""
-        self._files.update(module.elf.path for module in image.modules if not module.is_vdso)
-        reason = _blind_spot(image.modules) if is_reported else None
+    def notice(self, process: Process, is_reported: bool) -> bool:
+        """Returns whether all the process's blocks can be seen."""
+        self._files.update(module.elf.path for module in process.modules if not module.is_vdso)
+        reason = _blind_spot(process.modules) if is_reported else None
         if reason:
-            self._reasons[image.real_exe or image.exe] = reason
+            self._reasons[process.real_exe or process.exe] = reason
         return not reason
 
-    def has_own_code(self) -> bool:
-        """Whether anything but the distribution's files ran."""
+    def excuses_distribution(self) -> bool:
+        """The distribution's programs are excused if the user's own code ran beside them."""
         # Those outside /usr first, since only the others need the package lists.
         paths = sorted(self._files, key=lambda path: path.startswith("/usr/"))
-        return not all(map(is_distribution_file, paths))
+        return self._excuses_distribution and not all(map(is_distribution_file, paths))
 
-    def add_gaps_to(self, result: LeaksResult, excuses_distribution: bool) -> None:
+    def add_gaps_to(self, result: LeaksResult) -> None:
         gaps = Gaps()
         for exe, reason in self._reasons.items():
-            is_excused = excuses_distribution and self.has_own_code() and is_distribution_file(exe)
+            is_excused = self.excuses_distribution() and is_distribution_file(exe)
             cause = "the allocator of a program can't be traced"
             gaps.add(cause, reason, name=exe, incomplete=not is_excused)
         gaps.add_to(result)

@@ -1,10 +1,10 @@
 """How the heap changed while it was watched."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from bpfsee.engines.probes.leaks.accounts import Accounts, Holder
+from bpfsee.analysis.leaks.records import Holding, Origin, Process
 from bpfsee.results.leaks import HeapSample
 
 T = TypeVar("T")
@@ -14,29 +14,35 @@ _LEAST_STEADINESS = 0.6
 
 
 class Growth(NamedTuple):
-    holder: Holder
+    process: Process
+    origin: Origin
     bytes: int
     bytes_per_second: int
     steadiness: float
 
 
 class History:
-    def __init__(self, accounts: Accounts, by_holder: bool) -> None:
-        self._accounts, self._by_holder = accounts, by_holder
+    def __init__(self) -> None:
         self._heap: Series[int] = Series(45_000_000, 400)
-        self._holdings: Series[dict[Holder, int]] = Series(240_000_000, 12)
+        self._holdings: Series[dict[tuple[Process, Origin], int]] = Series(240_000_000, 12)
 
-    def sample(self, at_ns: int) -> None:
-        accounts = self._accounts
-        self._heap.offer(at_ns, accounts.live_bytes)
-        if self._by_holder:
-            self._holdings.offer(at_ns, lambda: {who: size for who, _, size in accounts.holdings()})
+    def sample(
+        self,
+        at_ns: int,
+        live_bytes: Callable[[], int],
+        holdings: Callable[[], Iterable[Holding]] | None = None,
+    ) -> None:
+        """Calls each function only if a sample is due. Growth is found only with `holdings`."""
+        self._heap.offer(at_ns, live_bytes)
+        if holdings:
+            self._holdings.offer(at_ns, lambda: {each[:2]: each.bytes for each in holdings()})
 
     def heap(self) -> list[HeapSample]:
         return [HeapSample(*sample) for sample in self._heap.samples]
 
     def growing(self) -> Iterator[Growth]:
-        return itertools.starmap(Growth, steady_growth(self._holdings.samples))
+        for (process, origin), size, rate, steadiness in steady_growth(self._holdings.samples):
+            yield Growth(process, origin, size, rate, steadiness)
 
 
 class Series(Generic[T]):

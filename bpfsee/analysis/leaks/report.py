@@ -2,14 +2,15 @@
 
 import heapq
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from bpfsee.analysis.leaks import suppressions
+from bpfsee.analysis.leaks.coverage import Coverage
 from bpfsee.analysis.leaks.distribution import is_distribution_file
-from bpfsee.engines.probes.collector import Trace
-from bpfsee.engines.probes.leaks.accounts import Origin, Volume
-from bpfsee.engines.probes.leaks.history import Growth
-from bpfsee.engines.probes.leaks.verdicts import Unfreed
+from bpfsee.analysis.leaks.history import Growth
+from bpfsee.analysis.leaks.records import Counts, Origin, StackTable, Volume
+from bpfsee.analysis.leaks.verdicts import Unfreed
+from bpfsee.binaries.namer import NamedStack
 from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import AllocationSite, GrowingSite, LeakSite, LeaksResult, Totals
 
@@ -17,43 +18,46 @@ _BUSIEST = 100  # by allocations, and as many by bytes
 
 
 class Report:
-    def __init__(self, trace: Trace, allocators: Sequence[Frame]) -> None:
-        self._trace, self._allocators = trace, allocators
-        self._stacks: dict[int, tuple[Stack, bool]] = {}
+    def __init__(
+        self,
+        stacks: StackTable,
+        allocators: Sequence[Frame],
+        coverage: Coverage,
+        rules: Sequence[suppressions.Rule],
+    ) -> None:
+        self._table, self._allocators = stacks, allocators
+        self._coverage, self._rules = coverage, rules
+        self._stacks: dict[int, NamedStack] = {}
 
     def make(
-        self,
-        unfreed: Sequence[Unfreed],
-        volumes: Sequence[Volume],
-        growing: Sequence[Growth],
-        rules: Sequence[suppressions.Rule],
-        excuses_distribution: Callable[[], bool],
+        self, unfreed: Sequence[Unfreed], counts: Counts, growing: Sequence[Growth]
     ) -> LeaksResult:
+        volumes = counts.volumes
         busiest = dict.fromkeys(
             volume
             for field in ("allocations", "bytes")
             for volume in heapq.nlargest(_BUSIEST, volumes, operator.attrgetter(field))
         )
-        origins = [each.origin for each in unfreed] + [each.origin for each in busiest]
-        origins += [each.holder.origin for each in growing]
-        assert self._trace.stacks
-        self._stacks = self._trace.stacks.named({origin.stack for origin in origins})
+        keys = {each.origin.stack for rows in (unfreed, busiest, growing) for each in rows}
+        self._stacks = self._table.namer.name_all(self._table.walked(keys))
         sites = list(map(self._leak_site, unfreed))
         suspects = [
             (site, each.real_exe or each.exe)
             for site, each in zip(sites, unfreed, strict=True)
             if site.state in ("lost", "indirect", "possible")
         ]
-        if suspects and excuses_distribution():
+        if suspects and self._coverage.excuses_distribution():
             for site, exe in suspects:
                 files = {exe, *(frame.module_path or "" for frame in site.stack)}
                 site.distribution = all(map(is_distribution_file, files))
         sites.sort(key=lambda site: (-site.bytes, -site.blocks, site.pid))
-        hits = suppressions.apply(rules, sites)
+        hits = suppressions.apply(self._rules, sites)
         functions = {volume.origin.function for volume in volumes}
         return LeaksResult(
-            allocations=sum(volume.allocations for volume in volumes),
-            allocated_bytes=sum(volume.bytes for volume in volumes),
+            allocations=sum(volume.allocations for volume in volumes) + counts.rowless_allocations,
+            frees=counts.frees,
+            allocated_bytes=sum(volume.bytes for volume in volumes) + counts.rowless_bytes,
+            peak_bytes=counts.peak_bytes,
             allocators=sorted({self._allocators[each].module or "" for each in functions}),
             totals=_totals_of(sites),
             sites=sites,
@@ -87,15 +91,14 @@ class Report:
     def _growing_sites(self, growing: Iterable[Growth]) -> list[GrowingSite]:
         return [
             GrowingSite(
-                pid=image.pid,
-                exe=image.exe,
+                pid=growth.process.pid,
+                exe=growth.process.exe,
                 bytes=growth.bytes,
                 bytes_per_second=growth.bytes_per_second,
                 steadiness=round(growth.steadiness, 2),
-                stack=self._named(growth.holder.origin)[0],
+                stack=self._named(growth.origin)[0],
             )
             for growth in sorted(growing, key=lambda growth: -growth.bytes_per_second)
-            if (image := self._trace.images.get(growth.holder.image))
         ]
 
 

@@ -1,0 +1,135 @@
+"""Recognises the allocators in a process's files, and their entry points."""
+
+import re
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from bpfsee.binaries.modules import Module
+from bpfsee.sources import is_shim
+
+
+class Arguments(NamedTuple):
+    """Which argument is which, counted from 1."""
+
+    size: int = 0
+    count_: int = 0
+    old: int = 0
+    result_at: int = 0
+
+
+class EntryPoint(NamedTuple):
+    address: int
+    name: str
+    arguments: Arguments | None  # None for a function that frees its first argument
+
+
+_PREFIX = r"(?:je_|_rjem_|tc_|mi_)?"
+_VARIANT = r"(?:_small|_aligned(?:_at)?|_nothrow|_aligned_nothrow|_skip_new_handler)?"
+_FUNCTIONS = [
+    (re.compile(pattern), arguments)
+    for pattern, arguments in (
+        (rf"{_PREFIX}(?:mallocx?|p?valloc){_VARIANT}|mi_zalloc{_VARIANT}", Arguments(1)),
+        (rf"_Zn[wa]m.*|(?:tc|mi)_new(?:array)?{_VARIANT}", Arguments(1)),
+        (rf"{_PREFIX}calloc{_VARIANT}|mi_mallocn|mi_new_n", Arguments(1, 2)),
+        (rf"{_PREFIX}(?:memalign|aligned_alloc)", Arguments(2)),
+        (rf"{_PREFIX}posix_memalign", Arguments(3, result_at=1)),
+        (rf"{_PREFIX}(?:reallocf?|rallocx){_VARIANT}|mi_rezalloc{_VARIANT}", Arguments(2, old=1)),
+        (rf"{_PREFIX}reallocarray|mi_reallocn|mi_recalloc{_VARIANT}", Arguments(2, 3, old=1)),
+        (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned)*|s?dallocx)|_Zd[la]Pv.*|tc_delete.*", None),
+    )
+]
+_ANY_FUNCTION = re.compile("|".join(pattern.pattern for pattern, _ in _FUNCTIONS))
+_PREFIXED_MALLOCS = (
+    *("je_malloc", "je_mallocx", "_rjem_malloc", "_rjem_mallocx"),
+    *("tc_malloc", "mi_malloc", "mi_malloc_aligned"),
+)
+_SANITIZER = "a sanitizer"
+# Their messages give them away in a stripped file.
+_MESSAGES = {
+    _SANITIZER: b"SanitizerTool\0",
+    "jemalloc": b"<jemalloc>: Malformed conf",
+    "mimalloc": b"mimalloc: warning: ",
+}
+_PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
+# These make or free blocks in ways that no engine follows.
+_UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|strn?dup|xallocx")
+
+_signatures: "weakref.WeakKeyDictionary[Module, str]" = weakref.WeakKeyDictionary()
+
+
+def has_allocator(module: Module) -> bool:
+    if is_shim(module.elf.path):  # it only passes calls on, and must see its callers
+        return False
+    return any(map(module.addresses_of, ("malloc", *_PREFIXED_MALLOCS)))
+
+
+def has_foreign_allocator(module: Module) -> bool:
+    """One that is neither glibc's nor musl's, whose layouts the scan knows."""
+    if any(map(module.addresses_of, _PREFIXED_MALLOCS)):
+        return True
+    return has_allocator(module) and not (is_glibc(module) or _is_musl(module))
+
+
+def is_allocator_library(module: Module) -> bool:
+    """All its code and variables are the allocator's."""
+    return any(word in (module.elf.soname or "") for word in ("jemalloc", "tcmalloc", "mimalloc"))
+
+
+def hidden_allocator(module: Module) -> str:
+    """The name of one that is linked in, and has no symbols to probe."""
+    return "" if has_allocator(module) else _signed_by(module)
+
+
+def _signed_by(module: Module) -> str:
+    def search() -> bytes:
+        constants = module.elf.section_data(".rodata")
+        return next((name for name, text in _MESSAGES.items() if text in constants), "").encode()
+
+    if module not in _signatures:
+        _signatures[module] = module.elf.cached("signature", search).decode()
+    return _signatures[module]
+
+
+def is_go_program(module: Module) -> bool:
+    return bool(module.elf.section(".go.buildinfo"))
+
+
+def is_sanitizer(module: Module) -> bool:
+    return has_allocator(module) and _signed_by(module) == _SANITIZER
+
+
+def is_glibc(module: Module) -> bool:
+    return module.has_c_library and bool(module.addresses_of("malloc_trim"))
+
+
+def _is_musl(module: Module) -> bool:
+    is_own = module.is_loader or bool(module.addresses_of("default_malloc"))
+    return module.has_c_library and is_own
+
+
+def unfollowed_functions(allocator: Module, users: Iterable[Module]) -> list[str]:
+    if allocator.has_c_library:
+        return []
+    used = {name for user in users for name in allocator.function_names & user.elf.imports}
+    return sorted(filter(_UNFOLLOWED.match, used))
+
+
+def entry_points(module: Module) -> list[EntryPoint]:
+    """The functions through which a file's allocator makes and frees blocks, without aliases."""
+    if is_sanitizer(module) or not has_allocator(module):
+        return []
+    found: dict[int, EntryPoint] = {}
+    for name in sorted(filter(_ANY_FUNCTION.fullmatch, module.function_names), key=_preference):
+        arguments = next(each for pattern, each in _FUNCTIONS if pattern.fullmatch(name))
+        # A static program's operator new is libstdc++'s, and calls malloc.
+        is_wrapper = name.startswith("_Z") and is_glibc(module)
+        if not is_wrapper and not _PLACEMENT.match(name):
+            for address in module.addresses_of(name):
+                found.setdefault(address, EntryPoint(address, name, arguments))
+    return list(found.values())
+
+
+def _preference(name: str) -> tuple[bool, bool, str]:
+    """Among aliases, the standard name."""
+    return name.startswith(("tc_", "mi_", "je_", "_rjem_")), name.startswith("_Zna"), name

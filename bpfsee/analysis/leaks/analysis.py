@@ -1,0 +1,80 @@
+"""The way from an engine's records to a LeaksResult."""
+
+from collections.abc import Iterable
+
+from bpfsee.analysis.leaks import suppression_files
+from bpfsee.analysis.leaks.coverage import Coverage
+from bpfsee.analysis.leaks.history import History
+from bpfsee.analysis.leaks.options import LeaksOptions
+from bpfsee.analysis.leaks.records import Counts, Holding, Process, Remains, StackTable
+from bpfsee.analysis.leaks.report import Report
+from bpfsee.analysis.leaks.verdicts import Unfreed, judge, pooled
+from bpfsee.binaries.modules import Module
+from bpfsee.binaries.names import demangle
+from bpfsee.processes.privileges import as_caller
+from bpfsee.processes.target import Target
+from bpfsee.results.common import Frame
+from bpfsee.results.gaps import Gaps
+from bpfsee.results.garbage import no_collections
+from bpfsee.results.leaks import LeaksResult
+
+_MOST_PAST_SITES = 50_000
+
+
+class LeakAnalysis:
+    """Make it before the command starts, since it refuses bad suppression files.
+
+    An engine calls `notice` when a process's files change, `add` when a reported process is over,
+    and `history.sample` about twenty times a second. It puts what it has lost in `gaps`.
+    """
+
+    def __init__(self, options: LeaksOptions, target: Target) -> None:
+        with as_caller():
+            self._rules = suppression_files.load(options.suppressions)
+        self._target = target
+        self._coverage = Coverage(excuses_distribution=not target.processes.include)
+        self._functions: dict[Frame, int] = {}
+        self._unfreed: list[Unfreed] = []
+        self._pool_at = _MOST_PAST_SITES
+        self.history = History()
+        self.gaps = Gaps()
+
+    def number_of(self, module: Module, address: int, name: str) -> int:
+        """Gives an allocator function the number by which origins refer to it."""
+        elf = module.elf
+        frame = Frame(demangle(name), None, None, elf.name, address, False, name, elf.path)
+        return self._functions.setdefault(frame, len(self._functions))
+
+    def notice(self, process: Process, is_reported: bool) -> bool:
+        """Returns whether all the process's blocks can be seen."""
+        return self._coverage.notice(process, is_reported)
+
+    def note_unscanned(self, process: Process, reason: str) -> None:
+        cause = "processes were not scanned, so their blocks have no verdict"
+        self.gaps.add(cause, f"{reason[0].upper()}{reason[1:]}", name=process.comm)
+
+    def add(self, remains: Remains, stacks: StackTable) -> None:
+        """Judges a process's blocks. A heap that exec discards is not added, as in valgrind."""
+        self._unfreed += judge(remains, stacks, self.gaps)
+
+    def pool_past_processes(self) -> None:
+        """For a trace that may go on for ever."""
+        if self._target.is_open and len(self._unfreed) > self._pool_at:
+            self._unfreed = pooled(self._unfreed)
+            self._pool_at = 2 * len(self._unfreed) + _MOST_PAST_SITES
+
+    @no_collections()
+    def result(
+        self, counts: Counts, stacks: StackTable, unjudged: Iterable[Holding] = ()
+    ) -> LeaksResult:
+        """Everything so far. `unjudged` is what processes hold that haven't been added yet."""
+        unfreed = self._unfreed + [
+            Unfreed(process.pid, process.exe, process.real_exe, "unknown", origin, blocks, size, [])
+            for process, origin, blocks, size in unjudged
+        ]
+        report = Report(stacks, list(self._functions), self._coverage, self._rules)
+        result = report.make(unfreed, counts, list(self.history.growing()))
+        result.heap_over_time = self.history.heap()
+        self._coverage.add_gaps_to(result)
+        self.gaps.add_to(result)
+        return result

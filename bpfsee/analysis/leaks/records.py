@@ -1,0 +1,113 @@
+"""What an engine hands to the analysis of leaks. Nothing here says how it was recorded."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from bpfsee.analysis.heap.snapshot import Snapshot
+from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.binaries.namer import Namer, WalkedStack
+
+
+class Process(Protocol):
+    """One process while it runs one program: fork and exec each begin another.
+
+    An engine passes its own object, which must be hashable.
+    """
+
+    pid: int
+    comm: str
+    exe: str  # as it was started
+    real_exe: str  # absolute and without links, or empty if that isn't known
+    code: list[MappedCode]
+
+    @property
+    def modules(self) -> list[Module]: ...
+
+
+class StackTable(Protocol):
+    """The engine's stacks, each under a number of its choice."""
+
+    namer: Namer
+
+    def walked(self, keys: Iterable[int]) -> Mapping[int, WalkedStack]:
+        """A stack that wasn't recorded is empty, and not whole."""
+
+
+class Origin(NamedTuple):
+    """Where blocks come from."""
+
+    function: int  # from LeakAnalysis.number_of
+    stack: int  # it begins at that function's caller
+
+
+class Blocks(NamedTuple):
+    """A process's unfreed blocks, in any order. Each column is an array of integers."""
+
+    addresses: NDArray[Any]
+    sizes: NDArray[Any]
+    functions: NDArray[Any]
+    stacks: NDArray[Any]
+    were_in_use: NDArray[Any] | None = None  # freed just after the scan, so they can't be lost
+
+
+class Region(NamedTuple):
+    """Memory that a process has mapped."""
+
+    start: int  # 0 for the brk heap
+    end: int
+    stack: int
+    is_in_request: bool  # it was mapped inside a call of an allocator function
+
+
+@dataclass
+class Capture:
+    """A process's memory and registers, at the one moment when its blocks can be judged."""
+
+    memory: Snapshot
+    threads: list[ThreadRoots]
+    is_reallocating: bool  # then a block's content is in memory that is no block
+    held_by_kernel: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Remains:
+    """What a process still had when it ended, or when the trace did."""
+
+    process: Process
+    blocks: Blocks
+    capture: Capture | None = None  # without one, the blocks get no verdict
+    has_whole_history: bool = False  # it was watched from its exec, and no event was lost
+    regions: Sequence[Region] = ()  # oldest first; needed if it has_foreign_allocator
+
+
+class Holding(NamedTuple):
+    """The blocks from one origin that are live in one process."""
+
+    process: Process
+    origin: Origin
+    blocks: int
+    bytes: int
+
+
+class Volume(NamedTuple):
+    """All that one executable allocated from one origin."""
+
+    exe: str
+    origin: Origin
+    allocations: int
+    bytes: int
+
+
+@dataclass
+class Counts:
+    """The figures of all reported processes so far."""
+
+    volumes: Sequence[Volume] = ()
+    frees: int = 0
+    rowless_allocations: int = 0  # those that are in no volume, because a table was full
+    rowless_bytes: int = 0
+    peak_bytes: int = 0  # the highest that any one process reached

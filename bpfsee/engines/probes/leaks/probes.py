@@ -1,0 +1,75 @@
+"""Places probes on the allocator functions of a file, and on its `exit`."""
+
+import enum
+
+from bpfsee.analysis.leaks.allocators import Arguments, entry_points
+from bpfsee.analysis.leaks.analysis import LeakAnalysis
+from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.binaries.modules import Module
+from bpfsee.binaries.probe_plans import Request
+from bpfsee.engines.probes.collector import Trace
+from bpfsee.engines.probes.following.linker import Probe
+
+
+class SiteKind(enum.IntEnum):
+    ALLOCATE = 0
+    RETURN = 1
+    FREE = 2
+    EXIT = 3
+
+
+_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
+
+
+class ProbePlacer:
+    def __init__(self, trace: Trace, analysis: LeakAnalysis) -> None:
+        self._trace, self._analysis = trace, analysis
+        self._probes: dict[Module, list[Probe]] = {}
+
+    def probes(self, module: Module) -> list[Probe]:
+        if module not in self._probes:
+            self._probes[module] = self._plan(module)
+        return self._probes[module]
+
+    def _plan(self, module: Module) -> list[Probe]:
+        probes = []
+        for address in module.addresses_of("exit"):
+            probes += self._entry(module, address, "exit", SiteKind.EXIT)
+        # Frees come last, which links them first: a missed one would look like a leak.
+        for address, name, arguments in sorted(entry_points(module), key=lambda e: not e.arguments):
+            if arguments:
+                probes += self._allocating(module, address, name, arguments)
+            else:
+                probes += self._entry(module, address, name, SiteKind.FREE)
+        return probes
+
+    def _entry(self, module: Module, address: int, name: str, kind: SiteKind) -> list[Probe]:
+        plan = module.plans.plan(Request(address, 1, exits=False))
+        if plan is None:
+            self._note_unprobed(module, name)
+        return [self._probe(plan.entry, kind)] if plan else []
+
+    def _allocating(
+        self, module: Module, address: int, name: str, arguments: Arguments
+    ) -> list[Probe]:
+        request = Request(address, max(arguments), result=True, stores=bool(arguments.result_at))
+        plan = module.plans.plan(request)
+        if plan is None or not plan.all_exits:
+            # With no exit here, it ends in a jump to another library's, which has probes.
+            if plan is None or plan.sees_every_exit:
+                self._note_unprobed(module, name)
+            return []
+        number = self._analysis.number_of(module, address, name)
+        entry = self._probe(plan.entry, SiteKind.ALLOCATE, number, arguments)
+        return [entry, *(self._probe(site, SiteKind.RETURN) for site in plan.exits)]
+
+    def _probe(
+        self, site: Site, kind: SiteKind, number: int = 0, arguments: tuple[int, ...] = (0, 0, 0, 0)
+    ) -> Probe:
+        assert self._trace.costs
+        cost_ns = self._trace.costs.of(site) + _HANDLER_NS[kind]
+        return Probe(site, cost_ns, (kind, number, *arguments, 0))
+
+    def _note_unprobed(self, module: Module, name: str) -> None:
+        cause = "allocator functions can't be probed"
+        self._trace.gaps.add(cause, "Please report this.", name=f"{name} in {module.name}")
