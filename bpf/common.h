@@ -1,6 +1,8 @@
 /* What every program needs: the control block, loss counters and small tools.
  * Upper-case names that no header defines come from bpfsee/engines/probes/kernel/. */
 
+#include "arch.h"
+
 struct control {
     u64 losses[LOSS_KINDS];
     u64 last_image;
@@ -95,9 +97,9 @@ static __always_inline bool is_being_killed(void *task)
 /* `reg` counts words into `struct pt_regs`. Past the general registers, the result is 0. */
 static __always_inline u64 result_in(struct pt_regs *ctx, u32 reg)
 {
-    if (reg == __builtin_offsetof(struct pt_regs, ax) / 8)
-        return ctx->ax;
-    if (reg >= __builtin_offsetof(struct pt_regs, orig_ax) / 8)
+    if (reg == __builtin_offsetof(struct pt_regs, REG_RESULT) / 8)
+        return ctx->REG_RESULT;
+    if (reg >= GENERAL_REGISTERS)
         return 0;
     return kernel_field(u64, bpf_task_pt_regs(bpf_get_current_task_btf()), 8 * reg);
 }

@@ -214,10 +214,7 @@ static __always_inline void begin_request(struct pt_regs *ctx, struct thread *t,
 
     struct image *image = image_of(t);
     struct walk *walk = &t->state.walk;
-    walk->pc = request->returns_to - 1;
-    walk->sp = return_slot + 8;
-    walk->bp = ctx->bp;
-    walk->bx = ctx->bx;
+    take_callers(&walk->registers, ctx, return_slot, request->returns_to);
     request->stack = record_stack(walk, image ? image->layout : 0);
 }
 

@@ -53,15 +53,14 @@ int on_site(struct pt_regs *ctx)
 /* `condition` is a truth table over the five flags that jumps test. */
 static __always_inline bool is_on_path(struct site *site, struct pt_regs *ctx)
 {
-    u64 flags = ctx->flags;
-    u64 row = (flags & 1) | (flags >> 1 & 2) | (flags >> 4 & 12) | (flags >> 7 & 16);
-    return site->condition >> row & 1;
+    return site->condition >> jump_flags(ctx) & 1;
 }
 
 static __always_inline u64 argument(struct pt_regs *ctx, u32 position)
 {
     /* Loaded first: the verifier refuses a computed offset into the context. */
-    u64 first = ctx->di, second = ctx->si, third = ctx->dx, fourth = ctx->cx;
+    u64 first = ctx->REG_ARG1, second = ctx->REG_ARG2;
+    u64 third = ctx->REG_ARG3, fourth = ctx->REG_ARG4;
     opaque(first);
     opaque(second);
     opaque(third);

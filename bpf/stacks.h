@@ -1,4 +1,4 @@
-/* Walks user stacks without frame pointers, by the rules of bpfsee/binaries/unwind.py.
+/* Walks user stacks without frame pointers, by the rules of bpfsee/binaries/stack_rules.py.
  *
  * A frame is a module's number above an address in that module's file, so a stack means the same
  * in every process, and after its libraries are gone. */
@@ -12,11 +12,8 @@
 #define CHILD_NODE (1ULL << 63)
 #define MAX_TREE_DEPTH 4
 #define CACHED_PLACES (1 << 15)
-#define WINDOW_BYTES 1024
 #define FRAMES_A_CALL 8
 #define SHORT_FRAMES 8
-
-enum rule_kind { UNKNOWN, RSP, RBP, OUTERMOST, SIGNAL, PLT, RBX, REALIGNED };
 
 /* A B-tree node. A value holds from its start to the next; unused starts are above any key. */
 struct node {
@@ -39,15 +36,11 @@ struct place {
 
 /* Too big for a BPF stack, so a collector keeps it with its thread. */
 struct walk {
-    u64 pc; /* inside the instruction: a return address less one */
-    u64 sp, bp, bx;
-    u64 bp_saved_at; /* few frames need rbp, so it is fetched only for them */
+    struct walk_registers registers;
     u64 id;
     u64 short_id; /* of its innermost frames alone */
     u32 layout;
-    u32 window_bytes;
-    u64 window_start;
-    u64 window[WINDOW_BYTES / 8]; /* a copy of a part of the stack */
+    struct stack_window window;
     struct stack stack;
 };
 
@@ -96,7 +89,7 @@ static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
     u64 key = mix(mix(pc) + layout);
     int slot = key & (CACHED_PLACES - 1);
     struct place *cached = places.lookup(&slot);
-    if (!cached || pc >> 57)
+    if (!cached || pc >> USER_ADDRESS_BITS)
         return 0;
     u64 frame = cached->frame;
     *rule = cached->rule;
@@ -113,44 +106,11 @@ static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
     return frame;
 }
 
-/* `task` is NULL for the current thread. Reading another takes a sleepable program. */
-static __always_inline long read_stack(void *to, u32 bytes, u64 address, void *task)
-{
-    return task ? bpf_copy_from_user_task(to, bytes, (void *)address, task, 0)
-                : bpf_probe_read_user(to, bytes, (void *)address);
-}
-
-static __always_inline u64 lone_word(u64 address, void *task)
-{
-    u64 word = 0;
-    read_stack(&word, sizeof word, address, task);
-    return word;
-}
-
-/* A read costs as much as three frames do otherwise, so it fetches the words above too. */
-static __always_inline u64 stack_word(struct walk *w, u64 address, void *task)
-{
-    u64 at = address - w->window_start;
-    if (at >= w->window_bytes || at % 8) {
-        u64 bytes = PAGE_SIZE - address % PAGE_SIZE; /* the next page may not be there */
-        if (bytes > WINDOW_BYTES)
-            bytes = WINDOW_BYTES;
-        if (bytes % 8 || read_stack(w->window, bytes, address, task)) {
-            w->window_bytes = 0;
-            return 0;
-        }
-        w->window_start = address;
-        w->window_bytes = bytes;
-        at = 0;
-    }
-    return w->window[at / 8 % (WINDOW_BYTES / 8)];
-}
-
 /* True at the end. */
 static __always_inline bool walk_one_frame(struct walk *w, void *task)
 {
     u64 rule = 0;
-    u64 frame = frame_at(w->layout, w->pc, &rule);
+    u64 frame = frame_at(w->layout, w->registers.pc, &rule);
     u64 depth = w->stack.depth;
     if (!frame || depth >= MAX_FRAMES)
         return true;
@@ -160,39 +120,11 @@ static __always_inline bool walk_one_frame(struct walk *w, void *task)
     if (depth == SHORT_FRAMES - 1)
         w->short_id = ~w->id;
 
-    u64 kind = rule & 7, bp_slot = rule >> 3 & 63, offset = (rule >> 9) * 8;
-    if (kind == OUTERMOST)
+    if (kind_of(rule) == OUTERMOST)
         w->stack.whole = true;
-    if (kind == OUTERMOST || kind == UNKNOWN)
+    if (kind_of(rule) == OUTERMOST || kind_of(rule) == UNKNOWN)
         return true;
-    if (kind == SIGNAL) {
-        u64 saved = w->sp + 40; /* the registers in a ucontext_t */
-        w->bp_saved_at = saved + 10 * 8;
-        w->bx = lone_word(saved + 11 * 8, task);
-        w->sp = lone_word(saved + 15 * 8, task);
-        w->pc = lone_word(saved + 16 * 8, task);
-        return false;
-    }
-    if ((kind == RBP || kind == REALIGNED) && w->bp_saved_at) {
-        w->bp = stack_word(w, w->bp_saved_at, task);
-        w->bp_saved_at = 0;
-    }
-
-    u64 base = w->sp + offset;
-    if (kind == RBP) {
-        base = w->bp + offset;
-    } else if (kind == RBX) {
-        base = w->bx + offset;
-    } else if (kind == PLT) {
-        base += (w->pc & 15) >= 11 ? 8 : 0;
-    } else if (kind == REALIGNED) {
-        base = lone_word(w->bp - offset, task);
-        w->bp_saved_at = w->bp;
-    }
-    if (bp_slot)
-        w->bp_saved_at = base - 8 * bp_slot;
-    w->sp = base;
-    w->pc = stack_word(w, base - 8, task) - 1;
+    follow_rule(&w->registers, rule, &w->window, task);
     return false;
 }
 
@@ -210,7 +142,7 @@ int walk_some_frames(void *index)
 static __always_inline void begin_walk(struct walk *w, u32 layout)
 {
     w->layout = layout;
-    w->bp_saved_at = w->window_bytes = 0;
+    w->window.bytes = 0;
     w->id = 1;
     w->stack.depth = 0;
     w->stack.whole = false;
@@ -251,13 +183,7 @@ static __always_inline u64 record_stack(struct walk *w, u32 layout)
 
 static __always_inline void take_user_registers(struct walk *w, void *task)
 {
-    struct pt_regs *saved = (struct pt_regs *)bpf_task_pt_regs(task);
-    w->pc = saved->ip;
-    w->sp = saved->sp;
-    w->bp = saved->bp;
-    w->bx = saved->bx;
-    if ((s64)saved->orig_ax >= 0)
-        w->pc--; /* in a system call, which may be its function's last instruction */
+    take_interrupted(&w->registers, (struct pt_regs *)bpf_task_pt_regs(task));
 }
 
 /* For tracepoints and samples, whose own context has the kernel's registers. */

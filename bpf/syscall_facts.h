@@ -28,9 +28,6 @@
 /* Each that names descriptors has its own scratch space: they can preempt one another. */
 enum program { PROGRAM_ENTER, PROGRAM_LEAVE, PROGRAM_REPORT, PROGRAMS };
 
-/* Keeps the compiler from moving loads and stores past it. x86 itself doesn't. */
-#define in_order() asm volatile("" ::: "memory")
-
 /* Arguments are numbered from 1; 0 stands for none. See collectors/syscalls/roles.py. */
 struct role {
     u8 is_chosen;

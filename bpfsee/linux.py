@@ -3,8 +3,10 @@
 import ctypes
 import os
 
-_SYS_MEMFD_CREATE, _MFD_CLOEXEC = 319 if os.uname().machine == "x86_64" else 279, 1
-_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+from bpfsee import arch
+
+SYSCALLS = arch.syscall_numbers()
+_MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
@@ -18,7 +20,8 @@ def check(result: int, filename: str | None = None) -> int:
     return result
 
 
-def syscall(number: int, *arguments: object) -> int:
+def syscall(name: str | int, *arguments: object) -> int:
+    number = SYSCALLS[name] if isinstance(name, str) else name
     # ctypes would cut a plain int, such as an address, down to 32 bits.
     widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
     return check(libc.syscall(ctypes.c_long(number), *widened))
@@ -28,12 +31,12 @@ def syscall(number: int, *arguments: object) -> int:
 
 
 def memfd_create(name: str) -> int:
-    return syscall(_SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC)
+    return syscall("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def pidfd_open(pid: int) -> int:
-    return syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return syscall("pidfd_open", pid, 0)
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
-    syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+    syscall("pidfd_send_signal", pidfd, number, 0, 0)

@@ -1,1 +1,54 @@
-"""All knowledge of a CPU. Each architecture is one folder."""
+"""All knowledge of a CPU. Each architecture is one folder, which gives the modules in MODULES.
+
+Other code says `from bpfsee.arch import machine`, and gets this machine's. The BPF side is
+bpf/arch/NAME.h, and the libraries' side is shim/arch/NAME/.
+"""
+
+import importlib
+import os
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from bpfsee.errors import BpfseeError
+
+MODULES = {
+    "machine": "its name, its numbers in ELF files, and its loader",
+    "registers": "a thread's registers, as ptrace and core files give them",
+    "unwinding": "the rules that lead from a frame to its caller",
+    "code": "the disassembler, which chooses probe sites and infers missing unwind rules",
+}
+SUPPORTED = ("x86_64",)
+
+_CPU = os.uname().machine
+# On other CPUs the package must still import, since saved results are reported anywhere.
+NAME = _CPU if _CPU in SUPPORTED else SUPPORTED[0]
+
+if TYPE_CHECKING:
+    from bpfsee.arch.x86_64 import code, machine, registers, unwinding
+
+    __all__ = ["code", "machine", "registers", "unwinding"]
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in MODULES:
+            raise AttributeError(name)
+        return importlib.import_module(f"{__name__}.{NAME}.{name}")
+
+
+def require_support() -> None:
+    """Call it before running or reading a process."""
+    if _CPU not in SUPPORTED:
+        raise BpfseeError(
+            f"watching a program needs an x86-64 CPU, and this one is {_CPU}."
+            " Only `bpfsee report` and `bpfsee diff` work here."
+        )
+
+
+def syscall_numbers() -> dict[str, int]:
+    """This CPU's system calls by name, also if it isn't supported."""
+    name = {"aarch64": "arm64", "ppc64le": "powerpc64", "i686": "i386", "armv7l": "arm"}
+    table = name.get(_CPU, _CPU)
+    numbers: dict[str, int] = getattr(
+        importlib.import_module(f"system_calls.tables.{table}"), f"syscalls_{table}"
+    )
+    return numbers

@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bpfsee.arch import unwinding
 from bpfsee.binaries.modules import MappedCode, Module
-from bpfsee.binaries.unwind import SIGNAL_RETURN
 
 
 class UnreadFile(NamedTuple):
@@ -43,7 +43,5 @@ class AddressSpace:
 def is_signal_return(place: Place) -> bool:
     """Whether this is where a signal handler returns to."""
     module, address = place
-    return (
-        isinstance(module, Module)
-        and module.elf.read(address + 1, len(SIGNAL_RETURN)) == SIGNAL_RETURN
-    )
+    code = unwinding.SIGNAL_RETURN
+    return isinstance(module, Module) and module.elf.read(address + 1, len(code)) == code

@@ -10,7 +10,6 @@ import struct
 
 from bpfsee.linux import check, libc, syscall
 
-_SYS_OPENAT2 = 437
 _RESOLVE_IN_ROOT = 0x10
 _RETRIES = 1000
 # The files of proc, sysfs, debugfs and tracefs look regular, but a read can act, or block.
@@ -34,7 +33,7 @@ def open_regular(path: str, root: int | None = None) -> int:
 
 def _locate_in_root(path: str, root: int) -> int:
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-    locate = functools.partial(syscall, _SYS_OPENAT2, root, os.fsencode(path), how, len(how))
+    locate = functools.partial(syscall, "openat2", root, os.fsencode(path), how, len(how))
     for _ in range(_RETRIES):
         # It gives up at a ".." if anything on the machine was renamed or mounted meanwhile.
         with contextlib.suppress(BlockingIOError):

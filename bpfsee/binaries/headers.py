@@ -5,11 +5,11 @@ import os
 import struct
 from typing import NamedTuple
 
+from bpfsee.arch import machine
 from bpfsee.binaries.elfutils import POINTER, elf_handle, function
 from bpfsee.errors import BpfseeError
 
 _IDENTITY = b"\x7fELF\x02\x01"  # 64 bits, little-endian
-_EM_X86_64 = 62
 _MAX_PROGRAM_HEADERS = 1170  # as many as the kernel would load
 _FILE_HEADER = struct.Struct("<18xH4xQ8xQ12xH2x")
 _PROGRAM_HEADER = struct.Struct("<IIQQ8xQQQ")
@@ -17,7 +17,7 @@ _SECTION_HEADER = struct.Struct("<IIQQQQI20x")
 
 
 class ElfError(BpfseeError):
-    """The file is not a readable x86-64 ELF file."""
+    """The file is not a readable ELF file for this CPU."""
 
 
 class ProgramHeader(NamedTuple):
@@ -53,9 +53,9 @@ def read_headers(fd: int, path: str) -> Headers:
         raise ElfError(f"can't read {path}: {error.strerror}.") from None
     if len(start) < _FILE_HEADER.size or not start.startswith(_IDENTITY):
         raise ElfError(f"{path} is not a 64-bit ELF file.")
-    machine, entry, sections_offset, section_count = _FILE_HEADER.unpack(start)
-    if machine != _EM_X86_64:
-        raise ElfError(f"{path} is not built for x86-64.")
+    built_for, entry, sections_offset, section_count = _FILE_HEADER.unpack(start)
+    if built_for != machine.ELF_MACHINE:
+        raise ElfError(f"{path} is not built for {machine.TITLE}.")
     if sections_offset and not section_count:
         # Extended numbering, which linked files never need, lets a file claim gigabytes of headers.
         raise ElfError(f"{path} has more than 65,279 sections.")

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import mmap
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from bpfsee.processes.descriptor_limit import require_spare_descriptors
 from bpfsee.processes.mappings import DELETED, Mapping
 from bpfsee.results.gaps import Gaps
 
-_PAGE = 4096
 _VDSO = "[vdso]"
 _FILELESS = ("/memfd:", "/dev/zero", "/SYSV")  # shared memory, which /proc lists like files
 _MOST_MODULES = 10_000  # each takes two descriptors
@@ -154,7 +154,7 @@ class Modules:
             is_code = is_file and "x" in mapping.perms
             module = self._of_mapping(tid, root, mapping) if is_code else None
             for segment in module.elf.segments if module else ():
-                first_page = segment.offset - segment.offset % _PAGE
+                first_page = segment.offset - segment.offset % mmap.PAGESIZE
                 is_this = first_page <= mapping.offset < segment.offset + segment.filesz
                 if module and segment.executable and is_this:
                     vaddr = segment.vaddr + mapping.offset - segment.offset

@@ -1,12 +1,12 @@
 """ELF's symbol and relocation tables, viewed whole with numpy: a call for each entry is slow."""
 
-import enum
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.arch import machine
 from bpfsee.binaries.headers import ElfError
 
 SYMBOL = np.dtype(
@@ -33,12 +33,7 @@ class Symbol(NamedTuple):
     is_ifunc: bool
 
 
-class RelocationKind(enum.IntEnum):
-    ABSOLUTE = 1  # R_X86_64_64
-    GLOB_DAT = 6
-    JUMP_SLOT = 7
-    RELATIVE = 8
-    IRELATIVE = 37
+RelocationKind: TypeAlias = machine.RelocationKind
 
 
 class Relocation(NamedTuple):

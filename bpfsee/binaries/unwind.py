@@ -1,19 +1,15 @@
-"""The whole of a file's .eh_frame, as a table that BPF can search.
-
-A rule says how to find the frame's base (the CFA, just above the return address) and the
-caller's rbp. Bits 0-2 hold a Kind, bits 3-8 a slot k (rbp is saved at CFA - 8k; 0 if unchanged)
-and bits 9-31 the kind's n, divided by 8.
-"""
+"""The whole of a file's .eh_frame, as a table of the rules in arch/*/unwinding.py."""
 
 import ctypes
-import enum
 import re
+import struct
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.arch import unwinding
 from bpfsee.binaries.eh_frame import Fde
 from bpfsee.binaries.elf import MAX_CODE_ADDRESS, Elf
 from bpfsee.binaries.elfutils import POINTER, elf_handle, function
@@ -21,28 +17,7 @@ from bpfsee.binaries.worker import WorkerError, run_isolated
 from bpfsee.linux import libc
 
 ROW = np.dtype([("start", "<u4"), ("rule", "<u4")])
-SLOT_SHIFT = 3
-OFFSET_SHIFT = 9
-SIGNAL_RETURN = bytes.fromhex("48c7c00f000000 0f05")  # the code that a handler returns to
-
-
-class Kind(enum.IntEnum):
-    UNKNOWN = 0
-    RSP = 1  # CFA = rsp + n
-    RBP = 2  # CFA = rbp + n
-    OUTERMOST = 3
-    SIGNAL = 4
-    PLT = 5  # CFA = rsp + n, and 8 more where rip % 16 >= 11
-    RBX = 6  # CFA = rbx + n
-    REALIGNED = 7  # CFA = *(rbp - n), and rbp is saved at *rbp
-
-
-_RBP, _RETURN_ADDRESS = 6, 16
-_KIND_OF_REGISTER = {3: Kind.RBX, _RBP: Kind.RBP, 7: Kind.RSP}
-_OP_DEREF, _OP_PLUS_UCONST, _OP_BREG_RBP, _OP_BREGX, _OP_CFA = 0x06, 0x23, 0x76, 0x92, 0x9C
-_PLT_OPERATORS = bytes.fromhex("77 80 3f 1a 3b 2a 33 24 22")
-_AT_CFA = bytes([_OP_CFA, _OP_PLUS_UCONST])
-_AT_RBP = bytes([_OP_CFA, _OP_BREG_RBP])
+_DWARF_OP = struct.Struct("<8xqq8x")  # An operator comes before these operands.
 
 # One row of an FDE: the instructions that change rules, then the one that advances the address.
 _ROW_INSTRUCTIONS = re.compile(
@@ -97,54 +72,31 @@ class _RuleReader:
         """The rule, and the address at which it ends (0 on failure)."""
         frame = self._frame
         if self._find(self._cfi, ctypes.c_uint64(address), ctypes.byref(frame)):
-            return Kind.UNKNOWN, 0
+            return unwinding.Kind.UNKNOWN, 0
         self._info(frame, *self._info_out)
-        rule = Kind.SIGNAL if self._is_signal else self._pack()
+        rule = unwinding.Kind.SIGNAL if self._is_signal else self._pack()
         self._free(frame)
         return int(rule), self._end.value
 
     def _pack(self) -> int:
-        if self._saved(_RETURN_ADDRESS) != (_AT_CFA, -8):
-            is_undefined = self._operators and not self._count
-            return Kind.OUTERMOST if is_undefined else Kind.UNKNOWN
-        rbp, rbp_offset = self._saved(_RBP)
-        cfa, operands = self._expression(self._cfa(self._frame, *self._expression_out))
-        if cfa == bytes([_OP_BREG_RBP, _OP_DEREF]) and (rbp, rbp_offset) == (_AT_RBP, 0):
-            return pack_rule(Kind.REALIGNED, -operands[1], 0)
-        if rbp and (rbp != _AT_CFA or rbp_offset >= 0):
-            return Kind.UNKNOWN
-        if cfa == _PLT_OPERATORS:
-            return pack_rule(Kind.PLT, operands[1], -rbp_offset)
-        if cfa == bytes([_OP_BREGX]) and operands[1] in _KIND_OF_REGISTER:
-            return pack_rule(_KIND_OF_REGISTER[operands[1]], operands[2], -rbp_offset)
-        return Kind.UNKNOWN
+        return_address = self._saved(unwinding.RETURN_ADDRESS_COLUMN)
+        if self._operators and not self._count:  # That is how libdw says "undefined".
+            return unwinding.Kind.OUTERMOST
+        cfa = self._expression(self._cfa(self._frame, *self._expression_out))
+        frame_pointer = self._saved(unwinding.FRAME_POINTER_COLUMN)
+        return unwinding.rule_from_dwarf(cfa, return_address, frame_pointer)
 
-    def _saved(self, register: int) -> tuple[bytes, int]:
-        """The operators that locate a register, and the last one's operand."""
-        failed = self._register(self._frame, register, self._scratch, *self._expression_out)
-        operators, words = self._expression(failed)
-        return operators, words[-3] if words else 0
+    def _saved(self, column: int) -> unwinding.Expression:
+        """Where the caller's value of a register is."""
+        failed = self._register(self._frame, column, self._scratch, *self._expression_out)
+        return self._expression(failed)
 
-    def _expression(self, failed: int) -> tuple[bytes, list[int]]:
-        """Operators, and the Dwarf_Ops as words: operator, two operands and an offset each."""
+    def _expression(self, failed: int) -> unwinding.Expression:
         if failed:
             self._count.value = 1
-            return b"?", []
-        if not self._count:
-            return b"", []
-        raw = ctypes.string_at(self._operators, 32 * self._count.value)
-        return raw[::32], memoryview(raw).cast("q").tolist()
-
-
-def pack_rule(kind: Kind, offset: int, rbp_below_cfa: int) -> int:
-    if offset % 8 or rbp_below_cfa % 8 or not 0 <= offset < 8 << 23 or rbp_below_cfa >= 8 << 6:
-        return Kind.UNKNOWN
-    return kind | rbp_below_cfa // 8 << SLOT_SHIFT | offset // 8 << OFFSET_SHIFT
-
-
-def unpack_rule(rule: int) -> tuple[Kind, int, int]:
-    """The arguments that `pack_rule` was given."""
-    return Kind(rule & 7), 8 * (rule >> OFFSET_SHIFT), 8 * (rule >> SLOT_SHIFT & 63)
+            return unwinding.Expression(b"?", [])
+        raw = ctypes.string_at(self._operators, _DWARF_OP.size * self._count.value)
+        return unwinding.Expression(raw[:: _DWARF_OP.size], list(_DWARF_OP.iter_unpack(raw)))
 
 
 class _Table:

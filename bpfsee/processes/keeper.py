@@ -16,7 +16,6 @@ from concurrent.futures import Executor
 
 from bpfsee.linux import libc, syscall
 
-_SYS_USERFAULTFD = 323
 _UFFDIO_API, _API_VERSION = 0xC018AA3F, 0xAA
 _UFFDIO_REGISTER, _MODE_MISSING = 0xC020AA00, 1
 _UFFDIO_UNREGISTER = 0x8010AA01
@@ -32,7 +31,7 @@ class MemoryKeeper:
             page = undo.enter_context(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
             page.madvise(mmap.MADV_DONTFORK)
             start = ctypes.addressof(ctypes.c_char.from_buffer(page))
-            faults = syscall(_SYS_USERFAULTFD, os.O_CLOEXEC | os.O_NONBLOCK)
+            faults = syscall("userfaultfd", os.O_CLOEXEC | os.O_NONBLOCK)
             undo.callback(os.close, faults)
             fcntl.ioctl(faults, _UFFDIO_API, struct.pack("3Q", _API_VERSION, 0, 0))
             span = struct.pack("2Q", start, mmap.PAGESIZE)

@@ -10,8 +10,6 @@ from bpfsee.errors import BpfseeError
 from bpfsee.linux import libc, syscall
 from bpfsee.processes import caller
 
-_SYS_SETGROUPS = 116 if os.uname().machine == "x86_64" else 159  # 159 on arm64 and RISC-V
-
 
 def ensure_root(reason: str) -> None:
     """Return if we are root. Otherwise run this command line through sudo, and end as it does.
@@ -57,4 +55,4 @@ def as_caller() -> Iterator[None]:
 
 def _set_thread_groups(groups: Sequence[int]) -> None:
     # libc's setgroups would change every thread.
-    syscall(_SYS_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
+    syscall("setgroups", len(groups), (ctypes.c_uint * len(groups))(*groups))

@@ -16,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple, TypeVar
 
 from bpfsee.errors import BpfseeError
-from bpfsee.linux import syscall
+from bpfsee.linux import SYSCALLS, syscall
 from bpfsee.processes import procfs
 
-_SYS_CLOSE, _SYS_PTRACE = 3, 101
+_SYS_CLOSE, _SYS_PTRACE = SYSCALLS["close"], SYSCALLS["ptrace"]
 _POKEUSER, _CONT, _GETREGS = 6, 7, 12
 _GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SEIZE, _INTERRUPT = 0x4201, 0x4202, 0x4204, 0x4206, 0x4207
 _TRACE_FORKS = 0x2 | 0x4
@@ -115,7 +115,7 @@ def _reap_threads(pid: int, tracer: _Tracer) -> None:
 
 
 def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> None:
-    syscall(_SYS_PTRACE, request, tid, address, data)
+    syscall("ptrace", request, tid, address, data)
 
 
 def _await_fork(tid: int, deadline: float) -> int:

@@ -27,7 +27,6 @@ from bpfsee.processes.caller import HANDOVER_OPTION, Caller, Identity
 from bpfsee.processes.launch import Child, Launch, caller_environment, pass_on
 from bpfsee.processes.relay import Relay
 
-_SYS_PIDFD_GETFD = 438
 _SUDO_ENVIRONMENT_CHARACTERS = 1 << 16
 _DISPLAY_VARIABLES = ("NO_COLOR", "TERM", "COLUMNS", "LINES", "BPFSEE_DEBUG")
 
@@ -191,7 +190,7 @@ def _verified_status(pid: str) -> dict[str, str]:
 
 
 def _fetch(pidfd: int, number: int, floor: int = 3) -> int:
-    fetched = syscall(_SYS_PIDFD_GETFD, pidfd, number, 0)
+    fetched = syscall("pidfd_getfd", pidfd, number, 0)
     try:
         return fcntl.fcntl(fetched, fcntl.F_DUPFD_CLOEXEC, floor)
     finally:

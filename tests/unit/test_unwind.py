@@ -6,8 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from bpfsee.arch.x86_64.unwinding import Kind, pack_rule
 from bpfsee.binaries.elf import open_elf
-from bpfsee.binaries.unwind import Kind, pack_rule, unwind_rows
+from bpfsee.binaries.unwind import unwind_rows
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 REGISTERS = {"rsp": Kind.RSP, "rbp": Kind.RBP, "rbx": Kind.RBX}

@@ -1,1 +1,1 @@
-#define PAGE_SIZE 4096
+/* BCC includes this. The compiler is given PAGE_SIZE. */

@@ -16,7 +16,4 @@ typedef _Bool bool;
 #define NULL ((void *)0)
 #define __always_inline inline __attribute__((always_inline))
 
-struct pt_regs {
-    u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
-    u64 orig_ax, ip, cs, flags, sp, ss;
-};
+struct pt_regs;

@@ -10,7 +10,7 @@ from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.flow import Flow
 from bpfsee.arch.x86_64.code.instructions import CALLS, JUMPS, falls_through, is_atomic
 from bpfsee.arch.x86_64.code.pointers import table_targets
-from bpfsee.binaries.unwind import Kind
+from bpfsee.arch.x86_64.unwinding import Kind
 
 _LARGEST_BODY = 20_000  # instructions
 _LARGEST_FATAL_FUNCTION = 4096  # bytes

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, OpKind
 
+from bpfsee.arch.x86_64.unwinding import OFFSET_SHIFT, Kind
 from bpfsee.binaries.elf import Elf, RelocationKind
-from bpfsee.binaries.unwind import OFFSET_SHIFT, Kind, unwind_rows
+from bpfsee.binaries.unwind import unwind_rows
 
 _LONGEST_INSTRUCTION = 15
 _LONGEST_RESOLVER = 1024

@@ -15,8 +15,8 @@ from bpfsee.arch.x86_64.code.instructions import (
     written_registers,
 )
 from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.arch.x86_64.unwinding import Kind
 from bpfsee.binaries.probe_plans import Jump
-from bpfsee.binaries.unwind import Kind
 
 _LONGEST_FIRST_BLOCK = 48
 _MOST_JUMPING_FUNCTIONS = 64

@@ -13,8 +13,8 @@ from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.instructions import CALLS, JUMPS, falls_through, signed, stack_change
+from bpfsee.arch.x86_64.unwinding import SIGNAL_RETURN, Kind, pack_rule
 from bpfsee.binaries.elf import Elf
-from bpfsee.binaries.unwind import SIGNAL_RETURN, Kind, pack_rule
 
 _RETURN_ADDRESS_BYTES = 8
 _FRAME_REGISTERS = (Register.RSP, Register.RBP, Register.EBP)

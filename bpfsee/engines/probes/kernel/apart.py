@@ -10,7 +10,7 @@ import threading
 
 from bpfsee.linux import syscall
 
-_SYS_CLOSE_RANGE, _UNSHARE, _HIGHEST = 436, 2, 2**31 - 1
+_UNSHARE, _HIGHEST = 2, 2**31 - 1
 
 
 class Apart(threading.Thread):
@@ -36,7 +36,7 @@ class Apart(threading.Thread):
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # handlers write to fds
         try:
-            syscall(_SYS_CLOSE_RANGE, self._fd + 1, _HIGHEST, _UNSHARE)
+            syscall("close_range", self._fd + 1, _HIGHEST, _UNSHARE)
             self._has_own_table = True
             os.closerange(0, self._fd)
         except OSError:  # a seccomp filter forbids it

@@ -3,11 +3,11 @@
 import functools
 import glob
 import importlib.util
-import platform
 import sys
 import warnings
 from types import ModuleType
 
+from bpfsee import arch
 from bpfsee.errors import BpfseeError
 
 # By path only: whatever `import bcc` finds may be PyPI's unrelated package of that name.
@@ -19,8 +19,7 @@ _PACKAGES = (
 
 @functools.cache
 def load_bcc() -> ModuleType:
-    if platform.machine() != "x86_64":
-        raise BpfseeError(f"tracing needs an x86-64 CPU, and this one is {platform.machine()}.")
+    arch.require_support()
     found = [path for place in _PLACES for path in sorted(glob.glob(f"{place}/bcc/libbcc.py"))]
     if not found:
         raise BpfseeError(f"BCC is not installed. Install {_PACKAGES}.")

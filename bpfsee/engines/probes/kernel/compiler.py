@@ -4,6 +4,7 @@ import ast
 import atexit
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.format import dtype_to_descr
 
+from bpfsee import arch
 from bpfsee.binaries import cache
 from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
@@ -50,6 +52,7 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
     text = _with_headers(source, is_header=False)
     callbacks = sorted(set(_CALLBACK.findall(text)))
     numbers = {
+        "PAGE_SIZE": mmap.PAGESIZE,
         **MACROS,
         **kernel_offsets(_KERNEL_OFFSET.findall(text)),
         **{f"CALLBACK_{name}": number for number, name in enumerate(callbacks)},
@@ -67,7 +70,7 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
 def _with_headers(name: str, is_header: bool = True) -> str:
     """BCC translates map calls in the main file only, so headers are put in their places."""
     guard = name.replace(".", "_").upper()
-    text = (source_dir("bpf") / name).read_text()
+    text = (source_dir("bpf") / (f"arch/{arch.NAME}.h" if name == "arch.h" else name)).read_text()
     body = _INCLUDE.sub(lambda match: _with_headers(match[1]), text)
     return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if is_header else body
 

@@ -12,7 +12,7 @@ from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
 
 _ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI = 41, 48
-_SYS_PERF_EVENT_OPEN, _PERF_FLAG_FD_CLOEXEC = 298, 8
+_PERF_FLAG_FD_CLOEXEC = 8
 
 Probe = tuple[int, int]  # an offset in the file, and a cookie
 
@@ -48,7 +48,7 @@ def event_settings(
 
 def link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:
     with first_in_line():
-        event = syscall(_SYS_PERF_EVENT_OPEN, settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+        event = syscall("perf_event_open", settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
     try:
         attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
         return bpf(Command.LINK_CREATE, attr)

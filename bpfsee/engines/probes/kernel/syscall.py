@@ -7,8 +7,6 @@ from typing import Any
 
 from bpfsee.linux import syscall
 
-_SYS_BPF = 321
-
 
 class Command(enum.IntEnum):
     MAP_CREATE = 0
@@ -34,7 +32,7 @@ def attributes(layout: str, *fields: Any) -> "ctypes.Array[ctypes.c_char]":
 
 
 def bpf(command: Command, attr: "ctypes.Array[ctypes.c_char]") -> int:
-    return syscall(_SYS_BPF, command, attr, len(attr))
+    return syscall("bpf", command, attr, len(attr))
 
 
 def _value_of(field: Any) -> Any:

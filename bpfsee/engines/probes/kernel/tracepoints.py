@@ -20,7 +20,7 @@ from bpfsee.processes import procfs
 
 PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
 
-_SYS_FSOPEN, _SYS_FSCONFIG, _SYS_FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6
+_CLOEXEC, _CREATE = 1, 6
 _PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
 _PREEMPTIONS, _PAUSE_SECONDS = 20, 200e-6
 _LINGER_IN_GETPPID = bytes.fromhex(
@@ -98,10 +98,10 @@ def _preemptions_of(pid: int) -> float:
 def _number_of(name: str) -> int:
     """From a tracefs that is in no folder, as the machine may have none mounted."""
     with contextlib.ExitStack() as cleanup:
-        recipe = syscall(_SYS_FSOPEN, b"tracefs", _CLOEXEC)
+        recipe = syscall("fsopen", b"tracefs", _CLOEXEC)
         cleanup.callback(os.close, recipe)
-        syscall(_SYS_FSCONFIG, recipe, _CREATE, 0, 0, 0)
-        root = syscall(_SYS_FSMOUNT, recipe, _CLOEXEC, 0)
+        syscall("fsconfig", recipe, _CREATE, 0, 0, 0)
+        root = syscall("fsmount", recipe, _CLOEXEC, 0)
         cleanup.callback(os.close, root)
         with open(f"/proc/self/fd/{root}/events/raw_syscalls/{name}/id") as number:
             return int(number.read())

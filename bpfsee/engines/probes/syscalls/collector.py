@@ -34,7 +34,7 @@ from bpfsee.results.common import Gap
 from bpfsee.results.garbage import no_collections
 from bpfsee.results.syscalls import SyscallsResult
 
-_SYS_MEMBARRIER, _MEMBARRIER_GLOBAL = 324, 1
+_MEMBARRIER_GLOBAL = 1
 _THREADS_BETWEEN_SWEEPS = 1024
 _LEAST_COST_NS = 50
 
@@ -214,6 +214,6 @@ def _call_ns() -> float:
 def _await_running_hooks() -> None:
     """This waits for an RCU grace period, which no run of a BPF program outlasts."""
     try:
-        syscall(_SYS_MEMBARRIER, _MEMBARRIER_GLOBAL, 0, 0)
+        syscall("membarrier", _MEMBARRIER_GLOBAL, 0, 0)
     except OSError:  # kernels with nohz_full refuse
         time.sleep(0.02)
