@@ -1,11 +1,16 @@
 """The result of `bpfsee leaks`."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from bpfsee.results.common import Result, Stack
 
 State = Literal["lost", "indirect", "possible", "reachable", "suppressed", "unknown"]
+# What is looked for besides lost blocks. An engine may do only some.
+Check = Literal[
+    "peak", "temporary", "bad_frees", "mismatched", "descriptors", "mappings", "threads"
+]
+CHECKS: tuple[Check, ...] = get_args(Check)
 
 
 @dataclass(slots=True)
@@ -96,6 +101,7 @@ class LeaksResult(Result):
     heap_over_time: list[HeapSample] = field(default_factory=list)
     suppressions: list[SuppressionHits] = field(default_factory=list)
     pause_ns: int | None = None  # the longest that a running process was paused for a scan
+    checked: list[Check] = field(default_factory=list)
 
     @property
     def passes(self) -> bool:

@@ -16,7 +16,7 @@ from bpfsee.processes.target import Target
 from bpfsee.results.common import Frame
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.garbage import no_collections
-from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.leaks import CHECKS, Check, LeaksResult
 
 _MOST_PAST_SITES = 50_000
 
@@ -28,7 +28,9 @@ class LeakAnalysis:
     and `history.sample` about twenty times a second. It puts what it has lost in `gaps`.
     """
 
-    def __init__(self, options: LeaksOptions, target: Target) -> None:
+    def __init__(self, options: LeaksOptions, target: Target, checks: Iterable[Check] = ()) -> None:
+        """`checks` are those for which the engine has records. The result names them."""
+        self._checks = sorted(checks, key=CHECKS.index)
         with as_caller():
             self._rules = suppression_files.load(options.suppressions)
         self._target = target
@@ -74,6 +76,7 @@ class LeakAnalysis:
         ]
         report = Report(stacks, list(self._functions), self._coverage, self._rules)
         result = report.make(unfreed, counts, list(self.history.growing()))
+        result.checked = self._checks
         result.heap_over_time = self.history.heap()
         self._coverage.add_gaps_to(result)
         self.gaps.add_to(result)

@@ -38,7 +38,7 @@ class StackTable(Protocol):
 
 
 class Origin(NamedTuple):
-    """Where blocks come from."""
+    """A call of an allocator function: where blocks come from, or where they are freed."""
 
     function: int  # from LeakAnalysis.number_of
     stack: int  # it begins at that function's caller
@@ -55,12 +55,21 @@ class Blocks(NamedTuple):
 
 
 class Region(NamedTuple):
-    """Memory that a process has mapped."""
+    """Memory that a process has mapped or unmapped. An mremap does both."""
 
     start: int  # 0 for the brk heap
     end: int
-    stack: int
+    stack: int  # of no use if it was unmapped, or mapped in a request
     is_in_request: bool  # it was mapped inside a call of an allocator function
+    is_mapped: bool = True
+
+
+class Descriptor(NamedTuple):
+    """One that the process opened itself while it was traced, and hasn't closed."""
+
+    number: int
+    stack: int
+    name: str | None  # its link in /proc/PID/fd, if that could be read
 
 
 @dataclass
@@ -81,7 +90,10 @@ class Remains:
     blocks: Blocks
     capture: Capture | None = None  # without one, the blocks get no verdict
     has_whole_history: bool = False  # it was watched from its exec, and no event was lost
-    regions: Sequence[Region] = ()  # oldest first; needed if it has_foreign_allocator
+    regions: Sequence[Region] = ()  # oldest first
+    descriptors: Sequence[Descriptor] = ()
+    # For each thread that ended and was neither joined nor detached, the stack that created it.
+    unjoined_threads: Sequence[int] = ()
 
 
 class Holding(NamedTuple):
@@ -100,6 +112,17 @@ class Volume(NamedTuple):
     origin: Origin
     allocations: int
     bytes: int
+    temporary: int = 0  # those that their thread freed before its next allocation
+
+
+class Frees(NamedTuple):
+    """The frees of one process that share a call, an origin, and any earlier free."""
+
+    process: Process
+    number: int
+    call: Origin
+    origin: Origin | None = None  # None if no block began at the address
+    first_call: Origin | None = None  # where the block had been freed already
 
 
 @dataclass
@@ -111,3 +134,9 @@ class Counts:
     rowless_allocations: int = 0  # those that are in no volume, because a table was full
     rowless_bytes: int = 0
     peak_bytes: int = 0  # the highest that any one process reached
+    peak: Sequence[Holding] = ()  # what that process held then
+    # Frees of what was no live block. Analysis drops those that an unseen allocation can explain.
+    bad_frees: Sequence[Frees] = ()
+    # The good frees of C++ programs, in which analysis looks for mismatches. One row is enough
+    # for each origin and each return address of a free.
+    frees_by_origin: Sequence[Frees] = ()

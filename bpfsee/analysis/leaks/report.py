@@ -85,7 +85,7 @@ class Report:
 
     def _allocation_site(self, volume: Volume) -> AllocationSite:
         stack, is_cut = self._named(volume.origin)
-        exe, _, allocations, size = volume
+        exe, _, allocations, size, _ = volume
         return AllocationSite(exe=exe, allocations=allocations, bytes=size, stack=stack, cut=is_cut)
 
     def _growing_sites(self, growing: Iterable[Growth]) -> list[GrowingSite]:

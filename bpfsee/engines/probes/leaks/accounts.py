@@ -57,9 +57,9 @@ class Accounts:
             Volume(owner.comm or "", Origin(*key), counters["allocations"], counters["bytes"])
             for owner, key, counters in self._volumes.rows()
         ]
-        sums = {name: self._past[name] + sum(self._running(name)) for name in _SUMMED}
+        frees, allocations, size = (self._past[name] + sum(self._running(name)) for name in _SUMMED)
         peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
-        return Counts(volumes, peak_bytes=peak_bytes, **sums)
+        return Counts(volumes, frees, allocations, size, peak_bytes)
 
     def live_bytes(self) -> int:
         return sum(self._running("live_bytes"))
