@@ -4,6 +4,7 @@ import functools
 import glob
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -131,7 +132,10 @@ def bpfsee():
 
 @pytest.fixture(scope="session")
 def result_of(bpfsee):
-    """result_of("calls", "--", "true") gives the parsed JSON result and the CompletedProcess."""
+    """result_of("calls", "--", "true") gives the parsed JSON result and the CompletedProcess.
+
+    A tracer's verdict is taken off the end of `stderr`, which leaves what the program wrote.
+    """
 
     def run(subcommand, *args, **options):
         with tempfile.TemporaryDirectory() as folder:
@@ -139,6 +143,8 @@ def result_of(bpfsee):
             process = bpfsee(subcommand, "-o", report, *args, **options)
             written = report.exists() and report.read_text()
         assert written, f"no result, status {process.returncode}: {process.stderr}"
+        if subcommand not in ("fault", "hunt") and isinstance(process.stderr, str):
+            process.stderr = re.sub(r"bpfsee: .*\n\Z", "", process.stderr)
         return json.loads(written), process
 
     return run

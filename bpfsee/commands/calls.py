@@ -7,6 +7,7 @@ import click
 from bpfsee.analysis.calls.options import GROUPS, CallsOptions
 from bpfsee.analysis.limits import MAX_ROWS
 from bpfsee.commands import tracing
+from bpfsee.commands.help import Subcommand
 from bpfsee.commands.output import output_options
 from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
@@ -25,7 +26,7 @@ Examples:
 _list: dict[str, Any] = {"multiple": True, "callback": tracing.words_of}
 
 
-@click.command("calls", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.command("calls", cls=Subcommand, epilog=EXAMPLES, context_settings=tracing.SETTINGS)
 @click.option("-e", "functions", metavar="GLOB", help="Only these functions.", **_list)
 @click.option("--exclude", metavar="GLOB", help="Not these functions.", **_list)
 @click.option(

@@ -2,6 +2,8 @@
 
 import click
 
+from bpfsee.commands.help import Subcommand
+
 VARIABLE = "_BPFSEE_COMPLETE"  # set by the shell's script when it asks for candidates
 
 EXAMPLES = """\b
@@ -18,7 +20,7 @@ def answer(root: click.Command, instruction: str) -> int:
     return shell_complete(root, {}, "bpfsee", VARIABLE, instruction)
 
 
-@click.command("completion", epilog=EXAMPLES)
+@click.command("completion", cls=Subcommand, epilog=EXAMPLES)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:

@@ -5,7 +5,8 @@ import math
 
 import click
 
-from bpfsee.commands.output import output_options
+from bpfsee.commands.help import Subcommand
+from bpfsee.commands.output import output_options, refuse_overwriting
 from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
@@ -28,7 +29,7 @@ def _percentage(
     raise click.BadParameter(f"{text!r} is not a percentage of 0 or more, such as 5 or 2.5.")
 
 
-@click.command("diff", epilog=EXAMPLES)
+@click.command("diff", cls=Subcommand, epilog=EXAMPLES)
 @click.argument("old", type=click.Path(readable=False, allow_dash=True))
 @click.argument("new", type=click.Path(readable=False, allow_dash=True))
 @click.option(
@@ -43,27 +44,35 @@ def command(old: str, new: str, fail_above: float | None, output: OutputOptions)
 
     Stacks are matched by their functions' names, so the program may be rebuilt in between.
     """
-    from bpfsee.commands.saved import read_result, refuse_overwriting
+    from bpfsee.commands.saved import read_result
     from bpfsee.comparing.diff import compare
-    from bpfsee.comparing.report import render
+    from bpfsee.comparing.report import render, verdict_of
     from bpfsee.reporters import formats
     from bpfsee.reporters.destination import open_destination
+    from bpfsee.reporters.messages import tell
+    from bpfsee.reporters.sink import needs_verdict
 
     if old == new == "-":
         raise UsageError("only one of OLD and NEW can come from stdin.")
-    format = output.format or formats.format_of(output.path or "") or "table"
-    formats.check_fits(format, "diff")
-    refuse_overwriting(output.path, old, new)
-    with contextlib.closing(open_destination(output.path or "-")) as out:
+    reports = [(path or "-", format or "table") for path, format in output.reports()]
+    for _, format in reports:
+        formats.check_fits(format, "diff")
+    refuse_overwriting(output.paths, old, new)
+    with contextlib.ExitStack() as cleanup:
+        outs = [cleanup.enter_context(contextlib.closing(open_destination(p))) for p, _ in reports]
         diff = compare(read_result(old), read_result(new), fail_above)
-        size = out.size()
-        width = size.columns if size else None
-        try:
-            out.write(render(diff, format, output.view(format), width, out.has_colour()))
-        except BrokenPipeError:
-            pass  # the gate's status still counts
-        except OSError as error:
-            raise BpfseeError(f"can't write the report to {out.name}: {error.strerror}.") from None
+        for out, (_, format) in zip(outs, reports, strict=True):
+            size = out.size()
+            width = size.columns if size else None
+            try:
+                out.write(render(diff, format, output.view(format), width, out.has_colour()))
+            except BrokenPipeError:
+                pass  # the gate's status still counts
+            except OSError as error:
+                cause = f"can't write the report to {out.name}: {error.strerror}."
+                raise BpfseeError(cause) from None
+    if needs_verdict(output.paths, outs):
+        tell(verdict_of(diff).text)
     if diff.exceeded:
         raise click.exceptions.Exit(1)
     if fail_above is not None and not diff.complete:

@@ -2,10 +2,12 @@
 
 import click
 
+from bpfsee.commands.help import Subcommand
+
 _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red", "not tried": None}
 
 
-@click.command("doctor")
+@click.command("doctor", cls=Subcommand)
 @click.option(
     "--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True
 )

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import click
 
 from bpfsee.commands.fault_options import fault_options
+from bpfsee.commands.help import Subcommand
 from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import output_options
-from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import UsageError
 from bpfsee.reporters.options import OutputOptions
 
@@ -24,7 +24,9 @@ Examples:
 """
 
 
-@click.command("fault", epilog=EXAMPLES, context_settings={"allow_interspersed_args": False})
+@click.command(
+    "fault", cls=Subcommand, epilog=EXAMPLES, context_settings={"allow_interspersed_args": False}
+)
 @fault_options
 @click.option("--process", multiple=True, metavar="GLOB", help="Fault only these executables.")
 @click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
@@ -63,6 +65,5 @@ def command(
     with output.open(launched=True) as sink:
         result = run_fault(Launch(argv, user), faults, processes=processes, wait_all=wait_all)
         sink.write(result)
-    repeat_verdict(result, output)
     assert result.exit is not None
     pass_on(result.exit)

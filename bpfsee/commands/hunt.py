@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bpfsee.commands.help import Subcommand
 from bpfsee.commands.launched import command_argument
 from bpfsee.commands.numbers import SECONDS
 from bpfsee.commands.output import Command, output_options
 from bpfsee.commands.stopping import stop_signals
-from bpfsee.commands.verdict import repeat_verdict
 from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
@@ -33,7 +33,9 @@ def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
     return click.option(name, type=SECONDS, metavar="SECONDS", help=text)
 
 
-@click.command("hunt", epilog=EXAMPLES, context_settings={"allow_interspersed_args": False})
+@click.command(
+    "hunt", cls=Subcommand, epilog=EXAMPLES, context_settings={"allow_interspersed_args": False}
+)
 @click.option("--only", type=click.Choice(["short", "fail"]), help="Try one kind of fault.")
 @click.option("--watch", multiple=True, metavar="PATH", help="Compare this file or folder too.")
 @click.option("--check", metavar="CMD", help="Judge each run by this, which reads its stdout.")
@@ -95,7 +97,6 @@ def command(
             error.status = 128 + received[0] if received else error.status
             raise
         sink.write(result)
-    repeat_verdict(result, output)
     if result.failed:
         sys.exit(FOUND_STATUS)
     if received or result.stopped == "error":

@@ -7,8 +7,9 @@ import click
 from bpfsee.analysis.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
 from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
 from bpfsee.commands import tracing
+from bpfsee.commands.help import Subcommand
 from bpfsee.commands.numbers import SECONDS
-from bpfsee.commands.output import output_options
+from bpfsee.commands.output import output_options, refuse_overwriting
 from bpfsee.errors import UsageError
 from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
@@ -26,7 +27,7 @@ Examples:
 """
 
 
-@click.command("leaks", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.command("leaks", cls=Subcommand, epilog=EXAMPLES, context_settings=tracing.SETTINGS)
 @click.option(
     "--error-exitcode",
     type=click.IntRange(1, 255),
@@ -65,6 +66,7 @@ def command(
     """Find the heap blocks that COMMAND, or a running process, has lost."""
     if error_exitcode and no_scan:
         raise UsageError("--error-exitcode needs the verdict that --no-scan skips.")
+    refuse_overwriting(output.paths, *values["suppressions"])
     options = LeaksOptions(scan=not no_scan, live=bool(output.interval or output.listen), **values)
 
     def failure_status(result: LeaksResult) -> int | None:

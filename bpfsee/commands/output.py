@@ -1,11 +1,16 @@
 """The options that say where a report goes and what it looks like."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
+from bpfsee.errors import UsageError
+from bpfsee.quoting import safe
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.kinds import KINDS, OUTPUTS
 
@@ -25,10 +30,12 @@ def _address(
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _file_name(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
-    if path == "":
+def _file_names(
+    context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]
+) -> tuple[str, ...]:
+    if "" in paths:
         raise click.BadParameter("the file's name is empty.")
-    return path
+    return paths
 
 
 def _choice(values: list[str]) -> "click.Choice[str]":
@@ -47,15 +54,17 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
         click.option(
             "-o",
             "--output",
-            "output_path",
+            "output_paths",
+            multiple=True,
             type=click.Path(readable=False),
-            callback=_file_name,
+            callback=_file_names,
             metavar="FILE",
-            help="Write the report to FILE. Its extension chooses the format.",
+            help="Write the report to FILE. Its extension chooses the format. Repeatable.",
         ),
         click.option(
             "--format",
-            "output_format",
+            "output_formats",
+            multiple=True,
             type=_choice(formats),
             metavar="FORMAT",
             help=f"One of {', '.join(dict.fromkeys(formats))}.",
@@ -74,8 +83,9 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
             click.option(
                 "--show",
                 type=_choice(list(SHOWN_STATES)),
+                metavar="STATE",
                 multiple=True,
-                help="List these unfreed blocks too, beside the lost ones.",
+                help=f"List these blocks too, beside the lost ones: {', '.join(SHOWN_STATES)}.",
             )
         )
     if kind and "prometheus" in formats:
@@ -93,8 +103,8 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
         def with_output(*args: Any, **values: Any) -> Any:
             output = OutputOptions(
                 kind or "",
-                values.pop("output_path"),
-                values.pop("output_format"),
+                values.pop("output_paths"),
+                values.pop("output_formats"),
                 values.pop("top"),
                 values.pop("sort", None),
                 values.pop("show", ()),
@@ -109,3 +119,10 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
         return decorated
 
     return decorate
+
+
+def refuse_overwriting(outputs: Iterable[str], *inputs: str) -> None:
+    for output, path in itertools.product(outputs, inputs):
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path) and os.path.samefile(output, path):
+                raise UsageError(f"-o would overwrite the input {safe(path)}. Name another file.")

@@ -2,7 +2,8 @@
 
 import click
 
-from bpfsee.commands.output import output_options
+from bpfsee.commands.help import Subcommand
+from bpfsee.commands.output import output_options, refuse_overwriting
 from bpfsee.errors import UsageError
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.kinds import KINDS
@@ -17,7 +18,7 @@ Examples:
 """
 
 
-@click.command("report", epilog=EXAMPLES)
+@click.command("report", cls=Subcommand, epilog=EXAMPLES)
 @click.argument("file", type=click.Path(readable=False, allow_dash=True))
 @output_options(None)
 def command(file: str, output: OutputOptions) -> None:
@@ -25,9 +26,9 @@ def command(file: str, output: OutputOptions) -> None:
 
     FILE comes from `-o FILE.json`, or is - for stdin. Needs neither root nor the traced program.
     """
-    from bpfsee.commands.saved import read_result, refuse_overwriting
+    from bpfsee.commands.saved import read_result
 
-    refuse_overwriting(output.path, file)
+    refuse_overwriting(output.paths, file)
     result = read_result(file)
     sort_keys = KINDS[result.kind].sort_keys
     if output.sort and output.sort not in sort_keys:

@@ -1,10 +1,9 @@
 """Reading the saved results that `report` and `diff` are given."""
 
-import contextlib
 import gc
 import os
 
-from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.errors import BpfseeError
 from bpfsee.processes.privileges import as_caller
 from bpfsee.quoting import safe
 from bpfsee.results.codec import decode
@@ -28,12 +27,3 @@ def read_result(path: str) -> Result:
         raise BpfseeError(f"{name} is over the limit of {MAX_BYTES >> 30} GiB for a result.")
     gc.disable()  # the command is short, and would spend half its time searching a large result
     return decode(data, name)
-
-
-def refuse_overwriting(output: str | None, *inputs: str) -> None:
-    for path in inputs:
-        with contextlib.suppress(OSError):
-            if output and os.path.isfile(path) and os.path.samefile(output, path):
-                raise UsageError(
-                    f"-o would overwrite the result in {safe(path)}. Name another file."
-                )

@@ -7,6 +7,7 @@ import click
 from bpfsee.analysis.limits import MAX_ROWS, MAX_STACKS
 from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.commands import tracing
+from bpfsee.commands.help import Subcommand
 from bpfsee.commands.output import output_options
 from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
@@ -30,7 +31,7 @@ def _splits(context: click.Context, parameter: click.Parameter, values: Any) -> 
     return {_SPLITS.convert(word, parameter, context) for word in words}
 
 
-@click.command("syscalls", epilog=EXAMPLES, context_settings=tracing.SETTINGS)
+@click.command("syscalls", cls=Subcommand, epilog=EXAMPLES, context_settings=tracing.SETTINGS)
 @click.option(
     "-e",
     "syscalls",

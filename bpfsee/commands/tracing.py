@@ -142,7 +142,7 @@ def run_trace(
                 interval=output.interval or sink.default_interval,
                 update=sink.update,
                 progress=progress.show,
-                should_stop=lambda: bool(stop_requests),
+                should_stop=lambda: bool(stop_requests) or sink.user_has_quit(),
             )
             result = run.watch(observer)
         sink.write(result)

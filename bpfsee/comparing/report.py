@@ -30,7 +30,7 @@ def render(diff: Diff, format: str, view: doc.View, width: int | None, colour: b
 
 
 def _layout(diff: Diff, view: doc.View) -> Iterator[doc.Block]:
-    yield _verdict(diff)
+    yield verdict_of(diff)
     targets = dict.fromkeys(filter(None, (diff.old_target, diff.new_target)))
     yield doc.Paragraph(" · ".join(filter(None, (diff.of, " → ".join(targets)))), "dim")
     yield from (doc.Paragraph(note, "warn") for note in diff.notes)
@@ -40,7 +40,7 @@ def _layout(diff: Diff, view: doc.View) -> Iterator[doc.Block]:
         yield from _section(title, changes, view)
 
 
-def _verdict(diff: Diff) -> doc.Verdict:
+def verdict_of(diff: Diff) -> doc.Verdict:
     if diff.fail_above is None:
         trends = [change.trend for change in diff.changes if change.section != "total"]
         parts = [f"{trends.count(trend):,} {trend}" for trend in _TRENDS if trend in trends]

@@ -23,12 +23,17 @@ _BY_EXTENSION = {
     ".pprof": "pprof",
     ".pb.gz": "pprof",
     ".prom": "prometheus",
+    ".xml": "junit",
+    ".sarif": "sarif",
+    ".sarif.json": "sarif",
+    ".supp": "suppressions",
 }
 
 
 def format_of(path: str) -> str | None:
     name = os.path.basename(path).lower()
-    return next((format for end, format in _BY_EXTENSION.items() if name.endswith(end)), None)
+    ending = max((end for end in _BY_EXTENSION if name.endswith(end)), key=len, default="")
+    return _BY_EXTENSION.get(ending)
 
 
 def check_fits(format: str, kind: str) -> None:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator
 
 from bpfsee.reporters.text import brief_name, frame_name, frame_place, module_name
 from bpfsee.results.common import Frame, Stack
@@ -19,7 +18,6 @@ _TOOLCHAIN_NAME = re.compile(
     r"(?:std|__gnu_cxx|<str>)::|__rust_|__rdl_"
     r"|[<&]*(?:std|core|alloc|hashbrown)::(?!.*\)(?: const)?$)"
 )
-_FEWEST_FOLDED = 2
 
 
 def is_from_toolchain(frame: Frame) -> bool:
@@ -34,21 +32,6 @@ def is_own(frame: Frame) -> bool:
     if name in ALLOCATORS or name.startswith("operator new") or is_from_toolchain(frame):
         return False
     return not module_name(frame).startswith(("libc.so", "libstdc++"))
-
-
-def folded(stack: Stack) -> Iterator[Frame | int]:
-    """Of each run of the toolchain's frames, the number of the inner ones and then the outermost.
-
-    That one is what the program called. Unfolded, a Rust stack has two own frames in thirty.
-    """
-    has_own = any(map(is_own, stack))
-    yield from stack[:1]
-    for is_library, run in itertools.groupby(stack[1:], is_from_toolchain):
-        frames = list(run)
-        if has_own and is_library and len(frames) > _FEWEST_FOLDED:
-            yield from (len(frames) - 1, frames[-1])
-        else:
-            yield from frames
 
 
 def is_one_line(stack: Stack) -> bool:

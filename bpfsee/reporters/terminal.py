@@ -11,8 +11,9 @@ import click
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.own_code import folded
-from bpfsee.reporters.text import brief_name, duration, frame_name, frame_place, size
+from bpfsee.reporters.sources import nearby_place
+from bpfsee.reporters.stacks import Fold, Source, lines_of
+from bpfsee.reporters.text import brief_name, duration, frame_name, size
 from bpfsee.results.common import Frame
 
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
@@ -165,17 +166,24 @@ class Terminal:
 
     def _trace(self, trace: doc.Trace) -> Iterator[str]:
         yield from self._wrapped(trace.title, trace.tone)
-        frames = trace.stack if self._whole_stacks else folded(trace.stack)
-        yield from map(self._frames.__getitem__, frames)
+        for line in lines_of(trace, whole=self._whole_stacks, fold_libraries=True):
+            match line:
+                case Fold(text):
+                    yield self._paint(self._cut(f"    … {safe(text)}"), "dim")
+                case Source(text):
+                    yield self._cut(f"      > {safe(text)}")
+                case _:
+                    yield self._frames[line]
         if not trace.stack:
             yield self._paint("    (no stack)", "dim")
         elif trace.cut:
             yield self._paint("    … outer frames are missing", "dim")
 
-    def _frame(self, frame: Frame | int) -> str:
-        if isinstance(frame, int):
-            return self._paint(f"    … {frame:,} library frames", "dim")
-        name, place = safe(frame_name(frame)), safe(frame_place(frame))
+    def _cut(self, text: str) -> str:
+        return text if self.width is None else shorten(text, self.width)
+
+    def _frame(self, frame: Frame) -> str:
+        name, place = safe(frame_name(frame)), safe(nearby_place(frame))
         room = math.inf if self.width is None else max(self.width - 6, 2 * _NARROWEST_TEXT)
         if _width(name + place) > room:
             name = brief_name(name)

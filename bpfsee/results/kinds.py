@@ -16,6 +16,7 @@ class Kind(NamedTuple):
 
 GENERAL = ("table", "json", "csv", "html")
 TRACING = (*GENERAL, "folded", "pprof", "prometheus")
+FOR_CI = ("junit", "sarif")
 
 KINDS = {
     "calls": Kind(
@@ -27,9 +28,14 @@ KINDS = {
         (*TRACING, "sctracer"),
         ("time", "calls", "errors", "mean", "max", "bytes", "name"),
     ),
-    "leaks": Kind("LeaksResult", ("totals", "sites"), (*TRACING, "leakcount"), ("bytes", "blocks")),
+    "leaks": Kind(
+        "LeaksResult",
+        ("totals", "sites"),
+        (*TRACING, *FOR_CI, "suppressions", "leakcount"),
+        ("bytes", "blocks"),
+    ),
     "fault": Kind("FaultResult", ("functions",), GENERAL),
-    "hunt": Kind("HuntResult", ("findings",), GENERAL),
+    "hunt": Kind("HuntResult", ("findings",), (*GENERAL, *FOR_CI)),
 }
 
 # A diff is written like a result, but never read back.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -77,3 +78,10 @@ def test_doctor_explains_an_unprivileged_container():
     status, checks = doctor("setpriv", "--bounding-set=-sys_admin,-bpf")
     assert (status, checks["private mounts"]["state"]) == (1, "limited")
     assert "--privileged" in checks["privileges"]["detail"]
+
+
+@pytest.mark.parametrize("name", SUBCOMMANDS)
+def test_help_has_short_sections_and_no_ranges(bpfsee, name):
+    text = bpfsee(name, "--help").stdout
+    assert not re.search(r"x[<>]|\[\]", text)
+    assert max(len(re.findall(r"^  -", part, re.MULTILINE)) for part in text.split("\n\n")) < 16

@@ -7,14 +7,13 @@ Gaps, notes and the overhead are added here, for every kind.
 import importlib
 from collections.abc import Iterator
 
-from bpfsee.reporters.document import Block, Heading, Paragraph, View
+from bpfsee.reporters.document import Block, Heading, Paragraph, Verdict, View
 from bpfsee.reporters.text import counted, duration, percent, signal_name
 from bpfsee.results.common import Gap, Result
 
 
 def blocks(result: Result, view: View) -> Iterator[Block]:
-    module = importlib.import_module(f"{__name__}.{result.kind}")
-    verdict, *body = module.layout(result, view)
+    verdict, *body = _layout(result, view)
     yield verdict
     yield Paragraph(_run_summary(result, 36 if view.previous else 200), "dim")
     if not result.complete:
@@ -30,6 +29,16 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
     if result.notes:
         yield Heading("Notes")
         yield from (Paragraph(note) for note in result.notes)
+
+
+def verdict_of(result: Result) -> Verdict:
+    verdict = next(_layout(result, View()))
+    assert isinstance(verdict, Verdict)
+    return verdict
+
+
+def _layout(result: Result, view: View) -> Iterator[Block]:
+    yield from importlib.import_module(f"{__name__}.{result.kind}").layout(result, view)
 
 
 def _run_summary(result: Result, room: int) -> str:

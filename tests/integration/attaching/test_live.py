@@ -16,7 +16,7 @@ pytestmark = pytest.mark.kernel
 def test_duration_and_intervals(bpfsee, puppet):
     process = bpfsee("syscalls", "-p", puppet.pid, "-d", "0.2s", "-i", 0.05)
     assert process.returncode == 0
-    assert process.stderr == f"bpfsee: tracing pid {puppet.pid} for 0.2 s\n"
+    assert process.stderr.startswith(f"bpfsee: tracing pid {puppet.pid} for 0.2 s\n")
     times = [json.loads(line)["wall_ns"] for line in process.stdout.splitlines()]
     assert times == sorted(times) and times[-1] >= 0.2e9 and len(times) <= 5
 

@@ -29,8 +29,9 @@ RESULT = made_up.calls()
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def sink(path=None, launched=False, **options):
-    return OutputOptions("calls", path and str(path), **options).open(launched)
+def sink(path=None, launched=False, format=None, **options):
+    paths, formats = (str(path),) if path else (), (format,) if format else ()
+    return OutputOptions("calls", paths, formats, **options).open(launched)
 
 
 def write(path=None, launched=False, **options):
@@ -57,7 +58,7 @@ def test_an_unwritable_file_is_refused_before_tracing(tmp_path, name, cause):
 
 def test_an_unfitting_extension_is_refused(tmp_path):
     with pytest.raises(BpfseeError, match="doesn't fit a hunt result"):
-        OutputOptions("hunt", str(tmp_path / "a.pprof")).open(True)
+        OutputOptions("hunt", (str(tmp_path / "a.pprof"),)).open(True)
 
 
 def test_a_file_is_untouched_until_the_report_is_whole(tmp_path):

@@ -199,8 +199,9 @@ def test_a_rust_stack_shows_its_authors_frames():
 
 @pytest.mark.parametrize("name", ["core::Engine::step(int)", "core::Engine::size() const"])
 def test_a_cxx_namespace_with_a_rust_crates_name_is_the_users(name):
-    frames = (*[Frame(name, module="app")] * 5, Frame("main", module="app"))
-    assert table(leaks_of([leak("lost", 1, 8, frames)])).count(name) == 5
+    frames = tuple(Frame(name.replace("Engine", f"Engine{i}"), module="app") for i in range(5))
+    text = table(leaks_of([leak("lost", 1, 8, (*frames, Frame("main", module="app")))]))
+    assert text.count("core::Engine") == 5
 
 
 def test_the_overhead_of_many_threads_is_no_share_of_the_run():

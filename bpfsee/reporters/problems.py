@@ -1,0 +1,127 @@
+"""A result as the list of problems that a CI system shows: the common ground of JUnit and SARIF."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bpfsee.quoting import safe, shell_line
+from bpfsee.reporters import document as doc
+from bpfsee.reporters.layouts import verdict_of
+from bpfsee.reporters.memo import Memo
+from bpfsee.reporters.own_code import is_own
+from bpfsee.reporters.sources import own_line, path_in_project
+from bpfsee.reporters.text import brief_name, counted, frame_name, frame_text
+from bpfsee.results.common import Frame, Result, Stack
+from bpfsee.results.hunt import HuntResult
+from bpfsee.results.leaks import LeakSite, LeaksResult
+
+RULES = {
+    "lost": "Nothing points to these heap blocks any more.",
+    "indirect": "Only lost blocks point to these heap blocks.",
+    "crash": "The program crashes when a call fails or comes out short.",
+    "hang": "The program hangs when a call fails or comes out short.",
+    "wrong-output": "The program gives a wrong result, yet reports success.",
+    "leak": "The program loses heap blocks when a call fails.",
+    "abort": "The program aborts when a call fails, which it may choose to do.",
+    "incomplete": "Not everything was checked, so there may be more.",
+}
+
+
+@dataclass(kw_only=True)
+class Problem:
+    rule: str  # a key of RULES
+    message: str
+    stack: Stack = ()
+    fails: bool = True  # it fails the gate
+    other_stacks: dict[str, Stack] = field(default_factory=dict)  # by their titles
+    replay: str = ""
+    cause: str = ""  # tells it from other problems with this rule and stack
+
+    def line(self, root: Path) -> Frame | None:
+        return own_line(self.stack, root)
+
+    def own_frame(self) -> Frame | None:
+        return next(filter(is_own, self.stack), None)
+
+    def where(self, root: Path) -> str:
+        """The user's function and line, or as much of them as is known."""
+        frame = self.line(root) or self.own_frame()
+        if frame is None:
+            return ""
+        file = path_in_project(frame, root) or frame.file
+        place = f" ({file}:{frame.line})" if file and frame.line else ""
+        return brief_name(frame_name(frame)) + place
+
+    def fingerprint(self) -> str:
+        """Stays the same when lines move, so that a CI system knows an old problem again."""
+        names = [frame.function or frame.module for frame in self.stack if is_own(frame)]
+        return hashlib.sha256(ascii((self.rule, self.cause, names)).encode()).hexdigest()[:32]
+
+
+def problems_of(result: Result) -> list[Problem]:
+    """The worst first. What wasn't checked is a problem too, so that it can't pass for clean."""
+    if isinstance(result, LeaksResult):
+        problems = list(_leaks(result))
+        is_checked = result.complete and not result.totals.unknown.blocks
+        is_gated = not result.passes
+    elif isinstance(result, HuntResult):
+        problems = list(_findings(result))
+        is_checked = result.complete and result.steady
+        is_gated = result.stopped in ("error", "interrupt")
+    else:
+        return []
+    problems.sort(key=lambda problem: not problem.fails)
+    if not is_checked or (is_gated and not any(problem.fails for problem in problems)):
+        gaps = (f"{gap.cause.rstrip('.')}. {gap.advice}".rstrip() for gap in result.gaps)
+        message = " ".join((f"{verdict_of(result).text}.", *gaps))
+        problems.append(Problem(rule="incomplete", message=message, fails=is_gated))
+    return problems
+
+
+def _leaks(result: LeaksResult) -> Iterator[Problem]:
+    groups: defaultdict[tuple[str, ...], list[LeakSite]] = defaultdict(list)
+    texts = Memo(frame_text)  # the copies of one line in an unrolled loop are one site
+    for site in result.sites:
+        if site.state in ("lost", "indirect") and not site.distribution:
+            key = (site.state, site.exe, *map(texts.__getitem__, site.stack))
+            groups[key].append(site)
+    for sites in sorted(groups.values(), key=lambda g: (g[0].state != "lost", -_bytes(g))):
+        first, blocks = sites[0], sum(site.blocks for site in sites)
+        how = "lost" if first.state == "lost" else "indirectly lost"
+        amount = f"{counted(_bytes(sites), 'byte')} in {counted(blocks, 'block')}"
+        program = Path(first.exe).name
+        message = f"{amount} {how} in {program}"
+        yield Problem(rule=first.state, message=message, stack=first.stack, cause=program)
+
+
+def _bytes(sites: list[LeakSite]) -> int:
+    return sum(site.bytes for site in sites)
+
+
+def _findings(result: HuntResult) -> Iterator[Problem]:
+    for finding in result.findings:
+        others = {"allocated at": finding.leaked_at}
+        yield Problem(
+            rule=finding.outcome,
+            message=f"{finding.outcome}, when {finding.fault}: {finding.detail}",
+            stack=finding.stack,
+            fails=finding.outcome != "abort",
+            other_stacks={title: stack for title, stack in others.items() if stack},
+            replay=shell_line(["bpfsee", *finding.replay]),
+            cause=f"{finding.function} {finding.errno}",
+        )
+
+
+def as_text(problem: Problem) -> str:
+    """The problem with its stacks and its replay, as the table shows one."""
+    from bpfsee.reporters.terminal import Terminal
+
+    if not problem.stack and not problem.replay:
+        return safe(problem.message)
+    blocks: list[doc.Block] = [doc.Trace(problem.message, problem.stack, tone="bad")]
+    blocks += (doc.Trace(title, stack) for title, stack in problem.other_stacks.items())
+    if problem.replay:
+        blocks += (doc.Heading("To repeat it"), doc.Verbatim(problem.replay))
+    return Terminal(None, False).render(blocks).decode()
