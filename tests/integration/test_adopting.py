@@ -15,7 +15,7 @@ def test_generated_rules_hide_what_was_found_and_no_more(bpfsee, build, tmp_path
     if from_saved:
         bpfsee("report", tmp_path / "a.json", "-o", rules, check=True)
     else:
-        valgrind = ["valgrind", "-q", "--leak-check=full", "--error-exitcode=9"]
+        valgrind = ["valgrind", "-q", "--leak-check=full", "--num-callers=99", "--error-exitcode=9"]
         subprocess.run([*valgrind, f"--suppressions={rules}", program], check=True)
     assert bpfsee(*gate, "--suppressions", rules, "--", program).returncode == 0
     fresh = bpfsee(*gate, "--suppressions", rules, "--", program, "more")
