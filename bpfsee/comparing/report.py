@@ -9,6 +9,7 @@ from bpfsee.reporters.own_code import calling_line, is_one_line
 from bpfsee.reporters.text import counted, duration
 from bpfsee.results.codec import encode_as
 
+_FROM_ZERO = 1e300  # sorts above any percentage
 _TRENDS = {"grew": "Grew", "new": "New", "shrank": "Shrank", "gone": "Gone"}
 
 
@@ -23,7 +24,7 @@ def render(diff: Diff, format: str, view: doc.View, width: int | None, colour: b
     if format == "html":
         from bpfsee.reporters.html import page
 
-        return page("bpfsee diff", _layout(diff, view))
+        return page("bpfsee diff", _layout(diff, view), view)
     from bpfsee.reporters.terminal import Terminal
 
     return Terminal(width, colour, whole_stacks=not view.stacks).render(_layout(diff, view))
@@ -113,13 +114,14 @@ def _phrase(change: Change) -> str:
 
 
 def _cells(change: Change) -> list[Cell]:
-    step = change.new - change.old
+    step, tone = change.new - change.old, _tone(change)
+    unit = "ns" if change.figure == "time_ns" else "bytes" if "bytes" in change.figure else "count"
     return [
         Cell(_name(change)),
         Cell(_figure(change), tone="dim"),
-        Cell(_value(change, change.old), change.old),
-        Cell(_value(change, change.new), change.new),
-        Cell(("+" if step > 0 else "-") + _value(change, abs(step)), step, _tone(change)),
-        Cell(_percent(change), change.percent, _tone(change)),
+        Cell(_value(change, change.old), change.old, unit=unit),
+        Cell(_value(change, change.new), change.new, unit=unit),
+        Cell(("+" if step > 0 else "-") + _value(change, abs(step)), step, tone, unit),
+        Cell(_percent(change), _FROM_ZERO if change.percent is None else change.percent, tone),
         Cell("over" if change.exceeds else "", tone="bad"),
     ]

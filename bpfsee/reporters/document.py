@@ -57,6 +57,7 @@ class Verbatim:
     """A line that is never wrapped or cut, such as a command to paste."""
 
     text: str
+    label: str = "Replay"  # what a page calls it
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,8 @@ class Cell:
     text: str = ""
     value: float | None = None  # what a page sorts by
     tone: Tone = "plain"
+    unit: str = ""  # where a column mixes units, a page sorts each apart
+    subject: str = ""  # a page links a row to the stacks and histograms that have its subject
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,12 +106,14 @@ class Trace:
     stack: Stack
     cut: bool = False
     tone: Tone = "plain"
+    subject: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
     title: str
     buckets: Sequence[Bucket]
+    subject: str = ""
 
 
 @dataclass(frozen=True, slots=True)

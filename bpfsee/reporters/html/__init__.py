@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import itertools
 from collections.abc import Iterable
 from importlib import resources
 
@@ -17,24 +18,32 @@ from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import brief_name, frame_name
 from bpfsee.results.common import Frame, Result
 
-_FLAME_GRAPH = """<section id="flame"><h2>Flame graph</h2>
-<div class="controls"><select id="measure" aria-label="Measure"></select>
-<input id="search" type="search" placeholder="Search functions" aria-label="Search functions">
-<button id="reset" type="button">Reset zoom</button><span id="found" role="status"></span></div>
-<div id="chart"></div><p id="details" class="dim"></p></section>"""
+# Without autocomplete="off", Back would put old choices in the controls of a fresh graph.
+_FLAME_GRAPH = """<section id="flame"><div class="controls"><h2>Flame graph</h2>
+<select id="measure" aria-label="Measure" autocomplete="off"></select>
+<input id="search" type="search" placeholder="Search functions and files" autocomplete="off"
+ aria-label="Search functions and files">
+<button id="next" type="button" hidden>Zoom to match</button>
+<button id="reset" type="button">Reset zoom</button>
+<button id="expand" type="button" aria-pressed="false" hidden>Show all rows</button></div>
+<p id="found" role="status"></p><div id="chart"></div><p id="details" class="dim"></p></section>"""
+_FILTER = """<span id="filtered" class="dim" role="status"></span><input id="filter" type="search"
+ placeholder="Filter rows and stacks" aria-label="Filter rows and stacks" autocomplete="off">"""
+_LONGEST_CONTENTS = 120  # characters; longer contents unfold on a click
 
 
 def render(result: Result, view: doc.View) -> bytes:
-    return page(f"bpfsee {result.kind}", blocks(result, view), profile_of(result, view))
+    return page(f"bpfsee {result.kind}", blocks(result, view), view, profile_of(result, view))
 
 
-def page(title: str, content: Iterable[doc.Block], profile: Profile | None = None) -> bytes:
+def page(
+    title: str, content: Iterable[doc.Block], view: doc.View, profile: Profile | None = None
+) -> bytes:
     verdict, *body = content
     assert isinstance(verdict, doc.Verdict)
-    opening = 0
-    while opening < len(body) and isinstance(body[opening], doc.Paragraph):
-        opening += 1
-    styles, scripts = [_asset("page.css")], [_asset("tables.js")]
+    opening = list(itertools.takewhile(lambda block: isinstance(block, doc.Paragraph), body))
+    sections = _sections(body[len(opening) :])
+    styles, scripts = [_asset("page.css")], [_asset("page.js")]
     flame = licences = ""
     if profile and any(len(sample.stack) > 1 for sample in profile.samples):
         styles.insert(0, _asset("d3-flame-graph.css"))
@@ -55,14 +64,40 @@ def page(title: str, content: Iterable[doc.Block], profile: Profile | None = Non
         f"<title>{escape(verdict.text)} · {escape(title)}</title>",
         f"<style>{''.join(styles)}</style></head><body>",
         f'<header><p class="brand">{escape(title)}</p>',
-        *draw([verdict, *body[:opening]]),
-        f"</header><main>{flame}",
-        *draw(body[opening:]),
+        *draw([verdict, *opening], view),
+        f"</header>{_contents(sections, has_graph=bool(flame))}<main>{flame}",
+        *(
+            "\n".join([f'<section id="{name}">', *draw(section, view), "</section>"])
+            for name, section in sections.items()
+        ),
         f"</main>{licences}",
         *(f"<script>{script}</script>" for script in scripts),
         "</body></html>\n",
     ]
     return "\n".join(parts).encode()
+
+
+def _sections(body: Iterable[doc.Block]) -> dict[str, list[doc.Block]]:
+    """Splits the blocks at their headings. The keys are the sections' anchors."""
+    sections: list[list[doc.Block]] = []
+    for block in body:
+        if isinstance(block, doc.Timeline):
+            sections.append([doc.Heading(f"{block.title} over time")])
+        elif isinstance(block, doc.Heading) or not sections:
+            sections.append([])
+        sections[-1].append(block)
+    return {f"section{number}": section for number, section in enumerate(sections, 1)}
+
+
+def _contents(sections: dict[str, list[doc.Block]], has_graph: bool) -> str:
+    titles = {"flame": "Flame graph"} if has_graph else {}
+    for name, (first, *_) in sections.items():
+        titles[name] = first.text.partition(": ")[0] if isinstance(first, doc.Heading) else "Totals"
+    links = "".join(f'<a href="#{name}">{escape(title)}</a>' for name, title in titles.items())
+    if sum(map(len, titles.values())) > _LONGEST_CONTENTS:
+        links = f"<details><summary>Contents</summary>{links}</details>"
+    links = links if len(titles) > 1 else ""
+    return f'<nav aria-label="Contents"><div>{links}</div>{_FILTER}</nav>' if sections else ""
 
 
 def _asset(name: str) -> str:
@@ -74,12 +109,23 @@ def _digest(script: str) -> str:
 
 
 def _flame_data(profile: Profile) -> str:
-    """Every stack, outermost frame first, as indexes into a list of names."""
+    """Every stack, outermost frame first, as indexes into a list of frames.
+
+    A frame is a pair of indexes: of its name, and of its file or module.
+    """
     names: Memo[str, int] = Memo(lambda name: len(names))
-    indexes = Memo[Frame, int](lambda frame: names[safe(frame_name(frame))])
+    files: Memo[str, int] = Memo(lambda file: len(files))
+    frames: Memo[tuple[int, int], int] = Memo(lambda pair: len(frames))
+    indexes = Memo[Frame, int](
+        lambda frame: frames[
+            names[safe(frame_name(frame))], files[safe(frame.file or frame.module or "")]
+        ]
+    )
     stacks = [list(map(indexes.__getitem__, sample.stack[::-1])) for sample in profile.samples]
     data = {
         "names": list(names),
+        "files": list(files),
+        "frames": list(frames),
         "brief": {i: brief_name(name) for name, i in names.items() if "<" in name},
         "stacks": stacks,
         "values": [sample.values for sample in profile.samples],

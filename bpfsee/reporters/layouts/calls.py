@@ -126,7 +126,7 @@ def _table(
         untimed = row.timing in _UNTIMED and not sampled
         return [
             *parts.process_cells(row.pid, row.comm),
-            Cell(name_of(row)),
+            Cell(name_of(row), subject=parts.with_process(name_of(row), row.pid, row.comm)),
             parts.count_cell(rates.of(row, lambda r: r.calls), bound),
             Cell() if busy is None else Cell(percent(busy, 1e9), busy),
             parts.count_cell(row.calls, bound),

@@ -96,7 +96,7 @@ def histograms(
     for name, buckets, floor_ns in shown:
         bounds = {p: max(percentile_bound(buckets, p) or 0, floor_ns) for p in PERCENTILES}
         summary = ", ".join(f"p{p} < {duration(bound)}" for p, bound in bounds.items())
-        yield doc.Histogram(f"{name}: {summary}", _octaves(buckets, floor_ns))
+        yield doc.Histogram(f"{name}: {summary}", _octaves(buckets, floor_ns), name)
     yield doc.Hidden(len(filled) - len(shown), "histogram")
 
 
@@ -141,7 +141,9 @@ def caller_stacks(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Blo
     for callee, site in shown:
         figures = [] if site.calls is None else [callee.count_mark + counted(site.calls, "call")]
         figures += [] if site.total_ns is None else [callee.time_mark + duration(site.total_ns)]
-        yield doc.Trace(f"{callee.name}: {', '.join(figures)}", site.stack, site.cut)
+        yield doc.Trace(
+            f"{callee.name}: {', '.join(figures)}", site.stack, site.cut, subject=callee.name
+        )
     yield doc.Hidden(len(sites) - len(shown), "stack")
 
 
@@ -158,7 +160,7 @@ def caller_lines(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Bloc
     ]
     rows = [
         [
-            Cell(callee.name),
+            Cell(callee.name, subject=callee.name),
             count_cell(site.calls, callee.count_mark),
             time_cell(site.total_ns, callee.time_mark),
             Cell(calling_line(site.stack)),

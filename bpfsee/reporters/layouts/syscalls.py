@@ -26,6 +26,10 @@ def lasting_name(descriptor: str) -> str:
     return _PASSING.sub("*", descriptor)
 
 
+def _subject(row: SyscallRow) -> str:
+    return parts.with_process(name_of(row), row.tid or row.pid, row.comm)
+
+
 def _errors(row: SyscallRow) -> int:
     return sum(row.errors.values())
 
@@ -75,7 +79,7 @@ def layout(result: SyscallsResult, view: doc.View) -> Iterator[doc.Block]:
     shown = parts.first_with_busiest(rows, view, lambda row: row.calls)
     yield _table(shown, rates)
     yield doc.Hidden(len(rows) - len(shown), "row")
-    named = [(parts.with_process(name_of(row), row.tid or row.pid, row.comm), row) for row in rows]
+    named = [(_subject(row), row) for row in rows]
     yield from _blocked(named, view)
     yield from parts.caller_stacks((parts.Callee(name, row.callers) for name, row in named), view)
     yield from parts.histograms(((name, row.histogram, 0) for name, row in named), view)
@@ -110,7 +114,7 @@ def _table(rows: Sequence[SyscallRow], rates: parts.Rates[SyscallRow]) -> doc.Ta
             parts.id_cell(row.pid),
             parts.id_cell(row.tid),
             Cell(row.comm or ""),
-            Cell(name_of(row)),
+            Cell(name_of(row), subject=_subject(row)),
             parts.count_cell(rates.of(row, lambda r: r.calls)),
             parts.count_cell(row.calls),
             parts.time_cell(row.total_ns),

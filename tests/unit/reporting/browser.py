@@ -79,6 +79,36 @@ class Browser:
             self.evaluate(f"{element}.value = {value!r}")
         self.evaluate(f"{element}.dispatchEvent(new Event({event!r}))")
 
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.call("Emulation.setDeviceMetricsOverride", **size)
+
+    def box(self, selector):
+        return self.evaluate(
+            f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()"
+        )
+
+    def hover(self, selector):
+        self.evaluate(f"document.querySelector({selector!r}).scrollIntoView({{block: 'center'}})")
+        box = self.box(selector)
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **middle)
+        return middle
+
+    def click(self, selector):
+        button = {**self.hover(selector), "button": "left", "clickCount": 1}
+        for event in ("mousePressed", "mouseReleased"):
+            self.call("Input.dispatchMouseEvent", type=event, **button)
+
+    def press(self, *keys):
+        for key, event in itertools.product(keys, ("keyDown", "keyUp")):
+            code = {"Tab": 9}.get(key, 0)  # the browser itself acts only on the code
+            self.call("Input.dispatchKeyEvent", type=event, key=key, windowsVirtualKeyCode=code)
+
+    def visible(self, selector):
+        elements = f"[...document.querySelectorAll({selector!r})]"
+        return self.evaluate(f"{elements}.filter(e => e.checkVisibility()).map(e => e.textContent)")
+
     def trouble(self):
         """Errors, dialogs, and requests for anything but the page."""
         bad = ("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening")
