@@ -1,17 +1,17 @@
-/* Counts and times the calls that enter a library from outside. */
+/* Counts the calls that enter a library from outside, and times them in two ways: from entry to
+ * exit, and by samples of the CPU clock. bpfsee/analysis/calls/times.py chooses between those. */
 
 #define MAX_OPEN_CALLS 16
 #define NOISE_NS 700
-/* A pure function that has been too short to time this often is then timed on one call in 32. */
-#define CALLS_BEFORE_THINNING 65536
-#define THINNING_BITS 5
-#define MOST_BYTES_THINNED 1024
+#define MOST_CALLER_FRAMES 32
+#define LONGEST_WAY_BACK_NS 50000 /* from a probe's handler to the program */
 #define WRAPPED (1ULL << 32) /* marks a jump from the fault shim */
 
 struct total_key {
     u32 image;
     u32 function;
     u64 caller; /* a frame, with --callers */
+    u64 stack;  /* from that frame on, if its file holds code of a standard library */
 };
 
 struct open_call {
@@ -21,12 +21,31 @@ struct open_call {
     u64 probes_ns; /* the thread's, when it began */
     u64 hits;      /* likewise */
     u64 queued_ns; /* likewise */
+    u64 sleeps;    /* likewise */
+    u64 sampled_ns;
     u64 bytes_each;
-    u64 weight; /* how many calls it is timed for */
     u32 library;
     u32 noise_ns; /* its own probes can be this much slower than usual, when caches are cold */
     struct total_key key;
 };
+
+/* The latest call of a function that has no exit probes. It may have returned. */
+struct exitless_call {
+    u64 return_slot;
+    u64 returns_to;
+    u64 code_start, code_size; /* of its library */
+    struct total_key key;
+};
+
+/* The latest hit. The thread goes on at one of three addresses. */
+struct trap {
+    u64 at_ns;
+    u64 next, target, returns_to;
+};
+
+#if CALLERS || FAULTS
+#include "stacks.h"
+#endif
 
 /* The library is jumping to one of its own functions, with this return slot. */
 struct jump {
@@ -42,21 +61,27 @@ struct thread_state {
     struct jump earlier_jump; /* a signal came between it and its landing, or it lands on a jump */
     u64 open_count;
     struct open_call open[MAX_OPEN_CALLS];
+    struct exitless_call exitless;
+    struct trap trap;
+#if CALLERS
+    struct walk walk;
+#endif
 };
 
 struct site_role {
     u32 kind;
     u32 function;
-    u32 library;
-    u32 address; /* the site's, in its file */
-    u32 own_start, own_end; /* the library's code */
     u32 cost_ns;
-    u8 is_timed;
+    s32 to_next, to_target; /* how far the instruction is from those that can follow it */
+    u32 may_return;         /* the instruction is a return */
+    u32 library;
+    u32 address;            /* the site's, in its file */
+    u32 own_start, own_end; /* the library's code */
+    u8 timing;
     u8 in_tables; /* the library itself calls it through pointers */
     u8 bytes_argument;
     u8 bytes_from_result;
     u8 has_strays;
-    u8 is_pure; /* it can't block or call back */
 };
 
 struct thread;
@@ -66,21 +91,21 @@ static __always_inline void discount_hold(struct thread *t, u64 ns);
 #define ON_RELEASE discount_hold
 
 #include "sites.h"
-#if CALLERS || FAULTS
-#include "stacks.h"
-#endif
 
+/* `Counters` in bpfsee/analysis/calls/records.py explains the fields. */
 struct total {
     u64 calls;
-    u64 doubtful_calls; /* not counted, as they may be the library's own */
+    u64 doubtful_calls;
     u64 bytes;
     u64 timed_calls;
-    u64 thinned_calls; /* those of them that stand for others too */
-    u64 long_calls;   /* those that stand out from the probes' noise */
-    u64 nested_calls; /* those inside which other probes fired */
+    u64 long_calls;
+    u64 nested_calls;
     u64 raw_ns;
-    u64 probes_ns; /* the part of raw_ns that is ours */
-    u64 queued_ns; /* the part spent waiting for a CPU */
+    u64 overhead_ns;
+    u64 queued_ns;
+    u64 asleep_ns;
+    u64 sampled_timed_ns;
+    u64 sampled_untimed_ns;
 };
 
 struct bar_key {
@@ -107,10 +132,13 @@ BPF_F_TABLE("hash", struct return_place, u8, own_returns, 1 << 17, BPF_F_NO_PREA
 BPF_F_TABLE("hash", struct return_place, u8, stray_returns, 1 << 17, BPF_F_NO_PREALLOC);
 /* Under faults: the shim and the libraries behind it, by the number that their frames have. */
 BPF_HASH(frame_modules, u32, u32, 256);
+/* With --callers: the files of C++ and Rust, by the number that their frames have. */
+BPF_F_TABLE("hash", u32, u8, walked_modules, 1 << 14, BPF_F_NO_PREALLOC);
 
 static __always_inline void forget_open_calls(struct thread *t)
 {
     t->state.open_count = t->state.jump.slot = t->state.earlier_jump.slot = 0;
+    t->state.exitless.return_slot = 0;
 }
 
 static __always_inline void discount_hold(struct thread *t, u64 ns)
@@ -128,6 +156,11 @@ static __always_inline u64 thread_clock(struct thread_state *s)
 static __always_inline u64 time_queued(void)
 {
     return RUN_DELAY_OFFSET ? typed_field(u64, bpf_get_current_task_btf(), RUN_DELAY_OFFSET) : 0;
+}
+
+static __always_inline u64 times_slept(void)
+{
+    return typed_field(u64, bpf_get_current_task_btf(), task_struct__nvcsw);
 }
 
 static __always_inline struct total *total_of(struct total_key *key)
@@ -217,16 +250,24 @@ static __always_inline struct open_call *make_room(struct thread_state *s, u64 r
     return NULL;
 }
 
-/* 0 if this call need not be timed. */
-static __always_inline u64 weight_of(struct site_role *role, struct total *total, u64 bytes)
+static __always_inline void end_call(struct thread_state *s, u64 return_slot, s64 result,
+                                     bool has_result);
+
+#if CALLERS
+static __always_inline void find_caller(struct total_key *key, struct pt_regs *ctx, struct walk *w,
+                                        u32 layout, u64 return_slot, u64 returns_to)
 {
-    u64 timed = total->timed_calls;
-    if (HISTOGRAM || !role->is_pure || timed < CALLS_BEFORE_THINNING || bytes > MOST_BYTES_THINNED ||
-        total->long_calls > timed / 64)
-        return 1;
-    /* Scrambled, so as not to keep step with a loop. */
-    return total->calls * 0x9e3779b97f4a7c15 >> (64 - THINNING_BITS) ? 0 : 1 << THINNING_BITS;
+    u64 rule;
+    key->caller = frame_at(layout, returns_to - 1, &rule);
+    u32 module = key->caller >> 32;
+    if (!walked_modules.lookup(&module))
+        return;
+    take_callers(&w->registers, ctx, return_slot, returns_to);
+    begin_walk(w, layout);
+    bpf_loop(MOST_CALLER_FRAMES / FRAMES_A_CALL, CALLBACK(walk_some_frames), &w, 0);
+    key->stack = end_walk(w);
 }
+#endif
 
 static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
                                        struct site_role *role, u64 return_slot)
@@ -248,12 +289,9 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
     enum origin origin = origin_of(ctx, role, returns_to, image);
     if (origin == INSIDE)
         return;
-    struct total_key key = {t->process.image, role->function, 0};
+    struct total_key key = {t->process.image, role->function};
 #if CALLERS
-    u64 rule;
-    if (outer)
-        returns_to = outer->returns_to;
-    key.caller = frame_at(image ? image->layout : 0, returns_to - 1, &rule);
+    find_caller(&key, ctx, &s->walk, image ? image->layout : 0, return_slot, returns_to);
 #endif
     struct total *total = total_of(&key);
     if (!total)
@@ -267,14 +305,26 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
     if (role->bytes_argument && !role->bytes_from_result)
         add(total->bytes, bytes);
 
+    if (TIMING && role->timing == TIMING_BY_SAMPLES) {
+        if (outer) /* No exit probe will end the function that has jumped here. */
+            end_call(s, return_slot, 0, false);
+        bool is_wrapper = role->kind == SITE_WRAPPER; /* It lies outside the library. */
+        s->exitless = (struct exitless_call){
+            .return_slot = return_slot,
+            .returns_to = returns_to,
+            .code_start = is_wrapper ? 0 : ctx->REG_PC - role->address + role->own_start,
+            .code_size = is_wrapper ? ~0ULL : role->own_end - role->own_start,
+            .key = key,
+        };
+        return;
+    }
+    s->exitless.return_slot = 0;
     u64 open_count = s->open_count;
-    u64 weight = weight_of(role, total, bytes);
-    if (!TIMING || !role->is_timed || !weight || open_count >= MAX_OPEN_CALLS)
+    if (!TIMING || role->timing != TIMING_BY_EXITS || open_count >= MAX_OPEN_CALLS)
         return;
     struct open_call *call = &s->open[open_count];
     s->open_count = open_count + 1;
     call->key = key;
-    call->weight = weight;
     call->library = role->library;
     call->noise_ns = NOISE_NS + 3 * role->cost_ns;
     call->return_slot = return_slot;
@@ -283,6 +333,8 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
     call->probes_ns = s->probes_ns;
     call->hits = s->hits;
     call->queued_ns = time_queued();
+    call->sleeps = times_slept();
+    call->sampled_ns = 0;
     call->began_ns = thread_clock(s);
 }
 
@@ -308,16 +360,21 @@ static __always_inline void account(struct thread_state *s, struct open_call *ca
     u64 probes_ns = s->probes_ns - call->probes_ns;
     u64 raw_ns = now_ns - call->began_ns;
     u64 queued_ns = time_queued() - call->queued_ns;
-    u64 weight = call->weight;
-    add(total->timed_calls, weight);
-    add(total->raw_ns, raw_ns * weight);
-    add(total->probes_ns, probes_ns * weight);
-    if (weight > 1)
-        add(total->thinned_calls, weight);
+    add(total->timed_calls, 1);
+    add(total->raw_ns, raw_ns);
+    add(total->overhead_ns, probes_ns);
     if (queued_ns)
-        add(total->queued_ns, queued_ns * weight);
+        add(total->queued_ns, queued_ns);
+    if (call->sampled_ns)
+        add(total->sampled_timed_ns, call->sampled_ns);
+    s64 asleep_ns = raw_ns - probes_ns - queued_ns - call->sampled_ns;
+    if (asleep_ns > 0 && times_slept() != call->sleeps) {
+        add(total->asleep_ns, asleep_ns);
+        if (s->open_count) /* The run's total has it now, as it has the samples. */
+            s->open[(s->open_count - 1) % MAX_OPEN_CALLS].sampled_ns += asleep_ns;
+    }
     if (raw_ns > probes_ns + probes_ns / 2 + queued_ns + call->noise_ns)
-        add(total->long_calls, weight);
+        add(total->long_calls, 1);
     if (s->hits - call->hits > 1)
         add(total->nested_calls, 1);
     if (result > 0 && call->bytes_each)
@@ -359,4 +416,63 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         end_call(s, return_slot, result_in(ctx, site->result), site->result != NO_RESULT);
     s->probes_ns += site->role.cost_ns;
     s->hits++;
+    if (TIMING)
+        s->trap = (struct trap){
+            .at_ns = bpf_ktime_get_ns(),
+            .next = ctx->REG_PC + site->role.to_next,
+            .target = ctx->REG_PC + site->role.to_target,
+            .returns_to = site->role.may_return ? user_word(ctx->REG_SP) : 0,
+        };
+}
+
+/* Whether a sample fell on a probe's trap. Interrupts are off for the last part of a trap, so a
+ * sample from there arrives at the next instruction of the program. */
+static __always_inline bool is_in_trap(struct trap *trap, struct pt_regs *sampled,
+                                       struct pt_regs *user)
+{
+    u64 pc = user->REG_PC;
+    bool follows = pc == trap->next || pc == trap->target || pc == trap->returns_to;
+    return (follows && bpf_ktime_get_ns() - trap->at_ns < LONGEST_WAY_BACK_NS) ||
+           is_at_breakpoint(sampled, user);
+}
+
+/* A call that has ended has its slot below the stack pointer, or another call's address there. */
+static __always_inline bool is_running(u64 return_slot, u64 returns_to, u64 sp)
+{
+    return sp <= return_slot && user_word(return_slot) == returns_to;
+}
+
+static __always_inline void charge(struct total_key *key)
+{
+    struct total *total = total_of(key);
+    if (total)
+        add(total->sampled_untimed_ns, PERIOD_NS);
+}
+
+/* Charges a sample to the whole run, and to every call that the thread is in. */
+int on_sample(struct pt_regs *ctx)
+{
+    void *task = bpf_get_current_task_btf();
+    struct thread *t = current_thread(get_control());
+    if (!t || t->process.waiting || !kernel_field(u64, task, task_struct__mm))
+        return 0;
+    struct thread_state *s = &t->state;
+    struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
+    struct total_key key = {t->process.image, WHOLE_RUN};
+    if (is_in_trap(&s->trap, ctx, user))
+        return 0;
+    charge(&key);
+
+    u64 sp = user->REG_SP;
+    struct exitless_call *last = &s->exitless;
+    key = last->key;
+    if (user->REG_PC - last->code_start < last->code_size &&
+        is_running(last->return_slot, last->returns_to, sp))
+        charge(&key);
+    for (u64 depth = 0; depth < MAX_OPEN_CALLS && depth < s->open_count; depth++) {
+        struct open_call *call = &s->open[depth];
+        if (is_running(call->return_slot, call->returns_to, sp))
+            call->sampled_ns += PERIOD_NS;
+    }
+    return 0;
 }

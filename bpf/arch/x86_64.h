@@ -34,6 +34,16 @@ static __always_inline u64 jump_flags(struct pt_regs *regs)
     return (flags & 1) | (flags >> 1 & 2) | (flags >> 4 & 12) | (flags >> 7 & 16);
 }
 
+/* Whether a thread is about to hit a breakpoint, has just hit one, or is being stepped past one.
+ * `sampled` are the registers that a timer interrupted, which may be the kernel's. */
+static __always_inline bool is_at_breakpoint(struct pt_regs *sampled, struct pt_regs *user)
+{
+    u8 code[2] = {}, int3 = 0xcc;
+    bpf_probe_read_user(code, sizeof code, (void *)user->ip - 1);
+    bool is_in_exception = !(sampled->cs & 3) && (s64)user->orig_ax < 0;
+    return code[1] == int3 || (code[0] == int3 && is_in_exception) || user->flags & 0x100;
+}
+
 /* Unwinding, by the rules of bpfsee/arch/x86_64/unwinding.py. */
 
 enum rule_kind { UNKNOWN, RSP, RBP, OUTERMOST, SIGNAL, PLT, RBX, REALIGNED };

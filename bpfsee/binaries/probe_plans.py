@@ -22,6 +22,7 @@ class Request(NamedTuple):
     exits: bool = True
     is_rare: bool = False  # it is seldom called, so a dearer site will do if that is safer
     stores: bool = False  # whether the exit probes must see what it writes through pointers
+    walks: bool = False  # whether the stack is walked from the entry probe
 
 
 class Jump(NamedTuple):

@@ -50,6 +50,7 @@ _list: dict[str, Any] = {"multiple": True, "callback": tracing.words_of}
 @click.option("--sample", is_flag=True, help="Sample CPU time instead: no probes, and no counts.")
 @tracing.overhead_option("Lift the hottest probes past this; 0: never. Default: 10 when attached.")
 @tracing.table_size_option("--max-rows", MAX_ROWS, "counters")
+@tracing.table_size_option("--max-stacks", CallsOptions.max_stacks, "stacks")
 @tracing.target_options
 @output_options("calls")
 def command(

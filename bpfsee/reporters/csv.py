@@ -60,7 +60,8 @@ def _rows(result: Result) -> Rows:
 def _calls(result: CallsResult) -> Rows:
     return columns(
         result.functions,
-        "function library calls lower_bound total_ns timing timed_calls sampled_ns bytes pid comm",
+        "function library calls lower_bound total_ns timing timed_calls sampled_ns bytes pid comm"
+        " share",
         function=lambda row: "/".join(row.names),
     )
 

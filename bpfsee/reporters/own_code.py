@@ -40,8 +40,9 @@ def is_one_line(stack: Stack) -> bool:
 
 
 def calling_frame(stack: Stack) -> Frame:
-    """The user's own line, not that of a system header's wrapper that was inlined into it."""
-    return next((f for f in stack if not (f.inlined and is_from_toolchain(f))), Frame())
+    """The user's own line, not that of a standard library or of a header's wrapper."""
+    outlined = (f for f in stack if not (f.inlined and is_from_toolchain(f)))
+    return next(itertools.chain(filter(is_own, stack), outlined), Frame())
 
 
 def calling_line(stack: Stack) -> str:

@@ -36,9 +36,10 @@ static int spin_among_probes(const void *ns, const void *unused)
     return spin(ns, unused);
 }
 
-static int look_up(const void *unused, const void *other)
+/* bpfsee holds the thread at dlsym, while it adds probes. */
+static int look_up_and_spin(const void *ns, const void *unused)
 {
-    return !dlsym(RTLD_DEFAULT, "strverscmp");
+    return !dlsym(RTLD_DEFAULT, "strverscmp") + spin(ns, unused);
 }
 
 #define MEASURE(name, rounds, ...)                                   \
@@ -59,5 +60,5 @@ int main(void)
     MEASURE(lsearch, 40, &longer, text, &one, 1, spin_among_probes);
     MEASURE(usleep, 5, 3000);
     MEASURE(strchr, 20000, text, 'x');
-    MEASURE(tsearch, 2, text, &root, look_up);
+    MEASURE(tsearch, 2, &longer, &root, look_up_and_spin);
 }

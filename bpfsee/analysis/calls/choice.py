@@ -1,26 +1,19 @@
 """Which libraries and functions a run of `bpfsee calls` is about."""
 
 import functools
-import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase, translate
 
-from bpfsee.analysis.calls.options import GROUPS, CallsOptions
+from bpfsee.analysis.calls.filters import SPLIT_OFF, SYSTEM_LIBRARIES, Filters, is_libm
+from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Extent, Function
-from bpfsee.errors import UsageError
 from bpfsee.processes.copies import system_library
 from bpfsee.results.gaps import Gaps
 from bpfsee.sources import is_shim
 
-SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6")
-
-_SPLIT_OFF = ("libpthread.so.0", "libdl.so.2", "librt.so.1")  # empty since glibc 2.34
 _FORWARDED = {"fork", "system", "longjmp", "siglongjmp"}  # by libpthread to libc, which counts them
-_DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,10 @@ class Library:
     def is_system(self) -> bool:
         return _is_system(self.module)
 
+    @property
+    def is_libm(self) -> bool:
+        return is_libm(self.module.name)
+
     @functools.cached_property
     def by_address(self) -> dict[int, Function]:
         return {address: each for each in self.functions for address in each.addresses}
@@ -44,24 +41,10 @@ class Library:
         return frozenset(name for each in self.functions for name in each.names)
 
 
-def plain_name(name: str) -> str:
-    """As the source spells it, before fortification and large-file support."""
-    return _DECORATION.sub("", name)
-
-
 class Choice:
     def __init__(self, options: CallsOptions) -> None:
-        for path in options.libraries:
-            if "/" in path and not os.path.isfile(path):
-                raise UsageError(
-                    f"--lib {path}: no such file. Give a path, or a name such as blas."
-                )
         self._options = options
-        self._named = _matcher(options.functions)
-        self._excluded = _matcher(options.exclude)
-        self._grouped = _matcher([glob for name in options.groups for glob in GROUPS[name].split()])
-        self._unmatched_libraries = set(options.libraries)
-        self._names_seen: set[str] = set()
+        self.filters = Filters(options)
         self._unread_interposers: list[Module] = []
         self._interposed: set[str] = set()
         self.imported: set[str] = set()
@@ -95,81 +78,45 @@ class Choice:
         return set()
 
     def _library_in(self, module: Module, gaps: Gaps) -> Library | None:
-        asked = {each for each in self._options.libraries if _is_library(each, module)}
-        self._unmatched_libraries -= asked
+        asked = self.filters.asks_for_library(module.elf.path, module.name)
         if module.is_static_program:
             library = _linked_library(module, gaps)
         elif asked or _is_system(module):
             code = module.elf.code_sections or [(0, 0)]
             extent = Extent(code[0][0], max(map(sum, code)))
-            forwarded = _FORWARDED if module.name in _SPLIT_OFF else set()
+            forwarded = _FORWARDED if module.name in SPLIT_OFF else set()
             functions = [f for f in module.plans.functions if forwarded.isdisjoint(f.names)]
             library = Library(module, functions, extent)
         else:
             return None
         if library and self._options.functions:
-            self._names_seen |= library.names
+            self.filters.note_functions(library.names)
         return library
 
     def is_used(self, library: Library, function: Function) -> bool:
         return library.module.is_static_program or not self.callable.isdisjoint(function.names)
 
     def wants(self, library: Library, function: Function) -> bool:
-        options = self._options
-        is_used = self.is_used(library, function)
-        if not is_used and not (options.functions and any(map(self._named, function.names))):
+        is_named = self.filters.is_named
+        named = list(filter(is_named, function.names)) if self._options.functions else []
+        if not named and not self.is_used(library, function):
             return False
-        names = {*self.label(library, function), *filter(self._named, function.names)}
-        return any(self.admits(library, name) for name in names)
-
-    def admits(self, library: Library, name: str) -> bool:
-        options, plain = self._options, plain_name(name)
-        is_math = "math" in options.groups and _is_libm(library.module)
-        takes_all = is_math or not (options.functions or options.groups)
-        is_chosen = takes_all or self._named(name) or self._named(plain) or self._grouped(plain)
-        return is_chosen and not (self._excluded(name) or self._excluded(plain))
+        names = {*self.label(library, function), *named}
+        return any(self.filters.admits(library.module.name, name) for name in names)
 
     def label(self, library: Library, function: Function) -> list[str]:
         """The names by which the target can have called it."""
         names = function.names
         imported = [] if library.module.is_static_program else sorted(self.imported & set(names))
-        known = imported or list(filter(self._named, names)) or names
+        known = imported or list(filter(self.filters.is_named, names)) or names
         return imported or [name for name in known if not name.startswith("_")] or known
-
-    def add_gaps(self, gaps: Gaps) -> None:
-        for name in sorted(self._unmatched_libraries):
-            advice = "`ldd PROGRAM` lists a program's libraries."
-            gaps.add(
-                "no traced process loaded a library of --lib", advice, name=name, incomplete=False
-            )
-        for glob in self._options.functions:
-            if not any(map(_matcher([glob]), self._names_seen)):
-                advice = "Check its spelling, or add its library with --lib."
-                gaps.add("no function matches -e", advice, name=glob, incomplete=False)
 
 
 def _is_system(module: Module) -> bool:
-    is_split_off = module.name in _SPLIT_OFF and any(
+    is_split_off = module.name in SPLIT_OFF and any(
         not each.name.endswith("_version_placeholder") for each in module.elf.exports
     )
-    return module.has_c_library or _is_libm(module) or is_split_off
-
-
-def _is_libm(module: Module) -> bool:
-    return module.name.startswith("libm.so")
-
-
-def _matcher(globs: Sequence[str]) -> Callable[[str], bool]:
-    pattern = re.compile("|".join(map(translate, globs)) or "(?!)")
-    return functools.cache(lambda name: bool(pattern.match(name)))
-
-
-def _is_library(wanted: str, module: Module) -> bool:
-    if "/" in wanted:
-        return os.path.realpath(wanted) == module.elf.path
-    stem = wanted.removeprefix("-l").removeprefix("lib")
-    globs = (wanted, f"lib{stem}", f"lib{stem}[-.]*", f"{wanted}[-.]*")
-    return any(fnmatchcase(name, glob) for name in (module.name, module.elf.name) for glob in globs)
+    return module.has_c_library or is_libm(module.name) or is_split_off
 
 
 def _linked_library(module: Module, gaps: Gaps) -> Library | None:

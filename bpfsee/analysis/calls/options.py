@@ -1,5 +1,6 @@
 """What `bpfsee calls` is asked for."""
 
+import re
 from dataclasses import dataclass
 
 from bpfsee.analysis.limits import MAX_ROWS
@@ -37,6 +38,12 @@ GROUPS = {
     "process": "*fork exec* posix_spawn* wait* exit _exit abort kill raise signal* sig[!n]* system"
     " get*pid [gs]etenv putenv unsetenv dl*",
 }
+_DECORATION = re.compile(r"^__(?:isoc\d\d_|xpg_)?|(?:64)?(?:_chk|_2)?$")
+
+
+def plain_name(name: str) -> str:
+    """As the source spells it, before fortification and large-file support."""
+    return _DECORATION.sub("", name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +60,7 @@ class CallsOptions(TraceOptions[CallsResult]):
     sample: bool = False
     max_overhead: float | None = None  # percent; by default 10 for running processes, else none
     max_rows: int = MAX_ROWS
+    max_stacks: int = MAX_ROWS // 2  # A stack takes a row, and rows must not run out first.
 
     def __post_init__(self) -> None:
         if unknown := set(self.groups) - GROUPS.keys():

@@ -1,79 +1,107 @@
-"""Turns the kernel's counters into a row, and decides what can honestly be said of its time."""
+"""Turns the records of a run into the rows of its result."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
+from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.analysis.calls.records import Callee, FunctionRecord, RunRecord, SampledCall
+from bpfsee.analysis.calls.times import Source, best_source, time_by, timing_of
 from bpfsee.analysis.histograms import buckets
-from bpfsee.results.calls import FunctionRow, Timing
+from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import CallSite, Stack
 from bpfsee.results.gaps import Gaps
 
-_SHORTEST_TOTAL_NS = 10_000  # a first call's cache misses and page faults can come to this
+
+def counted_result(run: RunRecord, options: CallsOptions, gaps: Gaps) -> CallsResult:
+    rows: list[tuple[FunctionRow, int]] = []  # each with the time that its share goes by
+    run_ns = run.sampled_ns
+    for callee, record in run.functions.items():
+        _add_gaps(record, "/".join(callee.names), gaps)
+        if not record.counters.calls:
+            continue
+        row = _counted_row(callee, record)
+        source = None if options.count_only else _fill_time(row, record, run.period_ns)
+        row.callers = _callers(record, source)
+        time = time_by(source, record.counters) if source else None
+        rows.append((row, time.own_ns if time else 0))
+        run_ns += time.unsampled_ns if time else 0
+
+    run_ns = max([run_ns, *(own_ns for _, own_ns in rows)])  # Few samples can fall short.
+    for row, own_ns in rows:
+        row.share = None if row.total_ns is None else round(own_ns / max(run_ns, 1), 6)
+    rows.sort(key=lambda pair: (-pair[1], -(pair[0].calls or 0), pair[0].names))
+    functions = [row for row, _ in rows]
+    return CallsResult(functions=functions, run_ns=None if options.count_only else run_ns)
 
 
-@dataclass
-class Counts:
-    totals: Counter[str] = field(default_factory=Counter)  # the fields of `struct total`
-    callers: dict[Stack, Counter[str]] = field(default_factory=dict)
-    bars: Counter[int] = field(default_factory=Counter)
-    has_bytes: bool = False
-    is_lower_bound: bool = False
-    may_have_own_jumps: bool = False
-
-    def fill(self, row: FunctionRow, is_timed: bool) -> FunctionRow:
-        row.calls = self.totals["calls"]
-        row.timed_calls = min(self.totals["timed_calls"], row.calls)
-        row.lower_bound = self.is_lower_bound or bool(self.totals["doubtful_calls"])
-        row.bytes = self.totals["bytes"] if self.has_bytes else None
-        row.timing = self._timing() if is_timed else "off"
-        has_time = row.timing in ("measured", "estimate")
-        row.total_ns = _own_ns(self.totals) if has_time else None
-        row.histogram = buckets(self.bars.items())
-        row.callers = [
-            CallSite(stack, totals["calls"], _own_ns(totals) if has_time else None, cut=not stack)
-            for stack, totals in sorted(self.callers.items(), key=lambda each: -each[1]["calls"])
-        ]
-        return row
-
-    def add_gaps(self, gaps: Gaps, name: str) -> None:
-        totals = self.totals
-        if totals["doubtful_calls"]:
-            gaps.add(
-                "calls through pointers were not counted, as they may be the library's own",
-                "Some may be a callback's last act. --internal counts them all.",
-                name=name,
-                count=totals["doubtful_calls"],
-            )
-        if self.may_have_own_jumps and totals["calls"]:
-            gaps.add(
-                "counts may include a library's own jumps through its tables of functions",
-                "A run that times every function tells those apart.",
-                name=name,
-                incomplete=False,
-            )
-        if 0 < totals["timed_calls"] < totals["calls"] and not totals["thinned_calls"]:
-            gaps.add(
-                "calls are counted, but missing from their function's time and returned bytes",
-                "They hadn't returned, or left by longjmp, an exception or a jump to unknown code.",
-                name=name,
-                count=totals["calls"] - totals["timed_calls"],
-                incomplete=False,
-            )
-
-    def _timing(self) -> Timing:
-        totals = self.totals
-        # One preemption would make a short function look long.
-        own_ns = _own_ns(totals) - totals["queued_ns"]
-        if not totals["timed_calls"]:
-            return "unsafe"
-        # Interrupts and preemption that fall inside the probes add up too, over many short calls.
-        is_mostly_long = 2 * totals["long_calls"] >= totals["timed_calls"]
-        if own_ns < _SHORTEST_TOTAL_NS or not (is_mostly_long or own_ns > 4 * totals["probes_ns"]):
-            return "too-short"
-        is_each_timed = totals["timed_calls"] == totals["calls"] and not totals["thinned_calls"]
-        is_clean = is_each_timed and not totals["nested_calls"]
-        return "measured" if is_clean and own_ns > 2 * totals["probes_ns"] else "estimate"
+def sampled_result(calls: Iterable[SampledCall], total_ns: int) -> CallsResult:
+    """The result of --sample. `total_ns` is all CPU time, inside libraries and outside."""
+    sites: dict[Callee, Counter[tuple[Stack, bool]]] = {}
+    for call in calls:
+        sites.setdefault(call.callee, Counter())[call.stack, call.is_cut] += call.ns
+    rows = [_empty_row(callee) for callee in sites]
+    for row, times in zip(rows, sites.values(), strict=True):
+        row.sampled_ns = times.total()
+        row.callers = [CallSite(stack, None, ns, cut) for (stack, cut), ns in times.most_common()]
+    rows.sort(key=lambda row: (-(row.sampled_ns or 0), row.names))
+    return CallsResult(functions=rows, sampled_ns=total_ns)
 
 
-def _own_ns(totals: Counter[str]) -> int:
-    return max(totals["raw_ns"] - totals["probes_ns"], 0)
+def _empty_row(callee: Callee) -> FunctionRow:
+    owner, library, names = callee
+    return FunctionRow(names=list(names), library=library, calls=None, **owner._asdict())
+
+
+def _counted_row(callee: Callee, record: FunctionRecord) -> FunctionRow:
+    row, counters = _empty_row(callee), record.counters
+    row.calls = counters.calls
+    row.lower_bound = record.is_lower_bound or bool(counters.doubtful_calls)
+    row.bytes = counters.bytes if record.has_bytes else None
+    row.histogram = buckets(record.bars.items())
+    return row
+
+
+def _fill_time(row: FunctionRow, record: FunctionRecord, period_ns: int) -> Source | None:
+    """Returns where the time came from, or None if the row has none."""
+    counters = record.counters
+    covered = counters.calls if record.samples_cover_untimed else counters.timed_calls
+    row.timed_calls = min(covered, counters.calls)
+    source = best_source(counters, period_ns)
+    row.timing = timing_of(source, counters, period_ns) if covered else "unsafe"
+    if row.timing in ("too-short", "unsafe"):
+        return None
+    row.total_ns = time_by(source, counters).wall_ns
+    return source
+
+
+def _callers(record: FunctionRecord, source: Source | None) -> list[CallSite]:
+    return [
+        CallSite(stack, each.calls, time_by(source, each).wall_ns if source else None, not stack)
+        for stack, each in sorted(record.callers.items(), key=lambda pair: -pair[1].calls)
+    ]
+
+
+def _add_gaps(record: FunctionRecord, name: str, gaps: Gaps) -> None:
+    counters = record.counters
+    if counters.doubtful_calls:
+        gaps.add(
+            "calls through pointers were not counted, as they may be the library's own",
+            "Some may be a callback's last act. --internal counts them all.",
+            name=name,
+            count=counters.doubtful_calls,
+        )
+    if record.may_have_own_jumps and counters.calls:
+        gaps.add(
+            "counts may include a library's own jumps through its tables of functions",
+            "A run that times every function tells those apart.",
+            name=name,
+            incomplete=False,
+        )
+    if 0 < counters.timed_calls < counters.calls and not record.samples_cover_untimed:
+        gaps.add(
+            "calls are counted, but missing from their function's time and returned bytes",
+            "They hadn't returned, or left by longjmp, an exception or a jump to unknown code.",
+            name=name,
+            count=counters.calls - counters.timed_calls,
+            incomplete=False,
+        )

@@ -12,9 +12,9 @@ _UNTIMED = {"too-short": "too short", "unsafe": "not timed"}
 _NOISE_NS = 1024  # about what a probe costs
 _LEGEND = {
     "sampled": "~: an estimate from CPU samples.",
-    "estimate": "~: an estimate, with the cost of probes inside the call taken out.",
+    "estimate": "~: an estimate, from samples or with the cost of tracing taken out.",
     "lower-bound": "≥: a lower bound, since some calls weren't counted.",
-    "too-short": "too short: quicker than a probe can time, and in no share. Try `--sample`.",
+    "too-short": "too short: too quick to time, and too little in all to sample.",
     "unsafe": "not timed: the call never returned, or its end can't be watched safely.",
     "shared": "a/b: functions that share their code and can't be told apart.",
 }
@@ -65,6 +65,7 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
     yield doc.Hidden(len(rows) - len(shown), "row")
     if not rates.live:
         yield from _legend(shown)
+        yield from _basis_of_shares(result)
     named = [(parts.with_process(name_of(row), row.pid, row.comm), row) for row in rows]
     callees = (parts.Callee(name, row.callers, *_marks(row)[:2]) for name, row in named)
     yield from parts.caller_lines(callees, view)
@@ -77,7 +78,8 @@ def _ranked(
     rows = sorted(rows, key=lambda row: (name_of(row), row.pid or 0))
     if sort == "name":
         return rows
-    figure = _FIGURES[sort or "time"]
+    has_shares = not sort and any(row.share for row in rows)
+    figure = (lambda row: row.share) if has_shares else _FIGURES[sort or "time"]
     rows.sort(key=lambda row: (figure(row) is None, -(figure(row) or 0), -(row.calls or 0)))
     if sort is None:
         rows.sort(key=lambda row: -(rates.of(row, lambda r: r.calls or r.sampled_ns) or 0))
@@ -104,6 +106,7 @@ def _table(
     result: CallsResult, rows: Sequence[FunctionRow], rates: parts.Rates[FunctionRow]
 ) -> doc.Table:
     sampled = result.sampled_ns is not None
+    # A result that was saved without the run's time has only the functions' own to go by.
     whole = result.sampled_ns or sum(time_of(row) or 0 for row in result.functions)
     several_libraries = len({row.library for row in rows}) > 1
     columns = [
@@ -118,6 +121,12 @@ def _table(
         Column("BYTES", expendable=3),
         Column("LIBRARY", numeric=False, expendable=4),
     ]
+
+    def share_cell(row: FunctionRow) -> Cell:
+        if row.share is not None:
+            return Cell(percent(row.share, 1), row.share)
+        spent = time_of(row)
+        return Cell() if spent is None else Cell(percent(spent, whole), spent)
 
     def cells(row: FunctionRow) -> list[Cell]:
         bound, total_mark, mean_mark = _marks(row)
@@ -134,12 +143,21 @@ def _table(
             if untimed
             else parts.time_cell(spent, total_mark),
             parts.time_cell(_mean(row), mean_mark),
-            Cell() if spent is None else Cell(percent(spent, whole), spent),
+            share_cell(row),
             parts.size_cell(row.bytes, bound),
             Cell(row.library if several_libraries else "", tone="dim"),
         ]
 
     return doc.Table(columns, [cells(row) for row in rows])
+
+
+def _basis_of_shares(result: CallsResult) -> Iterator[doc.Block]:
+    if result.run_ns and any(row.share for row in result.functions):
+        text = (
+            f"Shares are of ~{duration(result.run_ns)}: the program's CPU time without the"
+            " tracing, and its waits in these calls."
+        )
+        yield doc.Paragraph(text, "dim")
 
 
 def _legend(rows: Sequence[FunctionRow]) -> Iterator[doc.Block]:

@@ -25,6 +25,17 @@ def test_globs_groups_and_callers(profile, workload):
         assert "strdup" in linecache.getline(frame["file"], frame["line"])
 
 
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [("calls_owner.cpp", ["-O0"]), ("calls_owner.cpp", []), ("calls_owner.rs", [])],
+)
+def test_callers_are_the_users_code(profile, build, source, flags):
+    seen = profile("-e", "malloc,write", "--callers", "--", build(source, *flags))
+    for name, function, calls in (("malloc", "make_lists", 100), ("write", "say_hello", 3)):
+        callers = [(site["stack"][-1], site["calls"]) for site in seen[name]["callers"]]
+        assert sum(count for frame, count in callers if function in frame["function"]) >= calls
+
+
 def test_internal_calls(profile, workload):
     seen = profile(
         "--internal",

@@ -29,20 +29,29 @@ def test_blocking_is_timed(timed):
 
 
 def test_a_hold_is_taken_out(timed):
-    assert (timed["tsearch"]["total_ns"] or 0) < timed.bounds["tsearch"][1] - 200_000
+    least, most = timed.bounds["tsearch"]
+    assert 900_000 <= 0.9 * least <= timed["tsearch"]["total_ns"] < most - 200_000
 
 
 def test_short_functions_outrank_nothing(timed):
-    assert (timed["strchr"]["timing"], timed["strchr"]["total_ns"]) == ("too-short", None)
+    assert (timed["strchr"]["share"] or 0) < timed["lfind"]["share"] / 2
     order = [row["names"] for row in timed.result["functions"]]
     assert order.index(["strchr"]) > order.index(["lfind"])
 
 
-def test_a_function_that_turns_slow_is_timed_again(profile, workload):
-    seen = profile("-e", "strlen", "--", workload("calls_phases"))
-    row = seen["strlen"]
-    assert (row["calls"], row["timing"]) == (86_000, "estimate")
-    assert row["total_ns"] == pytest.approx(int(seen.process.stdout), rel=0.4)
+@pytest.mark.parametrize("order", ["short first", "long first", "interleaved"])
+def test_shares_hold_for_any_mix_of_short_and_long_calls(profile, workload, order):
+    seen = profile("--", workload("calls_phases"), order)
+    spent = {name: int(ns) for name, ns in map(str.split, seen.process.stdout.splitlines())}
+    assert (seen["strlen"]["calls"], seen["strlen"]["timing"]) == (30_000 + 200, "estimate")
+    for name in ("strlen", "snprintf"):
+        assert seen[name]["share"] == pytest.approx(spent[name] / sum(spent.values()), rel=0.2)
+
+
+def test_one_wait_among_many_short_calls(profile, workload):
+    row = profile("--", workload("calls_phases"), "waiting")["sem_wait"]
+    assert row["calls"] == 100_001
+    assert row["total_ns"] > 70_000_000 and row["share"] > 0.5
 
 
 def test_histograms_hold_every_call(timed):

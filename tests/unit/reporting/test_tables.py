@@ -49,7 +49,7 @@ def test_a_busy_function_that_is_too_short_ranks_last_but_is_shown():
     lines = rows(text)
     assert lines[4].startswith("f29 ")
     assert lines[23:25] == ["strlen 1,000,000 too short", "… 11 more rows (--top 0 shows all)"]
-    assert "--sample" in text
+    assert "too quick to time" in text
 
 
 def test_sampled_shares_are_of_all_cpu_time():

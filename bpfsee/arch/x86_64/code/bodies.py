@@ -8,7 +8,7 @@ from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind
 
 from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.flow import Flow
-from bpfsee.arch.x86_64.code.instructions import CALLS, JUMPS, falls_through, is_atomic
+from bpfsee.arch.x86_64.code.instructions import CALLS, JUMPS, falls_through, is_atomic, is_padding
 from bpfsee.arch.x86_64.code.pointers import table_targets
 from bpfsee.arch.x86_64.unwinding import Kind
 
@@ -23,6 +23,7 @@ class Body:
     returns: list[Instruction] = field(default_factory=list)
     calls: list[Instruction] = field(default_factory=list)  # and system calls
     waits: set[int] = field(default_factory=set)  # atomic instructions and system calls
+    likely_fatal: set[int] = field(default_factory=set)  # calls that padding follows
     tail_calls: set[int] = field(default_factory=set)
     likely_tail_calls: set[int] = field(default_factory=set)  # through tables
     has_switch: bool = False
@@ -43,7 +44,7 @@ class Body:
         seen: set[int] = set()
         waiting = list(addresses)
         while waiting:
-            fresh = set(self.following.get(waiting.pop(), ())) - seen
+            fresh = set(self.following.get(waiting.pop(), ())) - seen - self.likely_fatal
             seen |= fresh
             waiting += fresh
         return seen
@@ -74,6 +75,8 @@ class Bodies:
                 body.calls.append(instruction)
                 if not self._comes_back(instruction):
                     following = []
+                elif instruction.is_call_near and is_padding(code.at(instruction.next_ip)):
+                    body.likely_fatal.add(address)
             elif control in (*JUMPS, FlowControl.INDIRECT_BRANCH):
                 targets = code.targets(instruction)
                 if targets is None and (cases := self._switch_cases(instruction)):

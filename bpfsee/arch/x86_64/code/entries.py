@@ -22,12 +22,14 @@ _LONGEST_FIRST_BLOCK = 48
 _MOST_JUMPING_FUNCTIONS = 64
 
 
-def entry_sites(code: Code, flow: Flow, entry: int, arguments: int = 0) -> list[Site]:
+def entry_sites(
+    code: Code, flow: Flow, entry: int, arguments: int = 0, walks: bool = False
+) -> list[Site]:
     """The places that run exactly once a call, cheapest first. The first `arguments` arguments
-    are still in their registers there."""
+    are still in their registers there. With `walks`, so is all that a stack walk needs."""
     sites: list[Site] = []
-    # A stack walk from the site needs the frame registers.
-    kept = (*ARGUMENT_REGISTERS[:arguments], Register.RBP, Register.RBX) if arguments else ()
+    kept = list(ARGUMENT_REGISTERS[:arguments])
+    kept += [Register.RBP, Register.RBX] if arguments or walks else []
     address, return_slot = entry, 0
     start, end = code.function_at(entry) or (entry, entry + 1)
     for _ in range(_LONGEST_FIRST_BLOCK):

@@ -130,4 +130,13 @@ def site_on(instruction: Instruction, return_slot: int, taken: bool | None = Non
     condition = ALWAYS
     if taken is not None and instruction.is_jcc_short_or_near:
         condition = _TAKEN_WHEN[instruction.condition_code] ^ (0 if taken else ALWAYS)
-    return Site(instruction.ip, return_slot, condition, not is_emulated(instruction))
+    address = instruction.ip
+    return Site(
+        address,
+        return_slot,
+        condition,
+        stepped=not is_emulated(instruction),
+        to_next=instruction.len,
+        to_target=(instruction.near_branch_target or address) - address,
+        is_return=instruction.flow_control == FlowControl.RETURN,
+    )

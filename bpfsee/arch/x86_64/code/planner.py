@@ -37,7 +37,7 @@ class Planner:
         code, flow, address = self._code, self._flow, request.address
         if not flow.is_instruction(address):
             return None
-        sites = entry_sites(code, flow, address, request.arguments)
+        sites = entry_sites(code, flow, address, request.arguments, request.walks)
         if not sites:
             return None
         # A probe would swallow a debugger's breakpoint on the function's first instruction.

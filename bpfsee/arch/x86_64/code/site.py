@@ -14,3 +14,6 @@ class Site(NamedTuple):
     condition: int = ALWAYS
     stepped: bool = False  # the kernel must single-step the instruction, which is far slower
     result: int = RAX  # the register that holds it, at an exit
+    to_next: int = 0  # the instruction's length
+    to_target: int = 0  # how far a direct jump or call goes
+    is_return: bool = False

@@ -1,24 +1,28 @@
 """Counts and times every call, with uprobes."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-from bpfsee.analysis.calls.choice import SYSTEM_LIBRARIES, Choice, Library
+from bpfsee.analysis.calls.callers import holds_library_code, name_callers
+from bpfsee.analysis.calls.choice import Choice, Library
+from bpfsee.analysis.calls.filters import SYSTEM_LIBRARIES
 from bpfsee.analysis.calls.options import CallsOptions
-from bpfsee.analysis.calls.rows import Counts
+from bpfsee.analysis.calls.records import Counters, FunctionRecord, RunRecord
+from bpfsee.analysis.calls.rows import counted_result
 from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function
+from bpfsee.engines.probes.calls import clock
 from bpfsee.engines.probes.calls.origins import SHIM, Origins
 from bpfsee.engines.probes.calls.probes import (
     ProbeMaker,
     SiteKind,
-    volume_of,
+    Timing,
+    volume_in,
     without_repeats,
 )
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
@@ -28,11 +32,13 @@ from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import Hook, macros
 from bpfsee.engines.probes.tally import Tally
 from bpfsee.processes.target import Target
-from bpfsee.results.calls import CallsResult, FunctionRow
+from bpfsee.results.calls import CallsResult
+from bpfsee.results.common import Stack
 from bpfsee.results.gaps import Gaps
 from bpfsee.sources import is_shim
 
 _DEFAULT_OVERHEAD_PERCENT = 10
+_WHOLE_RUN = 0xFFFFFFFF  # in place of a function's number
 _DEAR_NS, _DEAR_SHARE = 500_000_000, 0.1
 
 
@@ -44,6 +50,7 @@ class _Counted:
     function: Function
     probes: list[Probe] = field(default_factory=list)
     is_planned: bool = False
+    is_sampled: bool = False
     is_lifted: bool = False
 
 
@@ -60,8 +67,12 @@ class CallsCollector(Collector[CallsResult]):
         self._has_faults = is_shim(preloads.partition(":")[0])
         self._shim: Module | None = None
         self._wrapped: list[tuple[Library, Function]] = []
-        needs_addresses = options.callers or self._has_faults
-        self.insight = Insight.ADDRESSES if needs_addresses else Insight.MODULES
+        self.insight = Insight.ADDRESSES if self._has_faults else Insight.MODULES
+        if options.callers:
+            self.insight = Insight.STACKS
+        self._period_ns = clock.FINE_PERIOD_NS if target.launch else clock.PERIOD_NS
+        self._is_sampling = False
+        self._samples = 0
         default = 0 if target.launch else _DEFAULT_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
         self._owners = Owners(options.by_process or target.is_open, target.is_open)
@@ -75,6 +86,9 @@ class CallsCollector(Collector[CallsResult]):
         options = self._options
         return {
             **macros("SITE", SiteKind),
+            **macros("TIMING", Timing),
+            "PERIOD_NS": self._period_ns,
+            "WHOLE_RUN": _WHOLE_RUN,
             "TIMING": not options.count_only,
             "CALLERS": options.callers,
             "HISTOGRAM": options.histogram,
@@ -83,7 +97,7 @@ class CallsCollector(Collector[CallsResult]):
             "FAULTS": self._has_faults,
             "RUN_DELAY_OFFSET": _run_delay_offset(),
             "MAX_ROWS": options.max_rows,
-            "MAX_STACKS": 1,
+            "MAX_STACKS": options.max_stacks if options.callers else 1,
         }
 
     def start(self, trace: Trace) -> None:
@@ -91,11 +105,20 @@ class CallsCollector(Collector[CallsResult]):
         self._origins = Origins(trace)
         self._totals = Tally(trace.program["totals"], trace.images, self._owners)
         self._bars = Tally(trace.program["bars"], trace.images, self._owners)
+        if not self._options.count_only and not trace.target.launch:
+            clock.sample_cpus(trace)
+
+    def began(self, image: Image) -> None:
+        if self.trace.target.launch and not (self._is_sampling or self._options.count_only):
+            self._is_sampling = True
+            clock.sample_command(self.trace, image.pid)
 
     def notice(self, image: Image) -> None:
         trace = self.trace
         for module in self._choice.take_in(image.modules, trace.gaps):
             self._origins.load(module, self._choice.libraries[module])
+            if trace.stacks and self._options.callers and holds_library_code(module):
+                trace.program["walked_modules"].put(trace.stacks.number_of(module), 1)
             if self._has_faults and not self._shim and is_shim(module.elf.path):
                 self._shim = module
                 module.is_private_copy = True  # each run has its own
@@ -125,6 +148,9 @@ class CallsCollector(Collector[CallsResult]):
         if self._options.histogram:
             self._bars.retire(images)
 
+    def overhead_ns(self) -> int:
+        return self._samples * clock.SAMPLE_COST_NS
+
     def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
         """Lifts the dearest functions' probes, until the rest cost half of what is allowed."""
         sites = {c: self._sites_of(c, c.probes) for c in self._counted if not c.is_lifted}
@@ -146,16 +172,9 @@ class CallsCollector(Collector[CallsResult]):
         return f"{sum(totals['calls'] for _, _, totals in self._totals.rows()):,} calls"
 
     def result(self) -> CallsResult:
-        options = self._options
-        gaps, rows = Gaps(), []
-        for (owner, library, names), counts in self._gather().items():
-            row = FunctionRow(names=list(names), library=library, calls=0, **owner._asdict())
-            if counts.fill(row, is_timed=not options.count_only).calls:
-                rows.append(row)
-            counts.add_gaps(gaps, "/".join(names))
-        rows.sort(key=lambda row: (-(row.total_ns or 0), -(row.calls or 0), row.names))
-        result = CallsResult(functions=rows)
-        self._choice.add_gaps(gaps)
+        gaps = Gaps()
+        result = counted_result(self._record(), self._options, gaps)
+        self._choice.filters.add_gaps(gaps)
         gaps.add_to(result)
         result.notes += self._dear_functions()
         return result
@@ -178,7 +197,7 @@ class CallsCollector(Collector[CallsResult]):
     def _sites_of(self, counted: _Counted, probes: Iterable[Probe]) -> set[int | None]:
         return {self.trace.linker.index_of(counted.library.module, probe) for probe in probes}
 
-    def _gather(self) -> dict[tuple[Owner, str, tuple[str, ...]], Counts]:
+    def _record(self) -> RunRecord:
         trace = self.trace
         alive = (
             image for image in trace.images if image.is_late and trace.images.is_reported(image)
@@ -188,31 +207,41 @@ class CallsCollector(Collector[CallsResult]):
         options = self._options
         is_narrowed = options.functions or options.groups or options.exclude or self._lifts
         misses_jumpers = bool(options.count_only or is_narrowed) and not options.internal
-        gathered: dict[tuple[Owner, str, tuple[str, ...]], Counts] = {}
+        run = RunRecord(self._period_ns)
 
-        def counts_of(owner: Owner, number: int) -> Counts:
+        def record_of(owner: Owner, number: int) -> FunctionRecord:
             counted = self._counted[number]
-            names = tuple(self._choice.label(counted.library, counted.function))
-            counts = gathered.setdefault((owner, counted.library.module.name, names), Counts())
-            volume = volume_of(counted.library, counted.function)
-            counts.has_bytes = bool(volume and not (volume.result and options.count_only))
-            counts.may_have_own_jumps = counted.function.in_tables and misses_jumpers
-            counts.is_lower_bound |= counted.is_lifted or owner in late or drops_events
-            return counts
+            library, function = counted.library, counted.function
+            record = run.function(owner, library.module.name, self._choice.label(library, function))
+            volume = volume_in(library, function)
+            record.has_bytes = bool(volume and not (volume.result and options.count_only))
+            record.samples_cover_untimed = counted.is_sampled
+            record.may_have_own_jumps = function.in_tables and misses_jumpers
+            record.is_lower_bound |= counted.is_lifted or owner in late or drops_events
+            return record
 
         totals = list(self._totals.rows())
-        stacks = trace.stacks if options.callers else None
-        if stacks:
-            stacks.prepare(caller for _, (_, caller), _ in totals)
-        for owner, (number, caller), counters in totals:
-            counts = counts_of(owner, number)
-            counts.totals.update(counters)
-            if stacks and counters["calls"]:
-                stack = stacks.frames_at(caller)
-                counts.callers.setdefault(stack, Counter()).update(counters)
+        callers = self._name_callers({key[1:] for _, key, _ in totals}) if options.callers else {}
+        for owner, (number, *caller), fields in totals:
+            if number == _WHOLE_RUN:
+                run.sampled_ns += fields["sampled_untimed_ns"]
+            else:
+                record_of(owner, number).add(Counters(**fields), callers.get(tuple(caller)))
         for owner, (number, bar), counters in self._bars.rows():
-            counts_of(owner, number).bars[bar] += counters["count"]
-        return gathered
+            record_of(owner, number).bars[bar] += counters["count"]
+        self._samples = run.sampled_ns // run.period_ns
+        return run
+
+    def _name_callers(self, keys: set[tuple[int, ...]]) -> dict[tuple[int, ...], Stack]:
+        """Each key is a frame, and the stack from there on or 0."""
+        stacks = self.trace.stacks
+        assert stacks
+        walked = stacks.walked(stack for _, stack in keys)
+        places = {
+            key: walked[key[1]].places or list(filter(None, [stacks.locate(key[0])]))
+            for key in keys
+        }
+        return name_callers(stacks.namer, places)
 
     def _number_of(self, library: Library, function: Function) -> int:
         key = (library.module, function.names[0])
@@ -241,6 +270,7 @@ class CallsCollector(Collector[CallsResult]):
             if function.is_taken:
                 self._origins.load_handovers(library, function, number, entered)
             counted.is_planned = True
+            counted.is_sampled = bool(plans) and maker.is_sampled(library, function)
             counted.probes = [
                 probe
                 for plan in filter(None, plans)

@@ -1,10 +1,10 @@
 """The probes for one library function, in the roles of bpf/calls.c."""
 
 import enum
-from typing import NamedTuple
 
-from bpfsee.analysis.calls.choice import Library, plain_name
+from bpfsee.analysis.calls.choice import Library
 from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.analysis.calls.volumes import Volume, volume_of
 from bpfsee.arch.x86_64.code.site import NO_RESULT, Site
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function, Plan, Request
@@ -21,33 +21,24 @@ class SiteKind(enum.IntEnum):
     WRAPPER = 3  # an entry, in the fault shim
 
 
-class Volume(NamedTuple):
-    """A call's bytes are an argument, its result, or the two multiplied."""
+class Timing(enum.IntEnum):
+    NONE = 0  # it never returns
+    BY_EXITS = 1
+    BY_SAMPLES = 2
 
-    argument: int = 0
-    result: bool = False
 
-
-_VOLUMES = {
-    name: volume
-    for names, volume in (
-        ("memcpy memmove mempcpy memset memcmp memcmpeq memchr memrchr bcopy bcmp", Volume(3)),
-        ("memccpy", Volume(4)),
-        ("bzero explicit_bzero memmem", Volume(2)),
-        ("read pread readv preadv preadv2 preadv64v2 recv recvfrom recvmsg", Volume(result=True)),
-        ("write pwrite writev pwritev pwritev2 pwritev64v2", Volume(result=True)),
-        ("send sendto sendmsg sendfile splice copy_file_range", Volume(result=True)),
-        ("fread fread_unlocked fwrite fwrite_unlocked", Volume(2, result=True)),
-        ("__fread_chk __fread_unlocked_chk", Volume(3, result=True)),
-    )
-    for name in names.split()
+# These make system calls or take locks, but hardly ever wait. Most end in a jump to malloc, free or
+# memcpy, so their exit probes would be stepped in every call of those.
+_SELDOM_WAIT = {
+    *("malloc", "calloc", "realloc", "reallocarray", "free", "__sched_cpualloc", "__sched_cpufree"),
+    *("memalign", "aligned_alloc", "posix_memalign", "valloc", "pvalloc"),
+    *("strdup", "strndup", "wcsdup", "memccpy", "wcsncpy", "wcpncpy"),
+    *("__wcsncpy_chk", "__wcpncpy_chk", "freelocale", "freeifaddrs", "if_freenameindex"),
 }
 
 
-def volume_of(library: Library, function: Function) -> Volume | None:
-    names = function.names if library.module.has_c_library else []
-    found = (_VOLUMES.get(name) or _VOLUMES.get(plain_name(name)) for name in names)
-    return next(filter(None, found), None)
+def volume_in(library: Library, function: Function) -> Volume | None:
+    return volume_of(function.names) if library.module.has_c_library else None
 
 
 def without_repeats(probes: list[Probe]) -> list[Probe]:
@@ -64,16 +55,25 @@ class ProbeMaker:
     def __init__(self, options: CallsOptions, costs: Costs) -> None:
         self._options, self._costs = options, costs
 
+    def is_sampled(self, library: Library, function: Function) -> bool:
+        """Whether samples alone time it, which spares its exit probes. It must never block."""
+        options = self._options
+        if options.count_only or options.histogram or not library.is_system:
+            return False
+        if library.is_libm or not _SELDOM_WAIT.isdisjoint(function.names):
+            return True
+        requests = (self._request(library, function, at, False) for at in function.addresses)
+        plans = map(library.module.plans.plan, requests)
+        return all(plan and plan.is_self_contained for plan in plans)
+
     def plans(self, library: Library, function: Function) -> list[Plan | None]:
-        needs = self._needs(library, function)
-        return [library.module.plans.plan(Request(at, *needs)) for at in function.addresses]
+        return self._plans(library.module, function.addresses, library, function)
 
     def wrapper_plans(
         self, shim: Module, library: Library, function: Function
     ) -> list[Plan | None]:
         addresses = [address for name in function.names for address in shim.addresses_of(name)]
-        needs = self._needs(library, function)
-        return [shim.plans.plan(Request(address, *needs)) for address in addresses]
+        return self._plans(shim, addresses, library, function)
 
     def probes(
         self,
@@ -85,13 +85,14 @@ class ProbeMaker:
         kind: SiteKind = SiteKind.ENTRY,
     ) -> list[Probe]:
         """`entered` holds the addresses at which calls from outside can enter the library."""
-        volume = volume_of(library, function) or Volume()
+        volume = volume_in(library, function) or Volume()
         place = (library.module.number, plan.entry.address, *library.extent[:2])
         # One that ends in a jump, as a wrapper does, leaves by another function's exits.
-        is_timed = bool(plan.all_exits) or not plan.sees_every_exit or kind == SiteKind.WRAPPER
-        has_strays = bool(library.extent.strays)
-        is_pure = plan.is_self_contained and library.is_system
-        traits = (is_timed, function.in_tables, *volume, has_strays, is_pure)
+        returns = bool(plan.all_exits) or not plan.sees_every_exit or kind == SiteKind.WRAPPER
+        timing = Timing.BY_EXITS if returns else Timing.NONE
+        if self.is_sampled(library, function):
+            timing = Timing.BY_SAMPLES
+        traits = (timing, function.in_tables, *volume, bool(library.extent.strays))
         jumps = [
             jump.site
             for jump in plan.jumps
@@ -99,24 +100,25 @@ class ProbeMaker:
             if (not jump.is_tail_call if self._options.internal else entered & set(jump.origins))
         ]
         return [
-            self._probe(plan.entry, kind, number, place, traits),
+            self._probe(plan.entry, kind, number, (*place, *traits)),
             *(self._probe(site, SiteKind.JUMP, number) for site in jumps),
             *(self._probe(site, SiteKind.EXIT) for site in plan.exits),
         ]
 
-    def _needs(self, library: Library, function: Function) -> tuple[int, bool, bool]:
-        """A request's arguments, result and exits."""
-        volume = volume_of(library, function) or Volume()
-        is_timed = not self._options.count_only
-        return volume.argument, volume.result and is_timed, is_timed
+    def _plans(
+        self, module: Module, addresses: list[int], library: Library, function: Function
+    ) -> list[Plan | None]:
+        exits = not (self._options.count_only or self.is_sampled(library, function))
+        return [module.plans.plan(self._request(library, function, at, exits)) for at in addresses]
+
+    def _request(self, library: Library, function: Function, address: int, exits: bool) -> Request:
+        volume = volume_in(library, function) or Volume()
+        result = volume.result and exits
+        return Request(address, volume.argument, result, exits, walks=self._options.callers)
 
     def _probe(
-        self,
-        site: Site,
-        kind: SiteKind,
-        number: int = 0,
-        place: tuple[int, ...] = (0, 0, 0, 0),
-        traits: tuple[int, ...] = (),
+        self, site: Site, kind: SiteKind, number: int = 0, of_entry: tuple[int, ...] = ()
     ) -> Probe:
         cost_ns = self._costs.of(site) + HANDLER_NS
-        return Probe(site, cost_ns, (kind, number, *place, cost_ns, *traits))
+        ways_on = (site.to_next, site.to_target, site.is_return)
+        return Probe(site, cost_ns, (kind, number, cost_ns, *ways_on, *of_entry))

@@ -39,6 +39,13 @@ def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
     return link_event(program, settings, (-1, cpu), 0)
 
 
+def link_task_clock(program: int, pid: int, period_ns: int) -> int:
+    """Samples a process, and the threads and processes that it starts from now on."""
+    software, task_clock, inherit = 1, 1, 1 << 1
+    settings = event_settings(software, task_clock, period_ns, inherit)
+    return link_event(program, settings, (pid, -1), 0)
+
+
 def event_settings(
     kind: int, config: int, period: int = 0, flags: int = 0, uprobe: tuple[object, int] = (0, 0)
 ) -> object:

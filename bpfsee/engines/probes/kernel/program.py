@@ -12,7 +12,7 @@ from numpy.lib.format import descr_to_dtype
 from bpfsee.engines.probes.kernel import loading, tracepoints
 from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.compiler import compile_source
-from bpfsee.engines.probes.kernel.links import link_cpu_clock
+from bpfsee.engines.probes.kernel.links import link_cpu_clock, link_task_clock
 from bpfsee.engines.probes.kernel.maps import Map
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 from bpfsee.errors import BpfseeError
@@ -94,6 +94,13 @@ class Program:
                 self._attachments.append(link_cpu_clock(fd, cpu, period_ns))
             except OSError as error:
                 raise BpfseeError(f"can't sample CPU {cpu}: {error.strerror}.") from None
+
+    def attach_task_clock(self, name: str, pid: int, period_ns: int) -> None:
+        fd = self.function(name, loading.PERF_EVENT)
+        try:
+            self._attachments.append(link_task_clock(fd, pid, period_ns))
+        except OSError as error:
+            raise BpfseeError(f"can't sample process {pid}: {error.strerror}.") from None
 
     def read_ring(self, name: str, receive: Callable[[bytes], None]) -> None:
         """Has `consume()` pass on each record. The map's descriptor is readable when any waits."""

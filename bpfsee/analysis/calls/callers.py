@@ -1,0 +1,55 @@
+"""Names a call's caller: the user's own code, past the standard library of C++ or Rust."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+from bpfsee.binaries.address_space import Place
+from bpfsee.binaries.modules import Module
+from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack
+from bpfsee.reporters.own_code import is_own
+from bpfsee.results.common import Stack
+
+Key = TypeVar("Key", bound=Hashable)
+
+_MANGLED = ("_Z", "_RN", "_RI")
+
+
+def holds_library_code(module: Module) -> bool:
+    """Returns whether a file is C++ or Rust, where most calls come from the standard library."""
+    return any(name.startswith(_MANGLED) for name in (*module.elf.imports, *module.function_names))
+
+
+def name_callers(namer: Namer, stacks: Mapping[Key, Sequence[Place]]) -> dict[Key, Stack]:
+    """Names each stack from the direct caller up to the user's own code.
+
+    A stack that has none of that keeps only the direct caller. Naming is slow, so it goes outward
+    one frame at a time, and never reaches most frames.
+    """
+    modules = {places[0][0] for places in stacks.values() if len(places) > 1}
+    walked = {each for each in modules if isinstance(each, Module) and holds_library_code(each)}
+    depths = dict.fromkeys(stacks, 1)
+    unsettled = {key: places for key, places in stacks.items() if places}
+    depth = 0
+    while unsettled:
+        namer.prepare({places[depth] for places in unsettled.values()})
+        for key, places in list(unsettled.items()):
+            is_found = any(map(is_own, namer.frames_at(places[depth])))
+            if is_found:
+                depths[key] = depth + 1
+            if is_found or depth + 1 == len(places) or places[0][0] not in walked:
+                del unsettled[key]
+        depth += 1
+    return {
+        key: tuple(frame for place in places[: depths[key]] for frame in namer.frames_at(place))
+        for key, places in stacks.items()
+    }
+
+
+def name_sampled(
+    namer: Namer, stacks: Mapping[Key, WalkedStack], whole: bool
+) -> dict[Key, NamedStack]:
+    """Names the callers of --sample, which are whole stacks with --callers."""
+    if whole:
+        return namer.name_all(stacks)
+    named = name_callers(namer, {key: stack.places for key, stack in stacks.items()})
+    return {key: NamedStack(frames, not frames) for key, frames in named.items()}
