@@ -11,6 +11,7 @@ from bpfsee.engines.observer import Observer
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
 from bpfsee.processes.launch import Child
+from bpfsee.processes.selection import Roster
 from bpfsee.processes.target import Target
 
 if TYPE_CHECKING:
@@ -23,12 +24,20 @@ class Run(Generic[R]):
     """A trace that is ready to begin. Its command, if it has one, waits just before execve."""
 
     child: Child | None
+    roster: Roster
     _trace: EngineTrace[R]
     _faults: "FaultedRun | None"
 
     def watch(self, observer: Observer[R] | None = None) -> R:
         """Traces to the end. A command may outlive a trace that has a duration or a budget."""
-        result = self._trace.run(observer)
+        given = observer or Observer()
+
+        def update(result: R) -> None:
+            result.ongoing = True
+            given.update(result)
+
+        result = self._trace.run(replace(given, update=update))
+        self.roster.add_gaps_to(result)
         if self._faults:
             self._faults.add_summary_to(result)
         return result
@@ -48,5 +57,7 @@ def start(
 
             faulted_run = cleanup.enter_context(faulted(faults, target.launch, target.processes))
             target = replace(target, launch=faulted_run.launch)
+        roster = Roster(target.processes.include, target.processes.exclude)
+        target = replace(target, processes=roster)
         trace = cleanup.enter_context(open_trace(engine, options, target))
-        yield Run(trace.child, trace, faulted_run)
+        yield Run(trace.child, roster, trace, faulted_run)

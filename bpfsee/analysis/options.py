@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from bpfsee.processes.target import Target
 from bpfsee.results.common import Result
 
 R = TypeVar("R", bound=Result)
@@ -13,3 +14,7 @@ class TraceOptions(Generic[R]):
     """`R` is the kind of result that a trace with these options gives."""
 
     engine: str | None = None  # by default, engines/choice.py picks one
+
+    def prepare(self, target: Target) -> Target:
+        """Changes how a command is started, in the same way for every engine."""
+        return target

@@ -41,6 +41,9 @@ Examples:
     metavar="FILE",
     help="Known leaks, as LeakSanitizer or valgrind takes them.",
 )
+@click.option(
+    "--keep-pools", is_flag=True, help="Leave Python's and GLib's pools on, though they hide leaks."
+)
 @click.option("--no-scan", is_flag=True, help="Never pause a process, and so give no verdict.")
 @click.option(
     "--max-pause",

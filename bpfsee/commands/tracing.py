@@ -82,8 +82,8 @@ _OPTIONS = [
     click.option("--wait-all", is_flag=True, help="Wait for the command's descendants too."),
     click.option("--engine", type=click.Choice(ENGINES), help="How to watch the command."),
     click.option("--user", metavar="USER", help="Run the command as USER, not as the caller."),
-    click.option("--process", help="Report only these executables.", **_globs),
-    click.option("--skip-process", help="Leave these executables out.", **_globs),
+    click.option("--process", help="Report only the processes of this name or path.", **_globs),
+    click.option("--skip-process", help="Leave these processes out.", **_globs),
     command_argument("command"),
 ]
 _PASSED_ON = (
@@ -148,6 +148,9 @@ def run_trace(
         sink.write(result)
         exit_ = run.child.wait() if run.child else None
     status = failure_status(result)
+    if mismatch := run.roster.mismatch():
+        tell(f"{mismatch.cause}. {mismatch.advice}")
+        status = status or UsageError.status
     if exit_ and (exit_.signal or status is None):
         pass_on(exit_)
     sys.exit(status)

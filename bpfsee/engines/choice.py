@@ -25,5 +25,7 @@ def open_trace(
 ) -> AbstractContextManager[EngineTrace[R]]:
     """Imports only the engine that is used, because importing one is slow."""
     module = importlib.import_module(f"bpfsee.engines.{engine}.engine")
-    trace: AbstractContextManager[EngineTrace[R]] = module.open_trace(options, target)
+    trace: AbstractContextManager[EngineTrace[R]] = module.open_trace(
+        options, options.prepare(target)
+    )
     return trace

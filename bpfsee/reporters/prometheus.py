@@ -162,6 +162,9 @@ class Exporter(Collector):
         self._add("heap_peak_bytes", result.peak_bytes)
         for state in leaks.STATES:
             amount = getattr(result.totals, state)
+            is_judged = result.is_covered and not result.totals.unknown.blocks
+            if not (amount.blocks or is_judged or state == "unknown"):
+                continue  # a 0 would say that a scan had found none
             self._add("heap_unfreed_bytes", amount.bytes, (("state", state),))
             self._add("heap_unfreed_blocks", amount.blocks, (("state", state),))
         by_code = Counter[str]()

@@ -29,6 +29,7 @@ class Gap:
     cause: str
     count: int
     advice: str
+    incomplete: bool = False  # it is one of the reasons why its result is not complete
 
 
 class Exit(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -69,3 +70,17 @@ class Result:
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # hints that take nothing from the figures
     overhead_ns: int | None = None  # an estimate of the time that tracing added to the target
+    ongoing: bool = False  # the trace is still running
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether all that was asked for was checked. Every all-clear and gate needs this."""
+        return self.complete and not self.ongoing
+
+    @property
+    def missing(self) -> str:
+        """The first reason why it is not covered."""
+        if self.complete:
+            return "the trace is still running"
+        gaps = [gap for gap in self.gaps if gap.incomplete] or self.gaps  # old files mark none
+        return gaps[0].cause.rstrip(".") if gaps else "the trace is incomplete"

@@ -44,8 +44,8 @@ class LeakSite:
     stack: Stack
     cut: bool = False  # the stack's outer frames are missing
     sizes: list[tuple[int, int]] = field(default_factory=list)  # (block size, how many)
-    # Lost by a distribution's program inside the distribution's files, while the user's own code
-    # ran too: summed up in one line, and no reason to fail a gate.
+    # Lost by a toolchain or a distribution's program, outside the user's code, which ran too. Such
+    # sites are summed up in one line, and fail no gate.
     distribution: bool = False
 
 
@@ -70,6 +70,7 @@ class GrowingSite:
     bytes_per_second: int
     steadiness: float  # the share of the intervals in which it rose
     stack: Stack
+    cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +108,6 @@ class LeaksResult(Result):
     def passes(self) -> bool:
         """The gate: the result is complete, and the user's own code lost nothing."""
         failing = ("lost", "indirect", "unknown")
-        return self.complete and not any(
+        return self.is_covered and not any(
             site.state in failing and not site.distribution for site in self.sites
         )

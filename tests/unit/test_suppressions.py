@@ -1,8 +1,8 @@
 import pytest
 
-from bpfsee.analysis.leaks.distribution import is_distribution_file
+from bpfsee.analysis.leaks.ownership import is_distribution_file
 from bpfsee.analysis.leaks.suppression_files import load
-from bpfsee.analysis.leaks.suppressions import apply
+from bpfsee.analysis.leaks.suppressions import Suppressions
 from bpfsee.errors import UsageError
 from bpfsee.results.common import Frame
 from bpfsee.results.leaks import LeakSite
@@ -17,6 +17,10 @@ STACK = (
     Frame(module="libx.so", module_path="/opt/libx.so"),
     Frame("main", symbol="main"),
 )
+
+
+def apply(rules, sites):
+    return Suppressions(rules).apply(sites)
 
 
 def site(state="lost", stack=STACK, pid=1):
@@ -44,6 +48,9 @@ def rules(tmp_path):
         ("leak:^app::*(int)$", 2),
         ("leak:app::load$", 0),
         ("leak:pool.h", 2),
+        ("leak:libstdc++", 0),
+        ("leak:libc.so", 0),
+        ("leak:^operator new(", 2),
         ("leak:pool?h", 0),
         ("leak:/opt/libx.so", 2),
         ("leak:" + "*a" * 50, 0),

@@ -26,17 +26,25 @@ class EntryPoint(NamedTuple):
 
 _PREFIX = r"(?:je_|_rjem_|tc_|mi_)?"
 _VARIANT = r"(?:_small|_aligned(?:_at)?|_nothrow|_aligned_nothrow|_skip_new_handler)?"
+_HEAP = r"mi_t?heap_"  # mimalloc's functions that take a heap first
 _FUNCTIONS = [
     (re.compile(pattern), arguments)
     for pattern, arguments in (
-        (rf"{_PREFIX}(?:mallocx?|p?valloc){_VARIANT}|mi_zalloc{_VARIANT}", Arguments(1)),
+        (rf"{_PREFIX}(?:mallocx?|p?valloc){_VARIANT}|mi_u?[mz]alloc{_VARIANT}", Arguments(1)),
         (rf"_Zn[wa]m.*|(?:tc|mi)_new(?:array)?{_VARIANT}", Arguments(1)),
-        (rf"{_PREFIX}calloc{_VARIANT}|mi_mallocn|mi_new_n", Arguments(1, 2)),
+        (rf"{_PREFIX}calloc{_VARIANT}|mi_(?:mallocn|new_n|ucalloc)", Arguments(1, 2)),
         (rf"{_PREFIX}(?:memalign|aligned_alloc)", Arguments(2)),
         (rf"{_PREFIX}posix_memalign", Arguments(3, result_at=1)),
-        (rf"{_PREFIX}(?:reallocf?|rallocx){_VARIANT}|mi_rezalloc{_VARIANT}", Arguments(2, old=1)),
-        (rf"{_PREFIX}reallocarray|mi_reallocn|mi_recalloc{_VARIANT}", Arguments(2, 3, old=1)),
-        (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned)*|s?dallocx)|_Zd[la]Pv.*|tc_delete.*", None),
+        (rf"{_PREFIX}(?:reallocf?|rallocx){_VARIANT}", Arguments(2, old=1)),
+        (rf"mi_(?:rezalloc{_VARIANT}|new_realloc|urealloc)", Arguments(2, old=1)),
+        (rf"{_PREFIX}reallocarray|mi_(?:new_)?reallocn", Arguments(2, 3, old=1)),
+        (rf"mi_(?:aligned_(?:offset_)?)?recalloc{_VARIANT}", Arguments(2, 3, old=1)),
+        (rf"{_HEAP}(?:[mz]alloc{_VARIANT}|alloc_new)", Arguments(2)),
+        (rf"{_HEAP}(?:calloc{_VARIANT}|mallocn|alloc_new_n)", Arguments(2, 3)),
+        (rf"{_HEAP}re(?:allocf?|zalloc){_VARIANT}", Arguments(3, old=2)),
+        (rf"{_HEAP}re(?:allocn|calloc{_VARIANT})", Arguments(3, 4, old=2)),
+        (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned|_small)*|s?dallocx)|mi_ufree", None),
+        (r"_Zd[la]Pv.*|tc_delete.*", None),
     )
 ]
 _ANY_FUNCTION = re.compile("|".join(pattern.pattern for pattern, _ in _FUNCTIONS))
@@ -52,8 +60,17 @@ _MESSAGES = {
     "mimalloc": b"mimalloc: warning: ",
 }
 _PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
-# These make or free blocks in ways that no engine follows.
-_UNFOLLOWED = re.compile(r"mi_heap_(?!get|collect)|mi_.*dup|(?:mi_)?realpath|strn?dup|xallocx")
+# Any other function of an allocator whose name suggests that it makes or frees blocks is a gap,
+# so that one from a newer version can't go unnoticed.
+_UNFOLLOWED = re.compile(
+    r"(?:mi|je|tc|_rjem)_.*(?:alloc|free|new|delete|destroy|dup|expand|realpath).*"
+    r"|realpath|strn?dup|xallocx"
+)
+_HARMLESS = re.compile(
+    r".*(?:_size|[ns]allocx|_new_mode|_stats.*|_deferred_free|_conf|_message)"
+    r"|mi_(?:heap|subproc)_(?:new(?:_in_arena|_ex)?|delete)"
+)
+
 
 _signatures: "weakref.WeakKeyDictionary[Module, str]" = weakref.WeakKeyDictionary()
 
@@ -112,7 +129,8 @@ def unfollowed_functions(allocator: Module, users: Iterable[Module]) -> list[str
     if allocator.has_c_library:
         return []
     used = {name for user in users for name in allocator.function_names & user.elf.imports}
-    return sorted(filter(_UNFOLLOWED.match, used))
+    suspects = filter(_UNFOLLOWED.fullmatch, used)
+    return sorted(n for n in suspects if not (_ANY_FUNCTION.fullmatch(n) or _HARMLESS.fullmatch(n)))
 
 
 def entry_points(module: Module) -> list[EntryPoint]:

@@ -6,8 +6,10 @@ from bpfsee.analysis.leaks import suppression_files
 from bpfsee.analysis.leaks.coverage import Coverage
 from bpfsee.analysis.leaks.history import History
 from bpfsee.analysis.leaks.options import LeaksOptions
+from bpfsee.analysis.leaks.ownership import Ownership
 from bpfsee.analysis.leaks.records import Counts, Holding, Process, Remains, StackTable
 from bpfsee.analysis.leaks.report import Report
+from bpfsee.analysis.leaks.suppressions import Suppressions
 from bpfsee.analysis.leaks.verdicts import Unfreed, judge, pooled
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.names import demangle
@@ -32,9 +34,11 @@ class LeakAnalysis:
         """`checks` are those for which the engine has records. The result names them."""
         self._checks = sorted(checks, key=CHECKS.index)
         with as_caller():
-            self._rules = suppression_files.load(options.suppressions)
+            self._rules = Suppressions(suppression_files.load(options.suppressions))
         self._target = target
-        self._coverage = Coverage(excuses_distribution=not target.processes.include)
+        project = (target.launch and target.launch.cwd) or "."
+        self._ownership = Ownership(project, excuses_others=not target.processes.include)
+        self._coverage = Coverage(target.launch, options.keep_pools, self._ownership)
         self._functions: dict[Frame, int] = {}
         self._unfreed: list[Unfreed] = []
         self._pool_at = _MOST_PAST_SITES
@@ -49,7 +53,10 @@ class LeakAnalysis:
 
     def notice(self, process: Process, is_reported: bool) -> bool:
         """Returns whether all the process's blocks can be seen."""
-        return self._coverage.notice(process, is_reported)
+        self._ownership.notice(process.real_exe or process.exe, process.modules)
+        for module in process.modules:
+            self._rules.sonames[module.elf.path] = module.name
+        return not is_reported or self._coverage.notice(process)
 
     def note_unscanned(self, process: Process, reason: str) -> None:
         cause = "processes were not scanned, so their blocks have no verdict"
@@ -74,10 +81,10 @@ class LeakAnalysis:
             Unfreed(process.pid, process.exe, process.real_exe, "unknown", origin, blocks, size, [])
             for process, origin, blocks, size in unjudged
         ]
-        report = Report(stacks, list(self._functions), self._coverage, self._rules)
+        report = Report(stacks, list(self._functions), self._ownership, self._rules)
         result = report.make(unfreed, counts, list(self.history.growing()))
         result.checked = self._checks
         result.heap_over_time = self.history.heap()
-        self._coverage.add_gaps_to(result)
+        self._coverage.add_to(result)
         self.gaps.add_to(result)
         return result

@@ -1,43 +1,74 @@
-"""Which programs have blocks that no engine can see, and whose code ran."""
+"""Finds the programs whose blocks no engine can see, or not one by one."""
 
-from bpfsee.analysis.leaks import allocators
-from bpfsee.analysis.leaks.distribution import is_distribution_file
+import os
+from typing import NamedTuple
+
+from bpfsee.analysis.leaks import allocators, pools
+from bpfsee.analysis.leaks.ownership import Ownership
 from bpfsee.analysis.leaks.records import Process
 from bpfsee.binaries.modules import Module
+from bpfsee.processes import caller, procfs
+from bpfsee.processes.launch import Launch
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
 
 
-class Coverage:
-    def __init__(self, excuses_distribution: bool) -> None:
-        self._excuses_distribution = excuses_distribution
-        self._files: set[str] = set()
-        self._reasons: dict[str, str] = {}  # by executable
+class _BlindSpot(NamedTuple):
+    exe: str
+    cause: str
+    advice: str
+    is_chosen: bool = False  # the user has accepted it
 
-    def notice(self, process: Process, is_reported: bool) -> bool:
+
+class Coverage:
+    def __init__(self, launch: Launch | None, keeps_pools: bool, ownership: Ownership) -> None:
+        self._launch, self._keeps_pools, self._ownership = launch, keeps_pools, ownership
+        self._blind_spots: dict[_BlindSpot, None] = {}
+        self._pools_in: dict[Module, list[pools.Pool]] = {}
+        self._pools_off: dict[pools.Pool, None] = {}
+
+    def notice(self, process: Process) -> bool:
         """Returns whether all the process's blocks can be seen."""
-        self._files.update(module.elf.path for module in process.modules if not module.is_vdso)
-        reason = _blind_spot(process.modules) if is_reported else None
-        if reason:
-            self._reasons[process.real_exe or process.exe] = reason
+        exe, modules = process.real_exe or process.exe, process.modules
+        for module in modules:
+            if module not in self._pools_in:
+                self._pools_in[module] = [pool for pool in pools.POOLS if pool.is_in(module)]
+            for pool in self._pools_in[module]:
+                self._notice_pool(pool, process.pid, exe)
+        if reason := _untraceable(modules):
+            cause = "the allocator of a program can't be traced"
+            self._blind_spots[_BlindSpot(exe, cause, reason)] = None
         return not reason
 
-    def excuses_distribution(self) -> bool:
-        """The distribution's programs are excused if the user's own code ran beside them."""
-        # Those outside /usr first, since only the others need the package lists.
-        paths = sorted(self._files, key=lambda path: path.startswith("/usr/"))
-        return self._excuses_distribution and not all(map(is_distribution_file, paths))
-
-    def add_gaps_to(self, result: LeaksResult) -> None:
+    def add_to(self, result: LeaksResult) -> None:
         gaps = Gaps()
-        for exe, reason in self._reasons.items():
-            is_excused = self.excuses_distribution() and is_distribution_file(exe)
-            cause = "the allocator of a program can't be traced"
-            gaps.add(cause, reason, name=exe, incomplete=not is_excused)
+        for exe, cause, advice, is_chosen in self._blind_spots:
+            is_excused = is_chosen or self._ownership.excuses_program(exe)
+            gaps.add(cause, advice, name=exe, incomplete=not is_excused)
         gaps.add_to(result)
+        result.notes += [
+            f"{pool.name} was turned off by {pool.variable}={pool.off}, because it hides leaks. "
+            "--keep-pools leaves it on."
+            for pool in self._pools_off
+            if self._launch and pool.variable in self._launch.env
+        ]
+
+    def _notice_pool(self, pool: pools.Pool, pid: int, exe: str) -> None:
+        entries, argv = (os.fsdecode(procfs.read(pid, name)) for name in ("environ", "cmdline"))
+        environment = caller.variables_of(entries.split("\0"))
+        # A process may have gone, or have written its title over its environment.
+        if self._launch and not environment:
+            environment = pools.environment_of(self._launch)
+        if pools.is_off(pool, environment, argv.split("\0")):
+            self._pools_off[pool] = None
+            return
+        advice = f"Start it with {pool.variable}={pool.off}"
+        advice += ", and without -E or -I." if pool is pools.PYTHON else "."
+        cause = f"leaks inside {pool.name} can't be seen"
+        self._blind_spots[_BlindSpot(exe, cause, advice, self._keeps_pools)] = None
 
 
-def _blind_spot(modules: list[Module]) -> str | None:
+def _untraceable(modules: list[Module]) -> str | None:
     if any(map(allocators.is_sanitizer, modules)):
         return "A sanitizer has its own; use LeakSanitizer, or a plain build."
     if any(map(allocators.is_go_program, modules)):
@@ -48,7 +79,8 @@ def _blind_spot(modules: list[Module]) -> str | None:
                 return "It is static and stripped. Keep its symbols."
             if not module.has_c_library:
                 return "It is static, and has no C library."
-        if name := allocators.hidden_allocator(module):
+        # Python uses its mimalloc only as a pool.
+        if (name := allocators.hidden_allocator(module)) and not pools.is_python(module):
             return f"{module.name} has {name} inside, and no symbols for it. Keep its symbols."
         if allocators.has_allocator(module):
             for name in allocators.unfollowed_functions(module, modules):

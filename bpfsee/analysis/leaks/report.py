@@ -4,14 +4,13 @@ import heapq
 import operator
 from collections.abc import Iterable, Sequence
 
-from bpfsee.analysis.leaks import suppressions
-from bpfsee.analysis.leaks.coverage import Coverage
-from bpfsee.analysis.leaks.distribution import is_distribution_file
 from bpfsee.analysis.leaks.history import Growth
-from bpfsee.analysis.leaks.records import Counts, Origin, StackTable, Volume
+from bpfsee.analysis.leaks.ownership import Ownership
+from bpfsee.analysis.leaks.records import Counts, StackTable, Volume
+from bpfsee.analysis.leaks.stacks import NamedStacks
+from bpfsee.analysis.leaks.suppressions import Suppressions
 from bpfsee.analysis.leaks.verdicts import Unfreed
-from bpfsee.binaries.namer import NamedStack
-from bpfsee.results.common import Frame, Stack
+from bpfsee.results.common import Frame
 from bpfsee.results.leaks import AllocationSite, GrowingSite, LeakSite, LeaksResult, Totals
 
 _BUSIEST = 100  # by allocations, and as many by bytes
@@ -22,12 +21,11 @@ class Report:
         self,
         stacks: StackTable,
         allocators: Sequence[Frame],
-        coverage: Coverage,
-        rules: Sequence[suppressions.Rule],
+        ownership: Ownership,
+        rules: Suppressions,
     ) -> None:
         self._table, self._allocators = stacks, allocators
-        self._coverage, self._rules = coverage, rules
-        self._stacks: dict[int, NamedStack] = {}
+        self._ownership, self._rules = ownership, rules
 
     def make(
         self, unfreed: Sequence[Unfreed], counts: Counts, growing: Sequence[Growth]
@@ -39,19 +37,18 @@ class Report:
             for volume in heapq.nlargest(_BUSIEST, volumes, operator.attrgetter(field))
         )
         keys = {each.origin.stack for rows in (unfreed, busiest, growing) for each in rows}
-        self._stacks = self._table.namer.name_all(self._table.walked(keys))
+        self._named = NamedStacks(self._table, self._allocators, keys).of
         sites = list(map(self._leak_site, unfreed))
         suspects = [
             (site, each.real_exe or each.exe)
             for site, each in zip(sites, unfreed, strict=True)
             if site.state in ("lost", "indirect", "possible")
         ]
-        if suspects and self._coverage.excuses_distribution():
+        if suspects and self._ownership.has_own_code():
             for site, exe in suspects:
-                files = {exe, *(frame.module_path or "" for frame in site.stack)}
-                site.distribution = all(map(is_distribution_file, files))
+                site.distribution = self._ownership.excuses_leak(exe, site.stack)
         sites.sort(key=lambda site: (-site.bytes, -site.blocks, site.pid))
-        hits = suppressions.apply(self._rules, sites)
+        hits = self._rules.apply(sites)
         functions = {volume.origin.function for volume in volumes}
         return LeaksResult(
             allocations=sum(volume.allocations for volume in volumes) + counts.rowless_allocations,
@@ -65,10 +62,6 @@ class Report:
             growing=self._growing_sites(growing),
             suppressions=hits,
         )
-
-    def _named(self, origin: Origin) -> tuple[Stack, bool]:
-        stack, is_cut = self._stacks[origin.stack]
-        return (self._allocators[origin.function], *stack), is_cut
 
     def _leak_site(self, unfreed: Unfreed) -> LeakSite:
         stack, is_cut = self._named(unfreed.origin)
@@ -96,7 +89,8 @@ class Report:
                 bytes=growth.bytes,
                 bytes_per_second=growth.bytes_per_second,
                 steadiness=round(growth.steadiness, 2),
-                stack=self._named(growth.origin)[0],
+                stack=self._named(growth.origin).frames,
+                cut=self._named(growth.origin).is_cut,
             )
             for growth in sorted(growing, key=lambda growth: -growth.bytes_per_second)
         ]

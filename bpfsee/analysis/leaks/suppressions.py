@@ -1,7 +1,8 @@
 """Matches leaks against the rules of LeakSanitizer and of valgrind."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,17 @@ from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import LeakSite, State, SuppressionHits
 
 ANY_FRAMES = None
+
+_NEW = ("_Znw", "_Zna", "operator new")
+_MOST_FRAMES_IN_NEW = 5
+# Some versions of valgrind make these out of another function, and then show that one on top.
+_MADE_OF = {
+    "realloc": ("malloc",),
+    "reallocarray": ("malloc", "realloc"),
+    **dict.fromkeys(("posix_memalign", "aligned_alloc", "valloc", "pvalloc"), ("memalign",)),
+    "memalign": ("aligned_alloc",),  # in glibc before 2.38, they are one function
+}
+_STAND_INS = "malloc realloc memalign aligned_alloc"
 
 FrameTest = Callable[[Frame], bool]
 
@@ -18,7 +30,7 @@ class Rule(Protocol):
     states: set[State]
     clues: list[str]  # texts that any matching stack contains
 
-    def matches(self, stack: Stack) -> bool: ...
+    def matches(self, stack: Stack, sonames: Mapping[str, str]) -> bool: ...
 
 
 @dataclass
@@ -28,12 +40,18 @@ class SanitizerRule:
     clues: list[str]
     pattern: "Glob"
 
-    def matches(self, stack: Stack) -> bool:
-        return any(
-            text and self.pattern.matches(text)
-            for frame in stack
-            for text in (frame.function, frame.file, frame.module_path or frame.module)
-        )
+    def matches(self, stack: Stack, sonames: Mapping[str, str]) -> bool:
+        return any(text and self.pattern.matches(text) for text in _sanitizer_texts(stack, sonames))
+
+
+def _sanitizer_texts(stack: Stack, sonames: Mapping[str, str]) -> Iterator[str | None]:
+    """LeakSanitizer replaces malloc and operator new, so their libraries are not in its stacks."""
+    depth = _depth_of_new(stack)
+    yield from (frame.function for frame in stack[depth : depth + 1])
+    for frame in stack[depth + 1 :]:
+        yield from (frame.function, frame.file, frame.module_path or frame.module)
+        if link := _link_to(frame.module_path, sonames):  # the name that was loaded
+            yield from (link, link.removeprefix("/usr"))
 
 
 @dataclass
@@ -43,7 +61,7 @@ class ValgrindRule:
     clues: list[str]
     tests: list[FrameTest | None]
 
-    def matches(self, stack: Stack) -> bool:
+    def matches(self, stack: Stack, sonames: Mapping[str, str]) -> bool:
         return any(map(self._matches_from_top, _as_valgrind_sees(stack)))
 
     def _matches_from_top(self, stack: Stack) -> bool:
@@ -67,11 +85,23 @@ def _with_inlined_skipped(depths: Sequence[int], stack: Stack) -> Iterator[int]:
             yield at
 
 
+def _is_new(frame: Frame) -> bool:
+    return (frame.symbol or frame.function or "").startswith(_NEW)
+
+
+def _depth_of_new(stack: Stack) -> int:
+    """Gives the place of the operator new that the program called, or 0."""
+    top = stack[:_MOST_FRAMES_IN_NEW]
+    return max((depth for depth, frame in enumerate(top) if _is_new(frame)), default=0)
+
+
 def _as_valgrind_sees(stack: Stack) -> Iterator[Stack]:
-    """Valgrind replaces operator new and its kin, so its stacks start there and not in malloc."""
+    """Valgrind has an allocator of its own, so the tops of its stacks differ from ours."""
     yield stack
-    for depth, frame in enumerate(stack[1:5], 1):
-        if (frame.symbol or frame.function or "").startswith(("_Znw", "_Zna", "operator new")):
+    for inner in _MADE_OF.get(stack[0].function or "", ()) if stack else ():
+        yield from ((Frame(symbol=inner), *rest) for rest in (stack, stack[1:]))
+    for depth, frame in enumerate(stack[:_MOST_FRAMES_IN_NEW]):
+        if _is_new(frame):
             yield stack[depth:]
             if (frame.symbol or "").startswith("_Znw"):  # new[] jumps here and leaves no frame
                 yield (Frame(symbol=f"_Zna{(frame.symbol or '')[4:]}"), *stack[depth + 1 :])
@@ -102,46 +132,58 @@ class Glob:
         return True
 
 
-def apply(rules: Sequence[Rule], sites: Sequence[LeakSite]) -> list[SuppressionHits]:
-    """Turn matching sites to "suppressed". The first rule that matches gets the hit."""
-    hits = [SuppressionHits(rule=rule.name) for rule in rules]
+class Suppressions:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.sonames: dict[str, str] = {}  # by path
 
-    def suppress(site: LeakSite, hit: SuppressionHits) -> None:
-        site.state = "suppressed"
-        hit.blocks += site.blocks
-        hit.bytes += site.bytes
+    def first_matches(self, leaks: Sequence[tuple[State, Stack]]) -> list[int | None]:
+        """Gives, for each leak, the number of the first rule that matches it."""
+        if not self.rules:
+            return [None] * len(leaks)
+        # Most rules of a shared file are about other programs, and are ruled out at once.
+        everything = self._text({frame for _, stack in leaks for frame in stack})
+        likely = [
+            (number, rule)
+            for number, rule in enumerate(self.rules)
+            if all(clue in everything for clue in rule.clues)
+        ]
 
-    # Most rules of a shared file are about other programs, and are ruled out at once.
-    everything = _text({frame for site in sites for frame in site.stack}) if rules else ""
-    likely = [
-        (rule, hit)
-        for rule, hit in zip(rules, hits, strict=True)
-        if all(clue in everything for clue in rule.clues)
-    ]
-    if not likely:
+        def first_match(state: State, stack: Stack) -> int | None:
+            state, text = "lost" if state == "unknown" else state, self._text(stack)
+            for number, rule in likely:
+                may_match = state in rule.states and all(map(text.__contains__, rule.clues))
+                if may_match and rule.matches(stack, self.sonames):
+                    return number
+            return None
+
+        return [first_match(*leak) if likely else None for leak in leaks]
+
+    def apply(self, sites: Sequence[LeakSite]) -> list[SuppressionHits]:
+        """Turns matching sites to "suppressed"."""
+        hits = [SuppressionHits(rule=rule.name) for rule in self.rules]
+        numbers = self.first_matches([(site.state, site.stack) for site in sites])
+        # Each indirect block hangs from a lost one, so it goes when all those of its process have.
+        lost = [(s.pid, n) for s, n in zip(sites, numbers, strict=True) if s.state == "lost"]
+        owners = dict(lost) | {pid: None for pid, number in lost if number is None}
+        for site, number in zip(sites, numbers, strict=True):
+            if number is None and site.state == "indirect":
+                number = owners.get(site.pid)
+            if number is not None:
+                site.state = "suppressed"
+                hits[number].blocks += site.blocks
+                hits[number].bytes += site.bytes
         return hits
-    owners: dict[tuple[int, str], SuppressionHits] = {}
-    for site in sorted(sites, key=lambda site: -site.bytes):
-        state = "lost" if site.state == "unknown" else site.state
-        text = _text(site.stack)
-        for rule, hit in likely:
-            may_match = state in rule.states and all(map(text.__contains__, rule.clues))
-            if may_match and rule.matches(site.stack):
-                suppress(site, hit)
-                if state == "lost":
-                    owners.setdefault((site.pid, site.exe), hit)
-                break
-    # Each indirect block hangs from a lost one, so it goes when all those of its process have.
-    for site in sites:
-        if site.state == "lost":
-            owners.pop((site.pid, site.exe), None)
-    for site in sites:
-        if site.state == "indirect" and (site.pid, site.exe) in owners:
-            suppress(site, owners[site.pid, site.exe])
-    return hits
+
+    def _text(self, frames: Iterable[Frame]) -> str:
+        """Gives every name that either tool may have for the frames."""
+        lines = [
+            f"{f.function} {f.symbol} {f.file} {f.module_path or f.module}"
+            f" {_link_to(f.module_path, self.sonames)}"
+            for f in frames
+        ]
+        return "\n".join([_STAND_INS, *lines])
 
 
-def _text(frames: Iterable[Frame]) -> str:
-    return "\n".join(
-        [f"{f.function} {f.symbol} {f.file} {f.module_path or f.module}" for f in frames]
-    )
+def _link_to(path: str | None, sonames: Mapping[str, str]) -> str:
+    return os.path.join(os.path.dirname(path), sonames[path]) if path and path in sonames else ""

@@ -38,7 +38,20 @@ def verdict_of(result: Result) -> Verdict:
 
 
 def _layout(result: Result, view: View) -> Iterator[Block]:
-    yield from importlib.import_module(f"{__name__}.{result.kind}").layout(result, view)
+    verdict, *body = importlib.import_module(f"{__name__}.{result.kind}").layout(result, view)
+    yield _with_coverage(verdict, result)
+    yield from body
+
+
+def _with_coverage(verdict: Verdict, result: Result) -> Verdict:
+    """A headline that finds nothing stands only if all was checked. Else it says what wasn't."""
+    if result.is_covered or not verdict.text.startswith("No"):
+        return verdict
+    if verdict.tone == "good":
+        return Verdict(f"No verdict: {result.missing}", "warn")
+    if result.complete or verdict.text.startswith("No verdict"):
+        return verdict
+    return Verdict(f"{verdict.text}; {result.missing}", "warn")
 
 
 def _run_summary(result: Result, room: int) -> str:

@@ -52,14 +52,21 @@ def layout(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     if foreign and "all" not in view.show:
         programs = sorted({posixpath.basename(site.exe) for site in foreign})
         yield doc.Paragraph(
-            f"{_amount(_sum(foreign))} lost inside the distribution's own programs "
+            f"{_amount(_sum(foreign))} lost inside toolchains and the distribution's own programs "
             f"({', '.join(programs)}) are left out of the verdict. `--show all` lists them.",
             "dim",
         )
-    if len(result.heap_over_time) > 2:
-        yield doc.Timeline("Live heap", result.heap_over_time)
+    if len(result.heap_over_time) > 2 and any(sample.bytes for sample in result.heap_over_time):
+        whose = " of all processes together" if _has_several_processes(result) else ""
+        yield doc.Timeline(f"Live heap{whose}", result.heap_over_time)
     yield from _busiest(result, view)
     yield from _suppressions(result)
+
+
+def _has_several_processes(result: LeaksResult) -> bool:
+    """A sum over processes can pass `peak_bytes`, which is one process's."""
+    highest = max((sample.bytes for sample in result.heap_over_time), default=0)
+    return highest > result.peak_bytes or len({site.pid for site in result.sites}) > 1
 
 
 def _sum(sites: Iterable[LeakSite | _Group]) -> Amount:
@@ -85,10 +92,8 @@ def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
         return doc.Verdict(f"Leaked {_amount(leaked)}{caveat}", "bad")
     if totals.unknown.blocks:
         return doc.Verdict(f"No verdict: {_amount(totals.unknown)} unfreed, not scanned", "warn")
-    if not result.complete:
-        return doc.Verdict("No verdict: the trace is incomplete", "warn")
     possible = _sum(s for s in result.sites if s.state == "possible" and not s.distribution)
-    if possible.blocks:
+    if possible.blocks and result.complete:
         return doc.Verdict(f"Nothing surely lost; {_amount(possible)} possibly lost", "warn")
     if foreign.blocks or totals.possible.blocks:
         return doc.Verdict("No leaks in your own programs", "good")
@@ -152,6 +157,7 @@ def _growing(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
             f"+{size(site.bytes_per_second)}/s to {size(site.bytes)}, rising in "
             f"{site.steadiness:.0%} of intervals, {posixpath.basename(site.exe)} (pid {site.pid})",
             site.stack,
+            site.cut,
             tone="warn",
         )
     yield doc.Hidden(len(sites) - len(shown), "stack")
@@ -163,6 +169,7 @@ def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     yield doc.Paragraph(
         f"{counted(result.allocations, 'allocation')}, {counted(result.frees, 'free')}, "
         f"{size(result.allocated_bytes)} allocated, peak {size(result.peak_bytes)}"
+        + (" in one process" if _has_several_processes(result) else "")
     )
     before = view.previous
     if isinstance(before, LeaksResult):

@@ -114,7 +114,7 @@ def test_the_verdict_claims_only_what_is_known(sites, complete, verdict):
 def test_leaks_are_merged_by_stack_and_the_rest_waits_for_show_all():
     text = table(made_up.leaks())
     assert text.index("1,000 bytes in 1 block") < text.index("192 bytes in 3 blocks, parse (2 proc")
-    assert "24 bytes in 1 block lost inside the distribution's own programs (sort)" in text
+    assert "24 bytes in 1 block lost inside toolchains and the distribution's own programs" in text
     everything = table(made_up.leaks(), show=("all",))
     for frame in ("open_log", "sort+0x4a10"):
         assert frame not in text

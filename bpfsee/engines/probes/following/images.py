@@ -92,7 +92,7 @@ class Images:
         return self._processes.get(pid) is not None
 
     def is_reported(self, image: Image) -> bool:
-        return self._selection.admits(image.exe, image.real_exe)
+        return self._selection.admits(image.exe, image.real_exe, image.comm)
 
     def enrol(self, pid: int, waiting: bool = False) -> Image | None:
         """Takes in a running process. None if it has gone, or the kernel side was first."""
@@ -106,7 +106,10 @@ class Images:
             return None
         if waiting:
             self._waiting = number
-        return self._add(number, pid, number, procfs.comm(pid), "", Event.JOIN)
+        image = self._add(number, pid, number, procfs.comm(pid), "", Event.JOIN)
+        if waiting:  # it is still a copy of bpfsee, whose names no filter should match
+            image.comm = image.exe = image.real_exe = ""
+        return image
 
     def begin(self, news: News) -> Image:
         is_unsure = news.kind == Event.JOIN  # it may be the name of whoever moved it
