@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(greet C)
+enable_testing()
+add_executable(greet src/greet.c)
+add_test(NAME greet COMMAND greet)

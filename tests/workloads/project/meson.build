@@ -1,0 +1,2 @@
+project('greet', 'c')
+test('greet', executable('greet', 'src/greet.c'))
