@@ -64,11 +64,11 @@ def problems_of(result: Result) -> list[Problem]:
     """The worst first. What wasn't checked is a problem too, so that it can't pass for clean."""
     if isinstance(result, LeaksResult):
         problems = list(_leaks(result))
-        is_checked = result.complete and not result.totals.unknown.blocks
+        is_checked = result.is_covered and not result.totals.unknown.blocks
         is_gated = not result.passes
     elif isinstance(result, HuntResult):
         problems = list(_findings(result))
-        is_checked = result.complete and result.steady
+        is_checked = result.is_covered and result.steady
         is_gated = result.stopped in ("error", "interrupt")
     else:
         return []

@@ -103,7 +103,7 @@ def _decode_last_line(data: bytes, source: str) -> Result:
     result = _decode_object(memoryview(data)[starts[-2] : starts[-1]], source)
     result.complete = False
     advice = "This is the update before it, so the rest of the run is missing."
-    result.gaps.append(Gap(f"the last line of {source} is cut off", 1, advice))
+    result.gaps.append(Gap(f"the last line of {source} is cut off", 1, advice, incomplete=True))
     return result
 
 

@@ -38,9 +38,9 @@ def verdict_of(result: Result) -> Verdict:
 
 
 def _layout(result: Result, view: View) -> Iterator[Block]:
-    verdict, *body = importlib.import_module(f"{__name__}.{result.kind}").layout(result, view)
-    yield _with_coverage(verdict, result)
-    yield from body
+    layout = importlib.import_module(f"{__name__}.{result.kind}").layout(result, view)
+    yield _with_coverage(next(layout), result)
+    yield from layout
 
 
 def _with_coverage(verdict: Verdict, result: Result) -> Verdict:
