@@ -4,12 +4,10 @@
 
 #include "syscall_facts.h"
 
-#define MAX_PATH 4096
 #define MAX_COMPONENT 256
 #define MAX_STEPS 2200 /* a component takes two bytes or more, and a mount none */
 #define STEPS_A_CALL 4
 #define RECENT_NAMES 4096
-#define KEY_MARK 2 /* keeps a key from being 0 or OTHER_DESCRIPTORS */
 
 #define PIPEFS_MAGIC 0x50495045
 #define SOCKFS_MAGIC 0x534f434b
@@ -18,30 +16,10 @@
 #define AF_INET6 10
 #define SOCK_STREAM 1
 #define TCP_LISTEN 10
-#define FIRST_EPHEMERAL_PORT 32768
-#define UNIX_PATH_SPACE 112
-
-struct endpoints {
-    u8 address[16], peer_address[16];
-    u16 port, peer_port;
-    u16 family, type, protocol;
-    u16 is_listening;
-    u32 unused;
-};
-
-struct name_head {
-    u64 key;
-    u64 inode; /* 0 where many are taken together */
-    u32 form;
-    u32 length;      /* of the text */
-    u32 peer_length; /* of a Unix peer's address, which is at UNIX_PATH_SPACE */
-    u32 is_cut;
-    struct endpoints endpoints;
-};
 
 struct name {
     struct name_head head;
-    char text[MAX_PATH + MAX_COMPONENT]; /* a path's components, innermost first, each with a NUL */
+    char text[MAX_PATH + MAX_COMPONENT];
 };
 
 struct naming {
@@ -54,7 +32,6 @@ BPF_ARRAY(recently_named, u64, RECENT_NAMES);
 BPF_F_TABLE("array", int, struct naming, naming, 1, BPF_F_MMAPABLE);
 BPF_PERCPU_ARRAY(name_space, struct name, PROGRAMS);
 BPF_RINGBUF_OUTPUT(names, 2048);
-BPF_ARRAY(name_layout, struct name_head, 1); /* only tells Python the layout */
 
 /* A read costs the same for a word as for a few, so neighbouring members are read together. */
 #define read_span(words, base, one, other)                                              \
@@ -80,12 +57,6 @@ struct climb {
     u64 is_done;
     struct name *name; /* to fill in */
 };
-
-static __always_inline u64 stir(u64 key, u64 value)
-{
-    key = (key ^ value) * 0x9e3779b97f4a7c15;
-    return key ^ key >> 29;
-}
 
 static __always_inline void enter_mount(struct climb *at, u64 mount)
 {
@@ -246,15 +217,9 @@ static __always_inline u64 describe_socket(struct name *name, void *file)
     if (!must_merge(key))
         return key;
     head->inode = 0;
-    if (!e->is_listening) {
-        /* An accepted socket has its listener's backlog. */
-        bool is_server = kernel_field(u32, sock, sock__sk_max_ack_backlog) ||
-                         (e->type != SOCK_STREAM && e->port && e->port < FIRST_EPHEMERAL_PORT);
-        if (is_server && e->peer_port)
-            e->peer_port = ANY_PORT;
-        else if (!is_server && e->port)
-            e->port = ANY_PORT;
-    }
+    /* An accepted socket has its listener's backlog. */
+    drop_clients_port(e, kernel_field(u32, sock, sock__sk_max_ack_backlog) ||
+                             (e->type != SOCK_STREAM && e->port && e->port < FIRST_EPHEMERAL_PORT));
     return key_of_socket(head) ^ paths;
 }
 
@@ -273,30 +238,55 @@ static __always_inline u64 hash_label(u64 dentry)
     return stir(stir(stir(0, words[0]), words[1]), words[2]);
 }
 
-/* The key of what descriptor `fd` is now, or 0 if it isn't open. */
-static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
+/* Returns whether the caller is the first to meet this key, and so must send its name. */
+static __always_inline bool claim_name(u64 key)
+{
+    u8 present = true;
+    return !named.insert(&key, &present);
+}
+
+static __always_inline u64 key_if_named(u64 key)
+{
+    return named.lookup(&key) ? key : OTHER_SUBJECTS;
+}
+
+/* Sends a name with `length` bytes of its text, and returns the key to count under. */
+static __always_inline u64 send_name(struct name *name, u64 length)
+{
+    u64 key = name->head.key;
+    opaque(length);
+    if (length <= sizeof name->text &&
+        !names.ringbuf_output(name, sizeof name->head + length, BPF_RB_NO_WAKEUP))
+        return key;
+    named.delete(&key);
+    return OTHER_SUBJECTS;
+}
+
+static __always_inline void *file_of(void *task, u32 fd)
 {
     void *files = typed_field(void *, task, task_struct__files);
     void *table = typed_field(void *, files, files_struct__fdt);
-    struct name *name = name_space.lookup(&program);
-    if (!name || fd >= typed_field(u32, table, fdtable__max_fds))
-        return 0;
-    void *file = kernel_field(void *, typed_field(void *, table, fdtable__fd), 8 * (u64)fd);
-    if (!file)
-        return 0;
+    if (fd >= typed_field(u32, table, fdtable__max_fds))
+        return NULL;
+    return kernel_field(void *, typed_field(void *, table, fdtable__fd), 8 * (u64)fd);
+}
+
+/* Returns the key of what is at `place`, a `struct path`. A folder needs no `file`. */
+static __always_inline u64 name_file(void *file, void *place, struct name *name)
+{
     struct name_head *head = &name->head;
     *head = (struct name_head){};
-    read_span(path, file, file__f_path + path__mnt, file__f_path + path__dentry);
-    u64 dentry = in_span(u64, path, file__f_path + path__dentry);
-    u64 mount = in_span(u64, path, file__f_path + path__mnt) - mount__mnt;
-    struct climb at = {.dentry = dentry, .key = stir(FORM_PATH, dentry), .name = name};
+    read_span(path, place, path__mnt, path__dentry);
+    u64 dentry = in_span(u64, path, path__dentry);
+    u64 mount = in_span(u64, path, path__mnt) - mount__mnt;
+    struct climb at = {.dentry = dentry, .key = stir(FORM_COMPONENTS, dentry), .name = name};
     enter_mount(&at, mount);
     bool is_root = dentry == at.root;
 
     u64 key;
     void *super = NULL;
     if (step_up(&at) || is_root) {
-        head->form = FORM_PATH;
+        head->form = FORM_COMPONENTS;
         if (!at.is_done)
             bpf_loop(MAX_STEPS / STEPS_A_CALL, CALLBACK(hash_components), &at, 0);
         key = at.key;
@@ -304,7 +294,7 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
         super = kernel_field(void *, dentry, dentry__d_sb);
         u64 magic = kernel_field(u64, super, super_block__s_magic);
         head->inode = kernel_field(u64, kernel_field(void *, file, file__f_inode), inode__i_ino);
-        head->form = magic == SOCKFS_MAGIC ? FORM_SOCKET : FORM_OTHER;
+        head->form = magic == SOCKFS_MAGIC ? FORM_SOCKET : FORM_PATHLESS;
         if (head->form == FORM_SOCKET)
             key = describe_socket(name, file);
         else if (magic == PIPEFS_MAGIC)
@@ -315,31 +305,32 @@ static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
     key = head->key = key | KEY_MARK;
     if (is_named(key))
         return key;
+    if (!claim_name(key))
+        return key_if_named(key);
 
-    u8 present = true;
-    if (named.insert(&key, &present))
-        return named.lookup(&key) ? key : OTHER_DESCRIPTORS;
     u64 length = 2 * UNIX_PATH_SPACE;
-    if (head->form == FORM_PATH) {
+    if (head->form == FORM_COMPONENTS) {
         at.dentry = dentry;
         enter_mount(&at, mount);
         bpf_loop(MAX_STEPS, CALLBACK(copy_component), &at, 0);
         length = head->length;
-    } else if (head->form == FORM_OTHER) {
+    } else if (head->form == FORM_PATHLESS) {
         void *type = kernel_field(void *, super, super_block__s_type);
         append(name, kernel_field(void *, type, file_system_type__name));
         append(name, text_of(dentry));
         length = head->length;
     }
-    opaque(length);
-    if (length > sizeof name->text ||
-        names.ringbuf_output(name, sizeof *head + length, BPF_RB_NO_WAKEUP)) {
-        named.delete(&key);
-        return OTHER_DESCRIPTORS;
-    }
     int first = 0;
     struct naming *counts = naming.lookup(&first);
     if (counts && head->inode)
         add(counts->passing, 1);
-    return key;
+    return send_name(name, length);
+}
+
+/* Returns the key of what descriptor `fd` is now, or 0 if it isn't open. */
+static __always_inline u64 name_descriptor(void *task, u32 fd, int program)
+{
+    struct name *name = name_space.lookup(&program);
+    char *file = file_of(task, fd);
+    return name && file ? name_file(file, file + file__f_path, name) : 0;
 }

@@ -3,34 +3,11 @@
 #include "descriptor_names.h"
 
 #define MAX_MESSAGES 1024
-#define REGISTER(name) __builtin_offsetof(struct pt_regs, name)
 
-struct traffic_key {
-    u32 image;
-    u32 unused;
-    u64 descriptor;
-};
-
-struct traffic {
-    u64 calls, reads, writes, read_bytes, written_bytes, ns;
-};
-
-BPF_F_TABLE("hash", struct traffic_key, struct traffic, traffic, MAX_ROWS, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", struct traffic_key, struct traffic, traffic, BY_FD ? MAX_ROWS : 1,
+            BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", struct traffic_key, struct traffic, other_traffic, MAX_PROCESSES,
             BPF_F_NO_PREALLOC);
-
-static __always_inline u64 argument_of(struct pt_regs *regs, u64 what, u32 number)
-{
-    /* Where each argument is in `struct pt_regs`, in words, a hex digit each. */
-    const u32 x86_64 = 0x897cde, i386 = 0x4edcb5;
-    u32 variant = variant_of(what), at = number - 1;
-    if (variant > 1) /* socketcall's are in an array */
-        return (u32)user_word((u32)typed_field(u64, regs, REGISTER(cx)) + 4 * at);
-    if (!variant && !at)
-        return typed_field(u64, regs, REGISTER(di));
-    u64 value = kernel_field(u64, regs, 8 * ((variant ? i386 : x86_64) >> 4 * at & 15));
-    return variant ? (u32)value : value;
-}
 
 static __always_inline bool has_flag(struct role *role, struct pt_regs *regs, u64 what)
 {
@@ -89,7 +66,7 @@ static __always_inline s64 name_result(struct call *call, s64 result)
     if (role->kind != KIND_READS_MANY && role->kind != KIND_WRITES_MANY)
         return result;
     /* A `struct mmsghdr` has eight words, and the last is its length. */
-    u64 word = variant_of(call->what) || call->what & X32_BIT ? 4 : 8;
+    u64 word = pointer_size_of(call->what);
     struct messages m = {argument_of(regs, call->what, 2) + 7 * word, 8 * word, 0};
     bpf_loop(result < MAX_MESSAGES ? result : MAX_MESSAGES, CALLBACK(add_message), &m, 0);
     return m.bytes;
@@ -105,7 +82,7 @@ static __always_inline void count_traffic(u32 image, u64 descriptor, u64 ns, boo
         traffic.insert(&key, &empty);
         row = traffic.lookup(&key);
         if (!row) {
-            key.descriptor = OTHER_DESCRIPTORS;
+            key.subject = OTHER_SUBJECTS;
             other_traffic.insert(&key, &empty);
             row = other_traffic.lookup(&key);
         }
@@ -115,8 +92,10 @@ static __always_inline void count_traffic(u32 image, u64 descriptor, u64 ns, boo
         return;
     }
     add(row->calls, 1);
-    if (TIMING)
+    if (TIMING) {
         add(row->ns, ns);
+        raise_to(&row->max_ns, ns);
+    }
     if (reads) {
         add(row->reads, 1);
         add(row->read_bytes, bytes);

@@ -6,12 +6,12 @@ struct record {
     struct total total;
     u64 descriptors[2];
     u32 pid;
-    u32 unused;
+    u32 tid; /* This is set only for a call that hasn't returned. */
 };
 
 BPF_ARRAY(record_layout, struct record, 1); /* only tells Python the layout */
 
-#if STACKS
+#if WALKS
 BPF_ARRAY(other_walk, struct walk, 1);
 
 struct other_thread {
@@ -27,7 +27,7 @@ int walk_other_frame(void *index)
     return 0;
 }
 
-/* Of a thread that has been blocked since before the trace. */
+/* Walks the stack of a blocked thread, if that wasn't done when its call began. */
 static __always_inline u64 stack_of_other(void *task, u32 image)
 {
     int first = 0;
@@ -91,26 +91,30 @@ int report_thread(struct task_visit *visit)
     if (ONLY_FAILED)
         return 0;
 
+    bool has_stack = STACKS;
     u64 ended_ns = set->stopped_ns ?: bpf_ktime_get_ns();
     if (phase == UNSEEN || (!SEES_ENTRIES && phase == OUTSIDE)) {
         struct pt_regs *regs = registers_of(task);
         if (!is_in_call(regs) || is_exiting(task))
             return 0;
-        call.what = identify(task, regs->orig_ax);
+        call.what = identify(task, number_in(regs));
         if (FILTER && !is_chosen(call.what))
             return 0;
         call.began_ns = first_seen_ns(p->image, set) ?: ended_ns;
 #if BY_FD
         name_arguments(&call, task, PROGRAM_REPORT);
 #endif
-#if STACKS
-        call.stack = stack_of_other(task, p->image);
-#endif
+        has_stack = false;
     } else if (phase < INSIDE) {
         return 0;
     }
     u64 ns = TIMING && ended_ns > call.began_ns ? ended_ns - call.began_ns : 0;
-    r.key.what = outcome(call.what, BLOCKED, ns);
+#if WALKS
+    if (!has_stack)
+        call.stack = stack_of_other(task, p->image);
+#endif
+    r.tid = number_of(task, c);
+    r.key.what = outcome(call.what, BLOCKED, ns, set);
     r.key.stack = call.stack;
     r.total = (struct total){1, ns, ns};
     r.descriptors[0] = call.descriptors[0];

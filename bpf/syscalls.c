@@ -4,7 +4,8 @@
  * them to `totals` now and then. syscall_reports.h shows what hasn't been moved yet. */
 
 #include "common.h"
-#if STACKS
+#include "syscall_facts.h"
+#if WALKS
 #include "stacks.h"
 #endif
 
@@ -17,7 +18,8 @@
 #define PASS_ON 1 /* through a perf event, 0 would hide the call from other tools */
 
 /* Without these, a call's exit tells all, and its entry has no hook. */
-#define SEES_ENTRIES (TIMING || STACKS || BY_FD)
+#define SEES_ENTRIES (TIMING || STACKS || BY_FD || (BY_PATH && !ONLY_FAILED))
+#define NAMES_PATHS (BY_PATH || LISTS_SLOW)
 
 enum phase { UNSEEN, OUTSIDE, IGNORED, INSIDE, INTERRUPTED };
 enum claim { UNCLAIMED, BY_EXIT, BY_REPORT };
@@ -27,19 +29,8 @@ struct call {
     u64 began_ns;
     u64 stack;
     u64 descriptors[2];
-};
-
-struct row_key {
-    u32 image;
-    u32 tid;
-    u64 what; /* with the error and the histogram's bar */
-    u64 stack;
-};
-
-struct total {
-    u64 calls;
-    u64 ns;
-    u64 max_ns;
+    u64 paths[2];
+    u64 folder; /* the key of the one that a path is relative to */
 };
 
 struct pending {
@@ -56,7 +47,7 @@ struct thread_state {
     u64 handlers; /* a bit for each running signal handler: whether it has SA_SIGINFO */
     struct call call;
     struct pending pending[PENDING_ROWS];
-#if STACKS
+#if WALKS
     struct walk walk;
 #endif
 };
@@ -67,7 +58,7 @@ static __always_inline void end_thread(struct thread *t);
 #define ON_EXEC change_image
 #define ON_THREAD_EXIT end_thread
 
-#if STACKS
+#if WALKS
 #include "hold.h"
 #else
 /* Waking bpfsee costs more than all of a short process's calls. But it must look a newcomer up
@@ -76,18 +67,21 @@ static __always_inline void end_thread(struct thread *t);
 #define EVENT_FLAGS(kind) (IS_URGENT(kind) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP)
 #endif
 #include "scope.h"
-#include "syscall_facts.h"
 
 struct settings {
     u64 began_ns;
     u64 stopped_ns;
     u64 call_cost_ns;
     u64 has_all_members; /* from now on, only a new process can become one */
-    u64 apart[4];        /* every call reads those above, so they get a cache line to themselves */
+    u64 slower_than_ns;
+    u64 apart[3];        /* every call reads those above, so they get a cache line to themselves */
     u64 cost_ns;
     u64 calls;
     u64 unsplit_calls;
     u64 ended_threads;
+    u64 unread_slow_calls;
+    u64 unsent_slow_calls;
+    u64 least_kept_ns[2]; /* for work, and for idle waits */
 };
 
 struct thread_name {
@@ -103,8 +97,11 @@ BPF_F_TABLE("hash", u32, struct thread_name, ended_threads, BY_THREAD ? 1 << 16 
             BPF_F_NO_PREALLOC);
 BPF_ARRAY(bystanders, u64, KNOWN_BYSTANDERS); /* their threads' start times */
 
-#if BY_FD
+#if BY_FD || LISTS_SLOW
 #include "descriptors.h"
+#endif
+#if NAMES_PATHS
+#include "syscall_paths.h"
 #endif
 
 static __always_inline struct settings *get_settings(void)
@@ -147,13 +144,7 @@ static __always_inline void flush(struct thread_state *s, struct pending *row, s
     if (!TIMING)
         return;
     add(total->ns, sum.ns);
-#pragma nounroll
-    for (int tries = 0; tries < 4; tries++) {
-        u64 longest = *(volatile u64 *)&total->max_ns;
-        if (longest >= sum.max_ns)
-            break;
-        __sync_val_compare_and_swap(&total->max_ns, longest, sum.max_ns);
-    }
+    raise_to(&total->max_ns, sum.max_ns);
 }
 
 int flush_one(void *index)
@@ -193,7 +184,7 @@ static __always_inline void charge(struct thread_state *s, struct settings *set)
 
 static __always_inline u64 stack_of(struct thread *t)
 {
-#if STACKS
+#if WALKS
     struct image *image = image_of(t);
     return record_interrupted_stack(&t->state.walk, image ? image->layout : 0);
 #else
@@ -201,8 +192,14 @@ static __always_inline u64 stack_of(struct thread *t)
 #endif
 }
 
-static __always_inline u64 outcome(u64 what, u64 error, u64 ns)
+#if LISTS_SLOW
+#include "syscall_slow.h"
+#endif
+
+static __always_inline u64 outcome(u64 what, u64 error, u64 ns, struct settings *set)
 {
+    if (LISTS_SLOW && ns >= set->slower_than_ns)
+        what |= 1ULL << SLOW_SHIFT;
     return what | error << ERROR_SHIFT | (HISTOGRAM ? (u64)bar_of(ns) << BAR_SHIFT : 0);
 }
 
@@ -220,10 +217,19 @@ static __always_inline void begin_call(struct thread *t, u32 nr, u64 began_ns, u
     }
     s->phase = INSIDE;
     u64 before_ns = STACKS ? bpf_ktime_get_ns() : 0;
-    if (STACKS && !ONLY_FAILED)
+    /* An exec's stack is gone by the time that the call proves slow. */
+    if ((STACKS || (LISTS_SLOW && is_exec(nr))) && !ONLY_FAILED)
         s->call.stack = stack_of(t);
+    else if (LISTS_SLOW)
+        s->call.stack = 0;
 #if BY_FD
     name_arguments(&s->call, task, program);
+#endif
+#if NAMES_PATHS
+    s->call.paths[0] = s->call.paths[1] = s->call.folder = 0;
+    /* For a slow call alone, only an exec's path is worth the early try. */
+    if (program == PROGRAM_ENTER && !ONLY_FAILED && (BY_PATH || is_exec(nr)))
+        name_paths_early(&s->call);
 #endif
     u64 after_ns = STACKS ? bpf_ktime_get_ns() : now_ns();
     if (STACKS)
@@ -243,7 +249,10 @@ static __always_inline void end_call(struct thread *t, struct settings *set, u64
 #if BY_FD
     count_descriptors(&s->call, s->image, ns, bytes);
 #endif
-    u64 what = outcome(s->call.what, error, ns);
+#if BY_PATH
+    count_paths(&s->call, s->image, error);
+#endif
+    u64 what = outcome(s->call.what, error, ns, set);
     u64 stack = !STACKS ? 0 : ONLY_FAILED ? stack_of(t) : s->call.stack;
     /* Low numbers, which are the most used, never share a place. */
     u64 at = what + (what >> 5) * 11 + (what >> ERROR_SHIFT) * 7 + (what >> BAR_SHIFT) * 5 + stack;
@@ -270,11 +279,6 @@ static __always_inline u64 first_seen_ns(u32 image, struct settings *set)
 {
     u64 *joined = joined_ns.lookup(&image);
     return !joined ? 0 : *joined > set->began_ns ? *joined : set->began_ns;
-}
-
-static __always_inline bool is_exec(u32 nr)
-{
-    return nr == NR_EXECVE || nr == NR_EXECVEAT;
 }
 
 /* Every process on the machine comes through here, so those turned away are remembered. */
@@ -321,13 +325,11 @@ static __always_inline bool begin_late(struct thread *t, struct settings *set, s
     struct thread_state *s = &t->state;
     void *task = bpf_get_current_task_btf();
     struct pt_regs *regs = registers_of(task);
-    u32 nr = regs->orig_ax;
+    u32 nr = number_in(regs);
     if (t->process.waiting && !is_exec(nr))
         return false;
     if (nr == -1 && result != -ENOSYS) { /* a return from a signal handler wipes its number */
-        nr = NR_RT_SIGRETURN;
-        if (is_i386(task))
-            nr = s->handlers & 1 ? I386_RT_SIGRETURN : I386_SIGRETURN;
+        nr = sigreturn_number(task, s->handlers & 1);
         s->handlers >>= 1;
     }
     u64 began_ns = 0;
@@ -365,13 +367,25 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
     }
 
     u64 ended_ns = now_ns(), error = 0;
+    bool is_interrupted = false;
     if ((u64)result >= (u64)-MAX_ERRNO && !is_sigreturn(s->call.what)) {
         error = -result;
-        /* The program won't see these. What becomes of the call is decided later. */
-        if (is_restart(error) || (error == EINTR && is_being_killed(bpf_get_current_task_btf()))) {
-            s->phase = INTERRUPTED;
-            return PASS_ON;
-        }
+        /* The program won't see these errors. What becomes of the call is decided later. */
+        is_interrupted =
+            is_restart(error) || (error == EINTR && is_being_killed(bpf_get_current_task_btf()));
+    }
+#if BY_PATH
+    if (error || !ONLY_FAILED)
+        name_paths_late(&s->call, error);
+#endif
+#if LISTS_SLOW
+    s64 ns = ended_ns - s->call.began_ns;
+    if (ns >= (s64)set->slower_than_ns && (!ONLY_FAILED || (error && !is_interrupted)))
+        send_slow_call(t, set, ns, error, !is_interrupted);
+#endif
+    if (is_interrupted) {
+        s->phase = INTERRUPTED;
+        return PASS_ON;
     }
     s64 bytes = NO_TRANSFER;
 #if BY_FD
@@ -394,7 +408,7 @@ int on_signal(struct bpf_raw_tracepoint_args *ctx)
     t->state.handlers = t->state.handlers << 1 | !!(flags & SA_SIGINFO);
     if (t->state.phase != INTERRUPTED)
         return 0;
-    s32 code = -registers_of(bpf_get_current_task_btf())->ax;
+    s32 code = -result_of(registers_of(bpf_get_current_task_btf()));
     bool restarts = code == ERESTARTNOINTR || (code == ERESTARTSYS && flags & SA_RESTART);
     end_call(t, set, now_ns(), restarts ? 0 : EINTR, NO_TRANSFER);
     return 0;
@@ -408,7 +422,7 @@ static __always_inline void catch_open_call(struct thread *t, struct settings *s
         return;
     if (t->state.phase == INTERRUPTED)
         end_call(t, set, 0, 0, NO_TRANSFER);
-    begin_call(t, regs->orig_ax, 0, PROGRAM_LEAVE);
+    begin_call(t, number_in(regs), 0, PROGRAM_LEAVE);
 }
 
 /* An exec renames its thread just before it overwrites its own number with the new ABI's execve. */

@@ -14,6 +14,7 @@ from bpfsee.errors import BpfseeError
 MODULES = {
     "machine": "its name, its numbers in ELF files, and its loader",
     "registers": "a thread's registers, as ptrace and core files give them",
+    "syscalls": "the numbers and names of the system calls of each of its ABIs",
     "unwinding": "the rules that lead from a frame to its caller",
     "code": "the disassembler, which chooses probe sites and infers missing unwind rules",
 }
@@ -24,9 +25,9 @@ _CPU = os.uname().machine
 NAME = _CPU if _CPU in SUPPORTED else SUPPORTED[0]
 
 if TYPE_CHECKING:
-    from bpfsee.arch.x86_64 import code, machine, registers, unwinding
+    from bpfsee.arch.x86_64 import code, machine, registers, syscalls, unwinding
 
-    __all__ = ["code", "machine", "registers", "unwinding"]
+    __all__ = ["code", "machine", "registers", "syscalls", "unwinding"]
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """Numbers on the command line."""
 
+import re
 from typing import Any
 
 import click
@@ -19,5 +20,21 @@ class _Finite(click.FloatRange):
         return super().convert(value, param, ctx)
 
 
+class _Duration(click.types.FloatParamType):
+    """A time with its unit, which becomes seconds."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        units = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
+        match = re.fullmatch(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(units)})", str(value))
+        if not match:
+            self.fail(
+                f"{value!r} is not a time with a unit, such as 500us, 10ms or 2s.", param, ctx
+            )
+        return float(match[1]) * units[match[2]]
+
+
+DURATION = _Duration()
 SECONDS = _Finite(0.01, 10**8, "s")
 PERCENT = _Finite(0, 10**6, "%")

@@ -69,13 +69,24 @@ def _calls(result: CallsResult) -> Rows:
 @_rows.register
 def _syscalls(result: SyscallsResult) -> Rows:
     if result.descriptors:
-        names = "name calls reads writes read_bytes written_bytes total_ns pid comm"
+        names = "name calls reads writes read_bytes written_bytes total_ns pid comm max_ns"
         return columns(result.descriptors, names)
+    if result.slower_than_ns is not None:
+        return columns(
+            result.slow,
+            "syscall unix_ns duration_ns pid tid comm subject arguments result error blocked stack",
+            arguments=lambda call: " ".join(map(str, call.arguments)),
+        )
+    errors: dict[str, Callable[[Any], object]] = {
+        "errors": lambda row: sum(row.errors.values()),
+        "errors_by_name": lambda row: " ".join(f"{name}:{n}" for name, n in row.errors.items()),
+    }
+    if result.by_path:
+        return columns(result.paths, "path syscall calls errors errors_by_name pid comm", **errors)
     return columns(
         result.syscalls,
         "name nr abi calls errors errors_by_name total_ns max_ns blocked blocked_ns pid tid comm",
-        errors=lambda row: sum(row.errors.values()),
-        errors_by_name=lambda row: " ".join(f"{name}:{n}" for name, n in row.errors.items()),
+        **errors,
     )
 
 

@@ -81,9 +81,17 @@ def _sampled(result: CallsResult) -> Profile:
 
 def _syscalls(result: SyscallsResult, view: View) -> Profile:
     profile = _counts_and_times(view, "Time")
+    profile.measures.append(Measure("errors", "count", "Failed calls"))
+    if view.sort == "errors":
+        profile.default = len(profile.measures) - 1
     for row in result.syscalls:
         leaf = Frame(syscalls.name_of(row))
-        profile.samples += _split(leaf, row.comm, row.calls, row.total_ns, row.callers)
+        # `_split` gives a sample for each caller, in order, and then one for what is left over.
+        failures = [sum(site.errors.values()) for site in row.callers]
+        failures.append(max(sum(row.errors.values()) - sum(failures), 0))
+        samples = _split(leaf, row.comm, row.calls, row.total_ns, row.callers)
+        for sample, failed in zip(samples, failures, strict=False):
+            profile.samples.append(sample._replace(values=(*sample.values, failed)))
     return profile
 
 

@@ -14,6 +14,12 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def errors_text(errors: dict[str, int]) -> str:
+    """Such as "19 ENOENT, 2 EACCES"."""
+    ranked = sorted(errors.items(), key=lambda error: (-error[1], error[0]))
+    return ", ".join(f"{count:,} {name}" for name, count in ranked)
+
+
 def _three_digits(value: float) -> str:
     return f"{value:.2f}" if value < 9.995 else f"{value:.1f}" if value < 99.95 else f"{value:,.0f}"
 

@@ -56,6 +56,7 @@ class CallSite:
     calls: int | None
     total_ns: int | None = None
     cut: bool = False  # the stack's outer frames are missing
+    errors: dict[str, int] = field(default_factory=dict, hash=False)  # of system calls, by name
 
 
 @dataclass(kw_only=True, slots=True)

@@ -8,11 +8,11 @@ import bpfsee
 LAYERS = [
     "__version__",
     "errors",
+    "sources",
+    "layouts",
     "arch",
     "linux",
     "quoting",
-    "sources",
-    "layouts",
     "results",
     "processes",
     "binaries",

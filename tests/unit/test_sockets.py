@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from bpfsee.engines.probes.syscalls.sockets import Socket, look_up
+from bpfsee.processes.sockets import Socket, look_up
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="entering a namespace needs root")
 

@@ -10,10 +10,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -160,6 +164,79 @@ static void sleeps(void)
         usleep(20000);
 }
 
+/* Returns a copy of `text` whose page isn't in this process's page tables. */
+static char *unloaded(const char *text)
+{
+    int file = memfd_create("path", 0);
+    write(file, text, strlen(text) + 1);
+    return mmap(NULL, 4096, PROT_READ, MAP_PRIVATE, file, 0);
+}
+
+/* Takes paths in every way, under the folder that the second argument names. */
+static void paths(void)
+{
+    struct sockaddr_un address = {AF_UNIX, "no.sock"};
+    struct stat status;
+    chdir(arguments[2]);
+    mkdir("sub", 0700);
+    int folder = open("./sub/", O_RDONLY);
+    close(openat(folder, "made", O_CREAT | O_WRONLY, 0600));
+    fstat(folder, &status); /* It has an empty path, which doesn't count. */
+    renameat(folder, "made", AT_FDCWD, "moved");
+    symlink("only/text", "link");
+    chdir(unloaded("sub"));
+    for (int done = 0; done < 3; done++)
+        open(unloaded("../absent.conf"), O_RDONLY);
+    access("../moved/below", F_OK);
+    connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, sizeof address);
+    syscall(SYS_rmdir, 8);
+    execl(unloaded("absent"), "absent", NULL);
+    symlink("/bin/true", "program");
+    execl(unloaded("program"), "true", NULL);
+}
+
+__attribute__((noinline)) static void take_lock(int file) { flock(file, LOCK_EX), byte++; }
+
+/* Waits for the lock on the file that the second argument names. A child holds it for a while. */
+static void slow_lock(void)
+{
+    pipe(ends);
+    if (!fork()) {
+        take_lock(open(arguments[2], O_RDONLY));
+        write(ends[1], "x", 1);
+        usleep(300000);
+        _exit(0);
+    }
+    int file = open(arguments[2], O_RDONLY);
+    while (read(ends[0], &byte, 1) != 1)
+        ;
+    take_lock(file);
+    wait(NULL);
+}
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void *wait_for_mutex(void *unused) { return (void *)(long)pthread_mutex_lock(&mutex); }
+static void *wait_for_writer(void *unused) { return (void *)(long)open("fifo", O_RDONLY); }
+
+static void *wait_for_range(void *unused)
+{
+    return (void *)(long)lockf(open("range.lock", O_RDWR), F_LOCK, 0);
+}
+
+/* Blocks in four ways, in the folder that the second argument names. */
+static void stuck(void)
+{
+    pthread_t thread;
+    chdir(arguments[2]);
+    pthread_mutex_lock(&mutex);
+    pthread_create(&thread, NULL, wait_for_mutex, NULL);
+    pthread_create(&thread, NULL, wait_for_writer, NULL);
+    pthread_create(&thread, NULL, wait_for_range, NULL);
+    printf("%p\n", &mutex), fflush(stdout);
+    take_lock(open("whole.lock", O_RDONLY));
+}
+
 /* Says when it is ready. Then each line of input is a number of calls to make. */
 static void serve(void)
 {
@@ -176,7 +253,8 @@ static const struct {
     {"mix", mix},         {"threads", threads},       {"churn", churn},
     {"signals", signals}, {"waiters", start_waiters}, {"exec-from-thread", exec_from_thread},
     {"refused", refused}, {"other-abis", other_abis}, {"callers", callers},
-    {"sleeps", sleeps},   {"serve", serve},
+    {"sleeps", sleeps},   {"serve", serve},           {"paths", paths},
+    {"stuck", stuck},     {"slow-lock", slow_lock},
 };
 
 int main(int count, char **words)

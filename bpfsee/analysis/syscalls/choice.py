@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 from collections.abc import Iterable, Sequence
 
-from bpfsee.analysis.syscalls.names import known_syscalls, numbered_syscalls
+from bpfsee.arch import syscalls as abi
 from bpfsee.errors import UsageError
 
 _STAT, _LSTAT = "stat stat64 oldstat", "lstat lstat64 oldlstat"
@@ -71,7 +71,7 @@ class Choice:
     """As in strace, a leading ! turns the whole list into what to leave out."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.names = set(known_syscalls().values())
+        self.names = set(abi.known_syscalls().values())
         wanted: set[str] = set()
         unwanted: set[str] = set()
         is_negated = False
@@ -83,7 +83,7 @@ class Choice:
         self._wanted, self._unwanted = wanted, unwanted
 
     def slots(self) -> list[int]:
-        return [each.slot for each in numbered_syscalls() if self.admits(each.name)]
+        return [each.slot for each in abi.numbered_syscalls() if self.admits(each.name)]
 
     def admits(self, name: str) -> bool:
         return (self.takes_unknown or name in self._wanted) and name not in self._unwanted
@@ -93,8 +93,7 @@ class Choice:
         if word in ("all", "*"):
             return {"*", *self.names}
         if (number := word.removeprefix("syscall_")).isdecimal() and len(number) < 12:
-            numbered = (each for each in numbered_syscalls() if each.nr == int(number))
-            if found := {each.name for each in numbered if each.abi != "i386"}:
+            if found := abi.names_of_number(int(number)):
                 return found
             raise UsageError(f"-e can't single out the system call number {number}.")
         # As in strace, `signal` and `ipc` are classes, although i386 has calls of those names.

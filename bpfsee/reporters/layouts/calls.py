@@ -56,7 +56,7 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
     rates = parts.Rates[FunctionRow](
         before.functions if before else None,
         result.wall_ns - (before.wall_ns if before else 0),
-        lambda row: (name_of(row), row.library, row.pid),
+        lambda row: (name_of(row), row.library, row.pid or row.comm),
     )
     rows = _ranked(result.functions, view.sort, rates)
     shown = parts.first_with_busiest(rows, view, lambda row: row.calls)

@@ -8,7 +8,7 @@ from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.own_code import calling_frame, calling_line
-from bpfsee.reporters.text import counted, duration, frame_text, size
+from bpfsee.reporters.text import counted, duration, errors_text, frame_text, size
 from bpfsee.results.common import Bucket, CallSite
 
 Row = TypeVar("Row")
@@ -38,7 +38,9 @@ def process_cells(pid: int | None, comm: str | None) -> list[Cell]:
 
 
 def with_process(name: str, pid: int | None, comm: str | None) -> str:
-    return name if pid is None else f"{name} in {comm or 'process'} {pid}"
+    if pid is None:
+        return f"{name} in {comm}" if comm else name
+    return f"{name} in {comm or 'process'} {pid}"
 
 
 class Rates(Generic[Row]):
@@ -107,6 +109,7 @@ class Callee(NamedTuple):
     sites: list[CallSite]
     count_mark: str = ""
     time_mark: str = ""
+    ranks_last: bool = False
 
 
 def _ranked_sites(
@@ -120,11 +123,12 @@ def _ranked_sites(
             if key in merged:
                 twin = merged[key][1]
                 calls, ns = _plus(site.calls, twin.calls), _plus(site.total_ns, twin.total_ns)
-                site = CallSite(site.stack, calls, ns, site.cut)
+                errors = Counter(site.errors) + Counter(twin.errors)
+                site = CallSite(site.stack, calls, ns, site.cut, errors)
             merged[key] = callee, site
     sites = sorted(merged.values(), key=lambda pair: -(pair[1].calls or 0))
     if view.sort != "calls":
-        sites.sort(key=lambda pair: -(pair[1].total_ns or 0))
+        sites.sort(key=lambda pair: (pair[0].ranks_last, -(pair[1].total_ns or 0)))
     return sites
 
 
@@ -141,6 +145,8 @@ def caller_stacks(callees: Iterable[Callee], view: doc.View) -> Iterator[doc.Blo
     for callee, site in shown:
         figures = [] if site.calls is None else [callee.count_mark + counted(site.calls, "call")]
         figures += [] if site.total_ns is None else [callee.time_mark + duration(site.total_ns)]
+        if site.errors:
+            figures.append(f"{sum(site.errors.values()):,} failed ({errors_text(site.errors)})")
         yield doc.Trace(
             f"{callee.name}: {', '.join(figures)}", site.stack, site.cut, subject=callee.name
         )

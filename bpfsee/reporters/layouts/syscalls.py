@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
-from bpfsee.reporters.layouts import parts
-from bpfsee.reporters.text import counted, duration
-from bpfsee.results.syscalls import DescriptorRow, SyscallRow, SyscallsResult
+from bpfsee.reporters.layouts import parts, single_calls
+from bpfsee.reporters.text import counted, duration, errors_text
+from bpfsee.results.syscalls import DescriptorRow, PathRow, SyscallRow, SyscallsResult, is_idle_wait
 
 NATIVE_ABI = "x86_64"
 _PASSING = re.compile(
@@ -30,7 +31,7 @@ def _subject(row: SyscallRow) -> str:
     return parts.with_process(name_of(row), row.tid or row.pid, row.comm)
 
 
-def _errors(row: SyscallRow) -> int:
+def _errors(row: SyscallRow | PathRow) -> int:
     return sum(row.errors.values())
 
 
@@ -51,6 +52,7 @@ _SYSCALL_FIGURES: dict[str | None, Callable[[SyscallRow], float | None]] = {
 _DESCRIPTOR_FIGURES: dict[str | None, Callable[[DescriptorRow], float | None]] = {
     "time": lambda row: row.total_ns,
     "mean": _mean,
+    "max": lambda row: row.max_ns,
     "bytes": _moved,
 }
 
@@ -61,7 +63,7 @@ def layout(result: SyscallsResult, view: doc.View) -> Iterator[doc.Block]:
     rates = parts.Rates[SyscallRow](
         before.syscalls if before else None,
         elapsed_ns,
-        lambda row: (row.abi, row.nr, row.pid, row.tid),
+        lambda row: (row.abi, row.nr, row.pid, row.tid, None if row.pid else row.comm),
     )
     rows = sorted(result.syscalls, key=lambda row: (row.name, row.pid or 0, row.tid or 0))
     if view.sort != "name":
@@ -70,19 +72,67 @@ def layout(result: SyscallsResult, view: doc.View) -> Iterator[doc.Block]:
     if view.sort is None:
         rows.sort(key=lambda row: -(rates.of(row, lambda r: r.calls) or 0))
 
+    # A ranking by time would put idle waits first. A live screen ranks by rate.
+    is_by_time = view.sort in ("time", "mean", "max") or not (view.sort or before)
+    is_timed = any(row.total_ns is not None for row in rows)
+    idle = [row for row in rows if is_by_time and is_timed and is_idle_wait(row.name)]
+    work = [row for row in rows if not (idle and is_idle_wait(row.name))]
+
     yield _verdict(result)
+    yield from single_calls.slow_calls(result, view)
+    yield from _paths(result.paths, view)
     if result.descriptors:
         earlier = before.descriptors if before else None
-        yield from _descriptors(
-            result.descriptors, view, parts.Rates(earlier, elapsed_ns, lambda r: (r.name, r.pid))
-        )
-    shown = parts.first_with_busiest(rows, view, lambda row: row.calls)
-    yield _table(shown, rates)
-    yield doc.Hidden(len(rows) - len(shown), "row")
-    named = [(_subject(row), row) for row in rows]
+        file_rates = parts.Rates(earlier, elapsed_ns, lambda r: (r.name, r.pid or r.comm))
+        yield from _descriptors(result.descriptors, view, file_rates, result.stop_ns)
+    few = replace(view, top=-(-view.top // 4)) if work else view
+    for group, room, title in ((work, view, "SYSCALL"), (idle, few, "IDLE WAIT")):
+        if group:
+            shown = parts.first_with_busiest(group, room, lambda row: row.calls)
+            yield _table(shown, rates, result.stop_ns, title)
+            yield doc.Hidden(len(group) - len(shown), "row")
+    if is_timed and not before:
+        yield doc.Paragraph("Times include waiting.", "dim")
+    named = [(_subject(row), row) for row in work + idle]
     yield from _blocked(named, view)
-    yield from parts.caller_stacks((parts.Callee(name, row.callers) for name, row in named), view)
+    yield from single_calls.blocked_calls(result, view)
+    callees = (
+        parts.Callee(name, row.callers, ranks_last=bool(idle) and is_idle_wait(row.name))
+        for name, row in named
+    )
+    yield from parts.caller_stacks(callees, view)
     yield from parts.histograms(((name, row.histogram, 0) for name, row in named), view)
+
+
+def _mark(ns: float | None, stop_ns: int) -> str:
+    """Marks a time of which ptrace's stop may be over a tenth."""
+    return "<" if ns is not None and ns < 10 * stop_ns else ""
+
+
+def _paths(paths: list[PathRow], view: doc.View) -> Iterator[doc.Block]:
+    rows = sorted(paths, key=lambda row: (row.path, row.syscall, row.pid or 0))
+    if view.sort != "name":
+        rows.sort(key=lambda row: (0 if view.sort == "calls" else -_errors(row), -row.calls))
+    columns = [
+        *parts.PROCESS_COLUMNS,
+        Column("PATH", numeric=False),
+        Column("SYSCALL", numeric=False),
+        Column("CALLS"),
+        Column("ERRORS", numeric=False),
+    ]
+    cells = [
+        [
+            *parts.process_cells(row.pid, row.comm),
+            Cell(row.path),
+            Cell(row.syscall),
+            parts.count_cell(row.calls),
+            Cell(errors_text(row.errors), _errors(row), "warn"),
+        ]
+        for row in view.first_rows(rows)
+    ]
+    if cells:
+        yield doc.Table(columns, cells)
+        yield doc.Hidden(len(rows) - len(cells), "path")
 
 
 def _verdict(result: SyscallsResult) -> doc.Verdict:
@@ -91,25 +141,34 @@ def _verdict(result: SyscallsResult) -> doc.Verdict:
         return doc.Verdict("No system calls were seen")
     failed = sum(map(_errors, result.syscalls))
     bound = "" if result.complete else "At least "
-    return doc.Verdict(f"{bound}{counted(calls, 'system call')}, {failed:,} failed")
+    text = f"{bound}{counted(calls, 'system call')}, {failed:,} failed"
+    if result.slower_than_ns is not None:
+        slow = sum(row.slow for row in result.syscalls if not is_idle_wait(row.name))
+        waits = sum(row.slow for row in result.syscalls) - slow
+        text += f", {slow:,} slower than {duration(result.slower_than_ns)}"
+        text += f" (and {counted(waits, 'idle wait')})" if waits else ""
+    return doc.Verdict(text)
 
 
-def _table(rows: Sequence[SyscallRow], rates: parts.Rates[SyscallRow]) -> doc.Table:
+def _table(
+    rows: Sequence[SyscallRow], rates: parts.Rates[SyscallRow], stop_ns: int, title: str
+) -> doc.Table:
     columns = [
         Column("PID"),
         Column("TID"),
         Column("PROCESS", numeric=False),
-        Column("SYSCALL", numeric=False),
+        Column(title, numeric=False),
         Column("CALLS/S"),
         Column("CALLS"),
         Column("TOTAL"),
         Column("MEAN", expendable=1),
         Column("MAX", expendable=2),
+        Column("SLOW"),
         Column("ERRORS", numeric=False),
     ]
 
     def cells(row: SyscallRow) -> list[Cell]:
-        errors = sorted(row.errors.items(), key=lambda error: (-error[1], error[0]))
+        mark = _mark(_mean(row), stop_ns)
         return [
             parts.id_cell(row.pid),
             parts.id_cell(row.tid),
@@ -117,10 +176,11 @@ def _table(rows: Sequence[SyscallRow], rates: parts.Rates[SyscallRow]) -> doc.Ta
             Cell(name_of(row), subject=_subject(row)),
             parts.count_cell(rates.of(row, lambda r: r.calls)),
             parts.count_cell(row.calls),
-            parts.time_cell(row.total_ns),
-            parts.time_cell(_mean(row)),
-            parts.time_cell(row.max_ns),
-            Cell(", ".join(f"{count:,} {name}" for name, count in errors), _errors(row), "warn"),
+            parts.time_cell(row.total_ns, mark),
+            parts.time_cell(_mean(row), mark),
+            parts.time_cell(row.max_ns, _mark(row.max_ns, stop_ns)),
+            parts.count_cell(row.slow or None),
+            Cell(errors_text(row.errors), _errors(row), "warn"),
         ]
 
     return doc.Table(columns, [cells(row) for row in rows])
@@ -141,7 +201,10 @@ def _blocked(rows: list[tuple[str, SyscallRow]], view: doc.View) -> Iterator[doc
 
 
 def _descriptors(
-    descriptors: list[DescriptorRow], view: doc.View, rates: parts.Rates[DescriptorRow]
+    descriptors: list[DescriptorRow],
+    view: doc.View,
+    rates: parts.Rates[DescriptorRow],
+    stop_ns: int,
 ) -> Iterator[doc.Block]:
     rows = sorted(descriptors, key=lambda row: (row.name, row.pid or 0))
     if view.sort != "name":
@@ -158,10 +221,11 @@ def _descriptors(
         Column("WRITTEN"),
         Column("MEAN SIZE", expendable=1),
         Column("TIME", expendable=2),
+        Column("MAX", expendable=3),
     ]
 
     def cells(row: DescriptorRow) -> list[Cell]:
-        transfers = row.reads + row.writes
+        transfers, mark = row.reads + row.writes, _mark(_mean(row), stop_ns)
         return [
             *parts.process_cells(row.pid, row.comm),
             Cell(row.name),
@@ -170,7 +234,8 @@ def _descriptors(
             parts.size_cell(row.read_bytes if row.reads or row.read_bytes else None),
             parts.size_cell(row.written_bytes if row.writes or row.written_bytes else None),
             parts.size_cell(_moved(row) / transfers if transfers else None),
-            parts.time_cell(row.total_ns),
+            parts.time_cell(row.total_ns, mark),
+            parts.time_cell(row.max_ns, _mark(row.max_ns, stop_ns)),
         ]
 
     shown = view.first_rows(rows)

@@ -99,6 +99,8 @@ class Tracer:
 
     def __init__(self, tool, *arguments, plain=False, wait=True, hold_ms=60_000, prefix=(), **env):
         options = [] if plain else _OPTIONS[tool]
+        if tool != "leaks" and {"--cgroup", "--all"} & set(arguments):
+            options = [*options, "--by", "process"]
         command = [*prefix, sys.executable, "-m", "bpfsee", tool, "-i", "0.03", *options]
         self.process = subprocess.Popen(
             list(map(str, [*command, *arguments])),

@@ -18,14 +18,19 @@ def cases(build):
     return build("syscall_cases", "-w")
 
 
+@pytest.fixture(scope="session", params=["probes"])
+def engine(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def syscalls(result_of):
+def syscalls(result_of, engine):
     """The JSON result, with `rows` by name where the names are unique."""
 
     def run(*args, **options):
-        result, process = result_of("syscalls", *args, **options)
+        result, process = result_of("syscalls", "--engine", engine, *args, **options)
         rows = {row["name"]: row for row in result["syscalls"]}
-        return {**result, "rows": rows, "stdout": process.stdout}
+        return {**result, "rows": rows, "stdout": process.stdout, "stderr": process.stderr}
 
     return run
 

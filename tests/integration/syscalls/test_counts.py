@@ -180,7 +180,7 @@ def test_stacks_name_the_callers(syscalls, cases, how):
         functions = [
             frame["function"] for frame in caller["stack"] if frame["module"] == cases.name
         ]
-        assert not caller["cut"]
+        assert not caller["cut"] and caller["errors"] == {"EBADF": caller["calls"]}
         calls[" ".join(functions)] += caller["calls"]
     assert calls == {"sync_twice callers main": 4, "sync_once callers main": 1}
 

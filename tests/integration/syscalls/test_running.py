@@ -78,7 +78,7 @@ def test_a_cgroup_as_processes_come_and_go(cgroup, serve, attached, cases, how):
     leaver, joiner = serve(cases, "serve"), serve(cases, "serve")
     members = cgroup / "inside" / "cgroup.procs"
     members.write_text(str(leaver.pid))
-    with attached(*how, "-e", "getppid", "--cgroup", members.parent) as results:
+    with attached(*how, "-e", "getppid", "--by", "process", "--cgroup", members.parent) as results:
         leaver.send(10)
         joiner.send(200)
         members.write_text(str(joiner.pid))
@@ -92,11 +92,22 @@ def test_a_cgroup_as_processes_come_and_go(cgroup, serve, attached, cases, how):
     assert found == {leaver.pid: 10, joiner.pid: 40, newcomer.pid: 10_000}
 
 
+def test_a_cgroup_is_added_up_by_name(cgroup, serve, attached, cases):
+    servers = [serve(cases, "serve") for _ in range(3)]
+    for server in servers:
+        (cgroup / "inside" / "cgroup.procs").write_text(str(server.pid))
+    with attached("-e", "getppid", "--hist", "--cgroup", cgroup / "inside") as results:
+        for server in servers:
+            server.send(100)
+    [row] = results[0]["syscalls"]
+    assert (row["pid"], row["comm"], row["calls"]) == (None, cases.name, 300)
+
+
 @pytest.mark.guest
 @pytest.mark.core
 def test_all_sees_everyone_but_bpfsee(serve, attached, cases):
     server = serve(cases, "serve")
-    with attached("--all") as results:
+    with attached("--all", "--by", "process") as results:
         server.send(321)
     assert rows_of(results[0], server.pid)["getppid"]["calls"] == 321
     assert "bpf" not in {row["name"] for row in results[0]["syscalls"]}

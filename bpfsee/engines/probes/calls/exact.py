@@ -75,7 +75,7 @@ class CallsCollector(Collector[CallsResult]):
         self._samples = 0
         default = 0 if target.launch else _DEFAULT_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
-        self._owners = Owners(options.by_process or target.is_open, target.is_open)
+        self._owners = Owners(options.by_process, target.is_open, by_name=target.is_open)
         self._counted: list[_Counted] = []
         self._numbers: dict[tuple[Module, str], int] = {}
         self._probes: dict[Module, tuple[object, list[Probe]]] = {}

@@ -23,7 +23,7 @@ class SampleCollector(Collector[CallsResult]):
     def __init__(self, options: CallsOptions, target: Target) -> None:
         self._options = options
         self._choice = Choice(options)
-        self._owners = Owners(options.by_process or target.is_open, target.is_open)
+        self._owners = Owners(options.by_process, target.is_open, by_name=target.is_open)
         self._samples_seen = 0
         self._modules: dict[Module, None] = {}
 

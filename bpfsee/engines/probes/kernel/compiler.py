@@ -69,8 +69,8 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
 
 def _with_headers(name: str, is_header: bool = True) -> str:
     """BCC translates map calls in the main file only, so headers are put in their places."""
-    guard = name.replace(".", "_").upper()
-    text = (source_dir("bpf") / (f"arch/{arch.NAME}.h" if name == "arch.h" else name)).read_text()
+    guard = re.sub(r"\W", "_", name).upper()
+    text = (source_dir("bpf") / re.sub(r"^arch\b", f"arch/{arch.NAME}", name)).read_text()
     body = _INCLUDE.sub(lambda match: _with_headers(match[1]), text)
     return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if is_header else body
 

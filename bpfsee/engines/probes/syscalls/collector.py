@@ -5,38 +5,55 @@ import itertools
 import os
 import time
 import timeit
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.analysis.owners import Owners
-from bpfsee.analysis.syscalls import names
+from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.analysis.syscalls.choice import Choice
 from bpfsee.analysis.syscalls.options import SyscallsOptions
+from bpfsee.analysis.syscalls.records import (
+    STRUCTS,
+    Count,
+    Details,
+    OpenCall,
+    PathCount,
+    Records,
+    Traffic,
+)
+from bpfsee.analysis.syscalls.report import Analysis
+from bpfsee.analysis.syscalls.roles import role_table
+from bpfsee.analysis.syscalls.single_calls import Clock
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.kernel.clock import kernel_ns
 from bpfsee.engines.probes.kernel.loading import SLEEPABLE
 from bpfsee.engines.probes.kernel.shared import Event, Hook
 from bpfsee.engines.probes.kernel.tracepoints import syscalls_need_perf
-from bpfsee.engines.probes.syscalls.descriptors import Descriptors, descriptor_defines
-from bpfsee.engines.probes.syscalls.roles import role_table
-from bpfsee.engines.probes.syscalls.rows import Ratchet, syscall_rows
-from bpfsee.engines.probes.syscalls.threads import MOST_PAST_THREADS, Threads
+from bpfsee.engines.probes.syscalls.threads import Threads
 from bpfsee.engines.probes.tally import Tally
+from bpfsee.engines.syscall_details import SocketCompleter, details_of
 from bpfsee.errors import BpfseeError
 from bpfsee.linux import syscall
 from bpfsee.processes import procfs
 from bpfsee.processes.running import cgroup_folder
 from bpfsee.processes.target import Target
-from bpfsee.results.common import Gap
-from bpfsee.results.garbage import no_collections
 from bpfsee.results.syscalls import SyscallsResult
 
 _MEMBARRIER_GLOBAL = 1
 _THREADS_BETWEEN_SWEEPS = 1024
 _LEAST_COST_NS = 50
+
+
+class _Look(NamedTuple):
+    """What the living threads had to tell at one moment."""
+
+    pending: NDArray[Any]  # counts that they haven't passed on yet
+    open_calls: list[OpenCall]
+    details: dict[int, Details]
+    wall_ns: int
 
 
 class SyscallsCollector(Collector[SyscallsResult]):
@@ -45,20 +62,20 @@ class SyscallsCollector(Collector[SyscallsResult]):
 
     def __init__(self, options: SyscallsOptions, target: Target) -> None:
         self._options, self._target = options, target
-        self.insight = Insight.STACKS if options.stacks else Insight.NONE
+        self.insight = Insight.STACKS if options.walks_stacks else Insight.NONE
         self.max_overhead = options.max_overhead or 0
-        self._by_process = options.by_process or options.by_thread or target.is_open
+        self._by_process = options.by_process or options.by_thread
         self._is_filtered = bool(target.processes.include or target.processes.exclude)
-        self._by_image = self._by_process or self._is_filtered
-        self._ratchet = Ratchet()
-        self._last_records: NDArray[Any] | None = None
+        self._by_image = self._by_process or self._is_filtered or target.is_open
+        self._analysis = Analysis(options)
+        self._sockets = SocketCompleter(self._analysis.subjects)
+        self._slow_calls: list[Any] = []  # They wait here until their subjects' names have come.
+        self._last_look: _Look | None = None
         self._swept_threads = 0
 
     def defines(self) -> dict[str, int]:
         options = self._options
         return {
-            **names.MACROS,
-            **descriptor_defines(),
             "THROUGH_PERF": syscalls_need_perf(),
             "TIMING": not options.count_only,
             "HISTOGRAM": options.histogram,
@@ -67,8 +84,11 @@ class SyscallsCollector(Collector[SyscallsResult]):
             "BY_IMAGE": self._by_image,
             "BY_THREAD": options.by_thread,
             "BY_FD": options.by_fd,
+            "BY_PATH": options.lists_paths,
+            "LISTS_SLOW": options.slower_than is not None,
             "ENDS_AT_AN_EXIT": bool(self._target.pids or self._target.wait_all),
             "STACKS": options.stacks,
+            "WALKS": options.walks_stacks,
             "MAX_ROWS": options.max_rows,
             "MAX_STACKS": options.max_stacks,
         }
@@ -78,16 +98,25 @@ class SyscallsCollector(Collector[SyscallsResult]):
         options, program = self._options, trace.program
         self._settings = program["settings"].share()
         choice = Choice(options.syscalls) if options.syscalls else None
-        roles = role_table(program["roles"].value, choice, options.by_fd)
+        roles = np.frombuffer(role_table(choice, options.names_subjects), program["roles"].value)
         program["roles"].put_many(np.arange(len(roles)), roles)
 
-        owners = Owners(self._by_process, is_open_ended=not trace.target.launch)
-        self._totals, self._unsplit = (
-            Tally(program[name], trace.images, owners, maxima=["max_ns"])
-            for name in ("totals", "unsplit")
-        )
+        self._owners = Owners(self._by_process, not trace.target.launch, trace.target.is_open)
+
+        def tallies(*names: str, is_used: bool = True) -> list[Tally]:
+            used = names if is_used else ()
+            return [Tally(program[name], trace.images, self._owners, ["max_ns"]) for name in used]
+
+        self._totals, self._unsplit = tallies("totals", "unsplit")
+        self._traffic = tallies("traffic", "other_traffic", is_used=options.by_fd)
+        self._paths = tallies("paths", "other_paths", is_used=options.lists_paths)
         self._threads = Threads(program["ended_threads"])
-        self._descriptors = Descriptors(trace, owners) if options.by_fd else None
+        if options.names_subjects:
+            program.read_ring("names", self._analysis.subjects.receive)
+        if options.slower_than_ns is not None:
+            self._settings["slower_than_ns"] = options.slower_than_ns
+            parse = STRUCTS["slow_call"].from_buffer_copy
+            program.read_ring("slow_calls", lambda record: self._slow_calls.append(parse(record)))
         self._attach()
 
     def began(self, image: Image) -> None:
@@ -110,12 +139,12 @@ class SyscallsCollector(Collector[SyscallsResult]):
             self._threads.refresh()
         numbers = [image.number for image in images]
         self._totals.take_out("image", numbers, self._threads.merge_surplus)
-        self._unsplit.retire(images)
-        if self._descriptors:
-            self._descriptors.retire(images)
+        for tally in (self._unsplit, *self._traffic, *self._paths):
+            tally.retire(images)
 
     def tick(self) -> None:
         self._settings["has_all_members"] = True
+        self._pass_slow_calls_on()
         ended = int(self._settings["ended_threads"][0])
         if ended - self._swept_threads >= _THREADS_BETWEEN_SWEEPS:
             self._swept_threads = ended
@@ -131,38 +160,50 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self._settings["stopped_ns"] = kernel_ns()
         target = self.trace.target
         if target.launch and not target.wait_all and not len(self.trace.images):
-            self._last_records = np.zeros(0, self.trace.program["record_layout"].value)
+            nothing = np.zeros(0, self.trace.program["record_layout"].value)
+            self._last_look = _Look(nothing, [], {}, 0)
         else:
             _await_running_hooks()
-            self._last_records = self._records()
+            self._last_look = self._look_at_threads()
             _await_running_hooks()
 
-    @no_collections()
     def result(self) -> SyscallsResult:
-        options, is_timed = self._options, not self._options.count_only
+        trace = self.trace
         # The tables come first: a count that moves there meanwhile is missed, and never doubled.
-        counted = self._totals.rows(), self._unsplit.rows()
-        records = self._records() if self._last_records is None else self._last_records
-        if options.by_thread:
+        counted = [self._totals.rows(), self._unsplit.rows()]
+        traffic, paths = ([each.rows() for each in kind] for kind in (self._traffic, self._paths))
+        pending, open_calls, details, wall_ns = self._last_look or self._look_at_threads()
+        counted.append(self._totals.rows_of(pending["key"], pending["total"]))
+        trace.program.consume()
+        self._pass_slow_calls_on()
+        self._sockets.complete([image.pid for image in trace.images], trace.is_running)
+        if self._options.by_thread:
             self._threads.refresh()
-        rows = syscall_rows(
-            itertools.chain(*counted, self._totals.rows_of(records["key"], records["total"])),
-            self._threads.name,
-            self.trace.stacks,
-            is_timed,
-            options.histogram,
+        records = Records(
+            counts=(Count(o, *key, **sums) for o, key, sums in itertools.chain(*counted)),
+            traffic=(Traffic(o, key[1], **sums) for o, key, sums in itertools.chain(*traffic)),
+            paths=(
+                PathCount(o, key[1], key[2], sums["count"])
+                for o, key, sums in itertools.chain(*paths)
+            ),
+            open_calls=open_calls,
+            details=details,
+            wall_ns=wall_ns,
+            name_thread=self._threads.name,
+            unsplit_calls=int(self._settings["unsplit_calls"][0]),
+            unsent_slow_calls=int(self._settings["unsent_slow_calls"][0]),
+            has_merged_threads=self._threads.has_merged,
         )
-        result = SyscallsResult(
-            syscalls=self._ratchet.apply(rows) if self.trace.is_running else rows
-        )
-        if self._descriptors:
-            self._descriptors.add_to(result, records, is_timed)
-        self._add_remarks(result)
-        return result
+        if trace.stacks:
+            records.name_stacks = trace.stacks.named
+        if self._options.by_fd:
+            records.has_merged_subjects = bool(trace.program["naming"].share()["merged"][0])
+        return self._analysis.result(records, trace.is_running)
 
     def _attach(self) -> None:
         options, program = self._options, self.trace.program
         sees_entries = not options.count_only or options.stacks or options.by_fd
+        sees_entries |= options.by_path and not options.failed
         before_ns = _call_ns()
         program.attach_tracepoint("signal_deliver", "on_signal")
         program.attach_syscalls("sys_exit", "on_leave")
@@ -170,31 +211,44 @@ class SyscallsCollector(Collector[SyscallsResult]):
             program.attach_syscalls("sys_enter", "on_enter")
         else:
             program.attach_tracepoint("task_rename", "on_rename")
+        if (options.by_path or options.slower_than is not None) and not options.failed:
+            program.attach_tracepoint("sched_process_exec", "on_new_program")
         # Turning bpfsee's own calls away takes the hooks about as long as counting would.
         self._settings["call_cost_ns"] = max(_call_ns() - before_ns, _LEAST_COST_NS)
 
-    def _records(self) -> NDArray[Any]:
-        """What the living threads haven't passed on yet, and the calls that they are in."""
-        program, cgroup = self.trace.program, self.trace.target.cgroup
-        layout = program["record_layout"].value
-        flags = SLEEPABLE if self._options.stacks else 0
-        records = np.frombuffer(program.visit_tasks("report_thread", flags), layout)
-        if cgroup:  # a process that was moved out of it may be in any call by now
-            with contextlib.suppress(BpfseeError):
-                members = list(procfs.in_cgroup(cgroup_folder(cgroup)))
-                is_open = records["key"]["what"] >> names.ERROR_SHIFT & 0xFFFF == names.BLOCKED
-                records = records[~is_open | np.isin(records["pid"], members)]
-        return records
+    def _pass_slow_calls_on(self) -> None:
+        analysis, images = self._analysis, self.trace.images
+        if not analysis.clock.unix_ns:
+            age_ns = time.monotonic_ns() - self.trace.began_ns
+            analysis.clock = Clock(kernel_ns() - age_ns, time.time_ns() - age_ns)
+        for record in self._slow_calls:
+            image = images.get(record.image)
+            if images.is_reported(image) if image else not self._is_filtered:
+                analysis.add_slow_call(record)
+        self._slow_calls.clear()
+        self._settings["unread_slow_calls"] = 0
+        self._settings["least_kept_ns"] = analysis.slow_calls.least_kept_ns()
 
-    def _add_remarks(self, result: SyscallsResult) -> None:
-        if count := int(self._settings["unsplit_calls"][0]):
-            cause = "calls are counted without their thread or stack, as the table was full"
-            result.gaps.append(Gap(cause, count, "Raise --max-rows."))
-            result.complete = False
-        if self._threads.has_merged:
-            result.notes.append(
-                f"Ended threads after the first {MOST_PAST_THREADS:,} share rows without a TID."
-            )
+    def _look_at_threads(self) -> _Look:
+        program, cgroup = self.trace.program, self.trace.target.cgroup
+        flags = SLEEPABLE if self._options.walks_stacks else 0
+        written = program.visit_tasks("report_thread", flags)
+        wall_ns = time.monotonic_ns() - self.trace.began_ns
+        records = np.frombuffer(written, program["record_layout"].value)
+        open_calls = list(self._open_calls(records[records["tid"] != 0]))
+        if cgroup:  # A process that was moved out of it may be in any call by now.
+            with contextlib.suppress(BpfseeError):
+                members = set(procfs.in_cgroup(cgroup_folder(cgroup)))
+                open_calls = [call for call in open_calls if call.pid in members]
+        details = details_of(open_calls, self._analysis.subjects)
+        return _Look(records[records["tid"] == 0], open_calls, details, wall_ns)
+
+    def _open_calls(self, records: NDArray[Any]) -> Iterator[OpenCall]:
+        for (number, _, what, stack), (_, ns, _), descriptors, pid, tid in records.tolist():
+            image = self.trace.images.get(number)
+            if not image or self.trace.images.is_reported(image):
+                owner = self._owners.of(image) if image else Owner()
+                yield OpenCall(owner, pid, tid, what, stack, ns, tuple(descriptors.tolist()))
 
 
 def _real_exe(image: Image) -> str:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.analysis.syscalls.records import NUMBERS
 from bpfsee.engines.probes.kernel.maps import Map
 from bpfsee.processes import procfs
 
-MOST_PAST_THREADS = 10_000
+_MOST_PAST_THREADS = NUMBERS["MOST_PAST_THREADS"]
 
 
 class Threads:
@@ -40,7 +41,7 @@ class Threads:
         """For the rows of ended threads. Those past the limit lose their thread's number."""
         tids = np.unique(keys["tid"]).tolist()
         for tid in filter(None, tids):
-            if len(self._kept) < MOST_PAST_THREADS:
+            if len(self._kept) < _MOST_PAST_THREADS:
                 self._kept[tid] = self._recent.get(tid, "")
         surplus = np.isin(keys["tid"], [tid for tid in tids if tid and tid not in self._kept])
         self.has_merged |= bool(surplus.any())

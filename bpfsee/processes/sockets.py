@@ -8,13 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bpfsee.layouts import read_layouts
 from bpfsee.linux import check, libc
 
-ANY_PORT = 0xFFFF  # on a socket without an inode: many were taken together
 _CLONE_NEWNET = 0x40000000
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp", 58: "icmp", 132: "sctp", 136: "udplite", 262: "mptcp"}
 _LISTENING = 10
+_KINDS = {
+    b"TCP": (socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP),
+    b"TCPv6": (socket.AF_INET6, socket.SOCK_STREAM, socket.IPPROTO_TCP),
+    b"UDP": (socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_UDP),
+    b"UDPv6": (socket.AF_INET6, socket.SOCK_DGRAM, socket.IPPROTO_UDP),
+    b"UNIX": (socket.AF_UNIX, socket.SOCK_DGRAM, 0),
+    b"UNIX-STREAM": (socket.AF_UNIX, socket.SOCK_STREAM, 0),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +64,8 @@ class Socket:
 
     def _endpoint(self, address: str, port: int) -> str:
         address = address.removeprefix("::ffff:") if "." in address else address
-        shown = "*" if port == ANY_PORT and not self.inode else port
+        any_port = read_layouts("shim", "syscalls/records.h").numbers["ANY_PORT"]
+        shown = "*" if port == any_port and not self.inode else port
         return f"[{address}]:{shown}" if ":" in address else f"{address}:{shown}"
 
 
@@ -64,6 +73,12 @@ def unix_address(raw: bytes) -> str:
     """An abstract one is written as `ss` does."""
     is_abstract = raw.startswith(b"\0")
     return os.fsdecode(raw.replace(b"\0", b"@") if is_abstract else raw.partition(b"\0")[0])
+
+
+def socket_at(link: str) -> Socket | None:
+    """Returns a socket without its endpoints, given its link in /proc. `look_up` can add them."""
+    kind = _KINDS.get(os.getxattr(link, "system.sockprotoname").rstrip(b"\0"))
+    return Socket(os.stat(link).st_ino, *kind) if kind else None
 
 
 def look_up(unsettled: dict[int, Socket], pids: Iterable[int]) -> Iterator[Socket]:
@@ -91,8 +106,9 @@ def _open_links(pid: int) -> Iterator[str]:
 def _ask(pid: int, wanted: dict[int, Socket]) -> list[Socket]:
     from pyroute2.netlink.diag import DiagSocket  # takes 0.1 s
 
-    with open(f"/proc/{pid}/ns/net", "rb") as namespace:
-        check(libc.setns(namespace.fileno(), _CLONE_NEWNET))
+    if not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/thread-self/ns/net"):
+        with open(f"/proc/{pid}/ns/net", "rb") as namespace:
+            check(libc.setns(namespace.fileno(), _CLONE_NEWNET))
     found: list[Socket] = []
     with DiagSocket() as diag:
         for family, protocol in {(each.family, each.protocol) for each in wanted.values()}:

@@ -1,0 +1,54 @@
+"""Finds out who holds the file lock that a process waits for."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from bpfsee.processes import procfs
+
+
+def lock_holder(pid: int, tid: int, fd: int) -> str | None:
+    """Returns a name such as "backup (4242)", or None if the thread waits for no lock on `fd`."""
+    with contextlib.suppress(OSError):
+        link = f"/proc/{tid}/fd/{fd}"
+        inode, path = os.stat(link).st_ino, os.readlink(link)
+        holders = blocking_locks(Path("/proc/locks").read_text(), pid, inode)
+        if holders and procfs.live_thread(holders[0]):
+            return _describe(holders[0])
+        # A lock can belong to an open file, and outlive the process that took it.
+        for other in procfs.processes() if holders or _is_in_flock(tid) else ():
+            if other != pid and _has_lock(other, path):
+                return _describe(other)
+    return None
+
+
+def blocking_locks(table: str, pid: int, inode: int) -> list[int]:
+    """Reads /proc/locks, where each lock is followed by those who wait for it. Returns the PIDs of
+    the locks that `pid` waits for. A lock of an open file has -1 for a PID."""
+    holder, found = 0, []
+    for line in table.splitlines():
+        *_, owner, file, _, _ = line.split()
+        if "->" not in line:
+            holder = int(owner)
+        elif int(owner) in (pid, -1) and file.endswith(f":{inode}"):
+            found.append(holder)
+    return found
+
+
+def _is_in_flock(tid: int) -> bool:
+    """Inside a PID namespace, /proc/locks leaves out a lock whose taker has ended."""
+    return b"lock" in procfs.read(tid, "wchan")
+
+
+def _has_lock(pid: int, path: str) -> bool:
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                is_that_file = os.readlink(f"/proc/{pid}/fd/{fd}") == path
+                if is_that_file and b"\nlock:" in procfs.read(pid, f"fdinfo/{fd}"):
+                    return True
+    return False
+
+
+def _describe(pid: int) -> str:
+    return f"{procfs.comm(pid)} ({pid})"
