@@ -29,6 +29,6 @@ setup(
     package_dir=C_FOLDERS,
     package_data={
         "": ["py.typed", "*.css", "*.html", "*.js", "*.json", "*.txt"],
-        **{package: ["**/*.c", "**/*.h", "**/*.S"] for package in C_FOLDERS},
+        **{package: ["**/*.c", "**/*.h", "**/*.map", "**/*.S"] for package in C_FOLDERS},
     },
 )

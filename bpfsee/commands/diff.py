@@ -47,8 +47,8 @@ def command(old: str, new: str, fail_above: float | None, output: OutputOptions)
     from bpfsee.commands.saved import read_result
     from bpfsee.comparing.diff import compare
     from bpfsee.comparing.report import render, verdict_of
+    from bpfsee.files.destination import open_destination
     from bpfsee.reporters import formats
-    from bpfsee.reporters.destination import open_destination
     from bpfsee.reporters.messages import tell
     from bpfsee.reporters.sink import needs_verdict
 

@@ -51,9 +51,10 @@ def command(
     program gives the same result. It needs no root, and ends with the command's own status.
     """
     if shim_path:
-        from bpfsee.faults import shim
+        from bpfsee.native.build import FAULT_LIBRARY
+        from bpfsee.native.paths import built_path
 
-        click.echo(shim.shim_path())
+        click.echo(built_path(FAULT_LIBRARY))
         return
     if not argv:
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee fault -- ./app`.")
@@ -63,7 +64,8 @@ def command(
 
     processes = ProcessFilter(process, skip_process)
     with output.open(launched=True) as sink:
-        result = run_fault(Launch(argv, user), faults, processes=processes, wait_all=wait_all)
-        sink.write(result)
+        result = run_fault(
+            Launch(argv, user), faults, processes=processes, wait_all=wait_all, on_result=sink.write
+        )
     assert result.exit is not None
     pass_on(result.exit)

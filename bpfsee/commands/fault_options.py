@@ -34,7 +34,7 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         {**_MANY, "metavar": "RULE"},
     ),
     "--path": ("Aim file faults at these files. Repeatable.", {**_MANY, "metavar": "GLOB"}),
-    "--stdout-full": ("Send stdout to /dev/full, which reaches printf too.", _FLAG),
+    "--stdout-full": ("Send stdout to /dev/full, so that every write to it fails.", _FLAG),
     "--quirk": (
         f"A legal surprise: {', '.join(QUIRKS)}, or all. Repeatable.",
         {**_MANY, "metavar": "NAME"},

@@ -1,4 +1,4 @@
-"""The functions and quirks that the shim knows, in the order of shim/state.h."""
+"""The functions and quirks that can be asked for, by name."""
 
 from typing import NamedTuple
 
@@ -27,13 +27,13 @@ FUNCTIONS = (
     Function("sendfile", "EIO", "sendfile64"),
     Function("splice", "EIO"),
     Function("copy_file_range", "ENOSPC"),
-    Function("open", "EACCES", "open64 openat openat64 creat creat64"),
+    Function("open", "EACCES", "open64 openat openat64 openat2 creat creat64"),
     Function("close", "EIO"),
     Function("fsync", "EIO", "fdatasync"),
     Function("rename", "EACCES", "renameat renameat2"),
     Function("connect", "ECONNREFUSED"),
     Function("accept", "EMFILE", "accept4"),
-    Function("fopen", "EACCES", "fopen64"),
+    Function("fopen", "EACCES", "fopen64 freopen freopen64"),
     Function("fread", "EIO", "fread_unlocked"),
     Function("fwrite", "ENOSPC", "fwrite_unlocked"),
     Function("fflush", "ENOSPC", "fflush_unlocked"),
@@ -47,8 +47,24 @@ FUNCTIONS = (
     Function("valloc", "ENOMEM", "pvalloc"),
     Function("fork", "EAGAIN", "vfork"),
     Function("exec", "EACCES", "execve execv execvp execvpe execl execlp execle fexecve execveat"),
-    Function("posix_spawn", "EAGAIN", "posix_spawnp"),
+    Function("posix_spawn", "EAGAIN", "posix_spawnp pidfd_spawn pidfd_spawnp"),
     Function("pthread_create", "EAGAIN"),
+    Function("mmap", "ENOMEM", "mmap64"),
+    Function("ftruncate", "EIO", "ftruncate64 truncate truncate64"),
+    Function("fallocate", "ENOSPC", "fallocate64 posix_fallocate posix_fallocate64"),
+    Function("stat", "EIO", "stat64 lstat lstat64 fstat fstat64 fstatat newfstatat statx"),
+    Function("lseek", "EIO", "lseek64"),
+    Function("unlink", "EACCES", "unlinkat remove"),
+    Function("mkdir", "EACCES", "mkdirat"),
+    Function("getdents", "EIO", "getdents64 readdir"),
+    Function("socket", "EMFILE", "socketpair"),
+    Function("bind", "EADDRINUSE"),
+    Function("pipe", "EMFILE", "pipe2"),
+    Function("dup", "EMFILE", "dup2 dup3"),
+    Function("waitpid", "EINTR", "wait wait3 wait4 waitid"),
+    Function("poll", "EINTR", "ppoll select pselect pselect6"),
+    Function("epoll_wait", "EINTR", "epoll_pwait"),
+    Function("nanosleep", "EINTR", "clock_nanosleep sleep usleep"),
     Function("qsort", None),
     Function("clock_gettime", None),
     Function("gettimeofday", None),
@@ -70,7 +86,8 @@ COPIES = _span("sendfile", "copy_file_range")
 TRANSFERS = READS + WRITES + COPIES
 VECTORS = _span("readv", "recvmsg") + _span("writev", "sendmsg")
 ALLOCATORS = _span("malloc", "valloc")
-FAILABLE = _span("read", "pthread_create")
+WAITS = _span("waitpid", "nanosleep")
+FAILABLE = _span("read", "nanosleep")
 
 # The functions that each quirk touches.
 QUIRKS = {
@@ -82,6 +99,3 @@ QUIRKS = {
     "inexact-math": ("libm",),
     "memcpy-overlap": ("memcpy",),
 }
-
-# What became of a call, unless it was left whole for one of results.fault.REASONS.
-OUTCOMES = ("passed", "shortened", "failed", "surprised")

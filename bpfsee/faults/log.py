@@ -3,12 +3,13 @@
 import errno
 import os
 from contextlib import suppress
+from typing import Any
 
 from bpfsee.errors import BpfseeError
-from bpfsee.faults import catalog, layout
+from bpfsee.faults import layout
 from bpfsee.faults.state import SharedState
+from bpfsee.files.destination import File, Stream, open_destination
 from bpfsee.quoting import safe
-from bpfsee.reporters.destination import File, Stream, open_destination
 from bpfsee.results.common import Gap
 
 _SHORTENED, _FAILED = layout.OUTCOMES.index("shortened"), layout.OUTCOMES.index("failed")
@@ -28,14 +29,14 @@ def write_log(state: SharedState, destination: File | Stream) -> list[Gap]:
         with suppress(BrokenPipeError):  # the reader has had enough, as `head` does
             destination.write(b"")
             for events in state.events():
-                lines = (_line(event) for event in events if event.outcome)
+                lines = (_line(event, state) for event in events if event.outcome)
                 destination.append("".join(lines).encode())
     except OSError as error:
         return [Gap(f"the log {destination.name} is cut short: {error.strerror}", 0, "")]
     return []
 
 
-def _line(event: layout.Event) -> str:
+def _line(event: Any, state: SharedState) -> str:
     """No PID and no time, so that two runs with one seed can be compared."""
     if event.outcome == _SHORTENED:
         fault = f"cut {event.asked} -> {event.given}"
@@ -43,7 +44,7 @@ def _line(event: layout.Event) -> str:
         fault = f"fail {errno.errorcode.get(event.given)}"
     else:
         fault = "quirk"
-    function = catalog.NAMES[event.function % len(catalog.NAMES)]
+    function = state.function_name(event.function)
     fd = f"fd={event.fd}" if event.fd >= 0 else "-"
     program = safe(os.fsdecode(event.program))
     return f"{program}\t{event.lineage:x}\t{function}\tnth={event.ordinal}\t{fd}\t{fault}\n"

@@ -3,29 +3,35 @@
 import errno
 import os
 from collections.abc import Iterable
-from ctypes import sizeof
+from ctypes import Structure, sizeof
 
 from bpfsee.errors import UsageError
 from bpfsee.faults import catalog, layout
-from bpfsee.faults.layout import Option, State
+from bpfsee.faults.layout import NUMBERS, Option, State
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.processes.selection import ProcessFilter
 
 
+def function_names(plan: FaultPlan) -> tuple[str, ...]:
+    """Returns the names of the functions, at their numbers in this plan."""
+    return layout.FUNCTIONS
+
+
 def write_plan(
-    fd: int, plan: FaultPlan, processes: ProcessFilter, options: Option, log_capacity: int
+    fd: int, plan: FaultPlan, processes: ProcessFilter, options: int, log_capacity: int
 ) -> list[Rule]:
     """Returns the rules, in the order in which the file has them."""
-    groups, rules = _grouped(plan.rules)
-    quirks = list(catalog.QUIRKS)
+    names = function_names(plan)
+    groups, rules = _grouped(plan.rules, names)
+    watched = _watched(plan, options)
     header = layout.Plan(
         size=sizeof(State),
         seed=plan.seed,
-        short_chance=round(plan.rate * layout.ALWAYS),
+        short_chance=round(plan.rate * NUMBERS["ALWAYS"]),
         log_capacity=log_capacity,
-        watched=_bits(_watched(plan, options)),
-        shortened=_bits(plan.shortened),
-        quirks=sum({1 << quirks.index(quirk) for quirk in plan.quirks}),
+        watched=tuple(name in watched for name in names),
+        shortened=sum(1 << names.index(name) for name in plan.shortened),
+        quirks=sum({layout.QUIRKS[quirk] for quirk in plan.quirks}),
         options=options | (Option.ALL_FDS if plan.all_fds else 0),
         groups=len(groups),
         parent=os.getpid(),
@@ -38,14 +44,14 @@ def write_plan(
     return rules
 
 
-def _grouped(rules: tuple[Rule, ...]) -> tuple[list[layout.Group], list[Rule]]:
+def _grouped(rules: tuple[Rule, ...], names: tuple[str, ...]) -> tuple[list[Structure], list[Rule]]:
     by_place: dict[tuple[str, int | None], list[Rule]] = {}
     for rule in rules:
         by_place.setdefault((rule.function, rule.site), []).append(rule)
-    if len(by_place) > layout.MAX_GROUPS or len(rules) > layout.MAX_RULES:
+    if len(by_place) > NUMBERS["MAX_GROUPS"] or len(rules) > NUMBERS["MAX_RULES"]:
         raise UsageError(
-            f"too many faults: the limits are {layout.MAX_RULES} rules "
-            f"at {layout.MAX_GROUPS} sites."
+            f"too many faults: the limits are {NUMBERS['MAX_RULES']} rules "
+            f"at {NUMBERS['MAX_GROUPS']} sites."
         )
     groups = []
     in_order: list[Rule] = []
@@ -54,7 +60,7 @@ def _grouped(rules: tuple[Rule, ...]) -> tuple[list[layout.Group], list[Rule]]:
             layout.Group(
                 site=site or 0,
                 last=max(rule.last for rule in members),
-                function=catalog.NAMES.index(function),
+                function=names.index(function),
                 first_rule=len(in_order),
                 rules=len(members),
             )
@@ -63,20 +69,18 @@ def _grouped(rules: tuple[Rule, ...]) -> tuple[list[layout.Group], list[Rule]]:
     return groups, in_order
 
 
-def _watched(plan: FaultPlan, options: Option) -> Iterable[str]:
-    if Option.FIND_OUTPUT in options:
-        return {*plan.watched, *catalog.WRITES, *catalog.COPIES, "fwrite", "malloc"}
-    return catalog.FAILABLE if Option.SURVEY in options else plan.watched
+def _watched(plan: FaultPlan, options: int) -> set[str]:
+    watched = set(catalog.FAILABLE if options & Option.SURVEY else plan.watched)
+    if options & Option.FIND_OUTPUT:
+        watched |= {*catalog.WRITES, *catalog.COPIES, "fwrite", "malloc"}
+    uses_descriptors = watched.difference(catalog.ALLOCATORS, *catalog.QUIRKS.values())
+    return watched | {"bookkeeping"} if uses_descriptors else watched
 
 
 def _packed(rule: Rule) -> bytes:
     error = getattr(errno, rule.errno) if rule.errno else 0
-    chance = round(rule.rate * layout.ALWAYS)
+    chance = round(rule.rate * NUMBERS["ALWAYS"])
     return bytes(layout.Rule(rule.first, rule.last, chance, error, rule.size))
-
-
-def _bits(functions: Iterable[str]) -> int:
-    return sum(1 << catalog.NAMES.index(name) for name in functions)
 
 
 def _path_globs(globs: Iterable[str]) -> list[str]:
@@ -92,6 +96,6 @@ def _path_globs(globs: Iterable[str]) -> list[str]:
 
 def _glob_list(globs: Iterable[str]) -> bytes:
     packed = b"".join(os.fsencode(glob) + b"\0" for glob in globs if glob)
-    if len(packed) >= layout.GLOBS_SIZE:
-        raise UsageError(f"the globs of one option may have {layout.GLOBS_SIZE} bytes in all.")
-    return packed.ljust(layout.GLOBS_SIZE, b"\0")
+    if len(packed) >= NUMBERS["GLOBS_SIZE"]:
+        raise UsageError(f"the globs of one option may have {NUMBERS['GLOBS_SIZE']} bytes in all.")
+    return packed.ljust(NUMBERS["GLOBS_SIZE"], b"\0")

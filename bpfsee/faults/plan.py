@@ -158,7 +158,7 @@ def _function(name: str, allowed: tuple[str, ...]) -> catalog.Function:
     function = _BY_NAME.get(name)
     if function is None or function.name not in allowed:
         printing = re.search("print|put", name)
-        hint = " For printf and its kin, use --stdout-full." if printing else ""
+        hint = " For printf and its kin, use --fail write or --stdout-full." if printing else ""
         raise UsageError(f"can't fault {name!r}. Choose from {', '.join(allowed)}.{hint}")
     return function
 

@@ -9,11 +9,12 @@ from typing import IO
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, summary
-from bpfsee.faults.escapes import ShimNotLoadedError, escape_gaps
+from bpfsee.faults.helper_commands import setup_failure, shell_launch
 from bpfsee.faults.log import open_log, write_log
 from bpfsee.faults.plan import FaultPlan
-from bpfsee.faults.stage import Stage
-from bpfsee.faults.surroundings import lack_of_room, scratch_file, setup_failure, shell_launch
+from bpfsee.faults.run_folder import RunFolder
+from bpfsee.faults.scratch import lack_of_room, scratch_file
+from bpfsee.faults.unreached import NothingReachedError, unreached_gaps
 from bpfsee.processes.launch import Child, Launch
 from bpfsee.processes.privileges import as_caller
 from bpfsee.processes.selection import ProcessFilter
@@ -37,32 +38,34 @@ class FaultedRun:
         self._log = open_log(plan.log) if plan.log else None
         if self._log:
             cleanup.callback(self._log.close)
-        self._stage = cleanup.enter_context(Stage())
-        self._state = self._stage.arm(plan, processes, layout.Option.TRIAL if plan.replay else None)
+        self._folder = cleanup.enter_context(RunFolder(with_math="inexact-math" in plan.quirks))
+        self._state = self._folder.new_state(
+            plan, processes, layout.Option.TRIAL if plan.replay else 0
+        )
         if plan.setup:
             _set_up(plan.setup, launch)
-        self.launch = self._stage.preloaded(self._with_streams(launch, cleanup))
+        self.launch = self._folder.with_faults(self._with_streams(launch, cleanup))
 
     def wait_for_survivors(self, interrupted: Callable[[], bool]) -> None:
         while not interrupted() and (pids := self._survivors()):
-            while not interrupted() and any(map(self._stage.is_running, pids)):
+            while not interrupted() and any(map(self._folder.is_running, pids)):
                 time.sleep(_POLL_SECONDS)
 
     def finish(self, exit_: Exit | None, wall_ns: int = 0) -> FaultResult:
-        """Ends the faults, and sums them up. Raises ShimNotLoadedError if it was needed."""
+        """Ends the faults, and sums them up. Raises NothingReachedError if it was needed."""
         survivors = self._survivors()
         self._state.end_faults()
         if survivors:  # a program that is starting would miss the shim, and its loader complain
             self._await_starts()
         gaps = self._pass_output_on()
         if not self._state.totals().images and (self._plan.watched or not self._plan.stdout_full):
-            raise ShimNotLoadedError(self._argv[0])
+            raise NothingReachedError(self._argv[0])
         result = summary.summarize(self._plan, self._processes, self._state, exit_)
         result.target, result.wall_ns = shell_line(self._argv), wall_ns
         result.replay = summary.replay("fault", self._plan, self._processes, self._argv)
         result.gaps += gaps
         if self._plan.watched:
-            result.gaps += escape_gaps(self._state, self._argv[0])
+            result.gaps += unreached_gaps(self._state, self._argv[0])
         if survivors and exit_:
             cause = f"processes outlived the command: PID {', '.join(map(str, survivors[:10]))}"
             advice = "Their faults have stopped. --wait-all waits for them."
@@ -84,7 +87,7 @@ class FaultedRun:
     def _survivors(self) -> list[int]:
         """The descendants that still run."""
         self._await_starts()
-        return self._stage.survivors()
+        return self._folder.survivors()
 
     def _await_starts(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -131,18 +134,22 @@ def run_fault(
     *,
     processes: ProcessFilter | None = None,
     wait_all: bool = False,
+    on_result: Callable[[FaultResult], object] = lambda result: None,
 ) -> FaultResult:
-    """Runs the command under the plan, which is short I/O with a new seed unless one is given."""
+    """Runs the command under the plan, which is short I/O with a new seed unless one is given.
+
+    A foreground launch takes bpfsee's signals until `on_result` returns, so none cuts that short.
+    """
     launch = command if isinstance(command, Launch) else Launch(tuple(command), foreground=False)
-    with faulted(plan or FaultPlan(), launch, processes) as run:
-        with Child(run.launch) as child:
-            started = time.monotonic_ns()
-            child.start()
-            exit_ = child.wait()
-            if wait_all:
-                run.wait_for_survivors(lambda: child.interrupted)
-            wall_ns = time.monotonic_ns() - started
-        return run.finish(exit_, wall_ns)
+    with faulted(plan or FaultPlan(), launch, processes) as run, Child(run.launch) as child:
+        started = time.monotonic_ns()
+        child.start()
+        exit_ = child.wait()
+        if wait_all:
+            run.wait_for_survivors(lambda: child.interrupted)
+        result = run.finish(exit_, time.monotonic_ns() - started)
+        on_result(result)
+        return result
 
 
 def _open(path: str, mode: str) -> IO[bytes]:

@@ -7,20 +7,18 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from ctypes import Structure, sizeof
+from ctypes import sizeof
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
-from bpfsee.faults import catalog, layout
-from bpfsee.faults.layout import Option, State, Trait
-from bpfsee.faults.packing import write_plan
+from bpfsee.faults import layout
+from bpfsee.faults.layout import NUMBERS, Option, State
+from bpfsee.faults.packing import function_names, write_plan
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.processes.selection import ProcessFilter
 
 MAX_LOG = 4_000_000
 _EVENTS_PER_READ = 50_000
-
-Record = TypeVar("Record", bound=Structure)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,29 +27,35 @@ class Site:
 
     id: int
     function: str
-    traits: Trait
+    traits: int  # the bits of layout.Trait
     hits: int
     largest: int  # the most bytes that one of them asked for
+    interruptible: int = 0  # a call at which a signal handler could cause EINTR, or 0
 
 
 @dataclass(frozen=True, slots=True)
 class RawStack:
-    """Where a fault was injected."""
+    """Where a fault was injected, or where a thread got a fatal signal afterwards."""
 
     function: str
     errno: str | None
     subject: str | None  # the call's file, if it has a name
     frames: tuple[tuple[str, int], ...]  # each module's path, and the address in it
+    signal: int = 0
+    pid: int = 0
+    tid: int = 0
 
 
 class SharedState:
     def __init__(self, path: str, flags: int = 0) -> None:
         self._rules: list[Rule] = []
         self._log_capacity = 0
+        self._names = layout.FUNCTIONS
         self._fd = os.open(path, os.O_RDWR | flags, 0o600)
 
-    def prepare(self, plan: FaultPlan, processes: ProcessFilter, options: Option) -> None:
+    def prepare(self, plan: FaultPlan, processes: ProcessFilter, options: int) -> None:
         """Fills a new file."""
+        self._names = function_names(plan)
         os.fchmod(self._fd, 0o666)  # a child may change its user; the folder's name is secret
         self._log_capacity = self._room_for_log() if plan.log else 0
         os.ftruncate(self._fd, sizeof(State) + self._log_capacity * sizeof(layout.Event))
@@ -70,17 +74,18 @@ class SharedState:
         """From now on, a process that joins the run kills itself."""
         self._raise_flag(layout.Totals.doomed.offset)
 
-    def totals(self) -> layout.Totals:
+    def totals(self) -> Any:
         return self._records(layout.Totals, State.totals.offset, 1)[0]
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For each function that was called, how often it met each outcome."""
         numbers = memoryview(self._read(State.counts.offset, State.counts.size)).cast("q")
-        shard, width = len(numbers) // layout.SHARDS, len(layout.OUTCOMES)
+        shard, width = len(numbers) // NUMBERS["SHARDS"], len(layout.OUTCOMES)
         counts: dict[str, dict[str, int]] = {}
-        for place in range(shard):
-            if (total := sum(numbers[place::shard])) > 0:
-                row = counts.setdefault(catalog.NAMES[place // width], {})
+        shards = (numbers[start : start + shard] for start in range(0, len(numbers), shard))
+        for place, total in enumerate(map(sum, zip(*shards, strict=True))):
+            if total > 0:
+                row = counts.setdefault(self.function_name(place // width), {})
                 row[layout.OUTCOMES[place % width]] = total
         return counts
 
@@ -88,13 +93,24 @@ class SharedState:
         records = self._records(layout.Rule, State.rules.offset, len(self._rules))
         return [rule for rule, record in zip(self._rules, records, strict=True) if record.fired]
 
+    def function_name(self, number: int) -> str:
+        return self._names[number % len(self._names)]
+
+    def child_signals(self) -> frozenset[int]:
+        bits = self.totals().child_signals
+        return frozenset(number for number in range(64) if bits >> number & 1)
+
+    def blind_spots(self) -> dict[str, int]:
+        counts = zip(layout.BLIND_SPOTS, self.totals().blind_spots, strict=True)
+        return {spot: count for spot, count in counts if count}
+
     def pids(self) -> set[int]:
-        size = 4 * min(self.totals().pids, layout.MAX_PIDS)
+        size = 4 * min(self.totals().pids, NUMBERS["MAX_PIDS"])
         return {pid for pid in memoryview(self._read(State.pids.offset, size)).cast("i") if pid > 1}
 
     def starts(self) -> list[tuple[str, bool]]:
-        """Programs in which the shim hasn't loaded, and whether it did in something they ran."""
-        records = self._records(layout.Start, State.starts.offset, layout.MAX_STARTS)
+        """Programs that faults haven't reached, and whether they reached something those ran."""
+        records = self._records(layout.Start, State.starts.offset, NUMBERS["MAX_STARTS"])
         return [(os.fsdecode(each.path), bool(each.passed_on)) for each in records if each.lineage]
 
     def is_starting(self) -> bool:
@@ -104,26 +120,27 @@ class SharedState:
 
     def sites(self) -> list[Site]:
         """In the order in which they were first reached."""
-        count = min(self.totals().sites, layout.MAX_SITES)
+        count = min(self.totals().sites, NUMBERS["MAX_SITES"])
         return [
-            Site(each.id, _name(each.function), Trait(each.traits & 0x7F), each.hits, each.largest)
+            Site(
+                each.id,
+                self.function_name(each.function),
+                each.traits,
+                each.hits,
+                each.largest,
+                each.interruptible,
+            )
             for each in self._records(layout.Site, State.sites.offset, count)
             if each.hits
         ]
 
     def stacks(self) -> list[RawStack]:
-        count = min(self.totals().stacks, layout.MAX_STACKS)
-        return [
-            RawStack(
-                _name(each.function),
-                errno.errorcode.get(each.error),
-                _subject(os.fsdecode(each.subject), each.fd),
-                tuple(_frames(bytes(each)[layout.Stack.text.offset :])),
-            )
-            for each in self._records(layout.Stack, State.stacks.offset, count)
-        ]
+        return self._stacks(State.stacks.offset, self.totals().stacks)
 
-    def events(self) -> Iterator[list[layout.Event]]:
+    def deaths(self) -> list[RawStack]:
+        return self._stacks(State.deaths.offset, self.totals().deaths)
+
+    def events(self) -> Iterator[list[Any]]:
         count = min(self.totals().logged, self._log_capacity)
         for first in range(0, count, _EVENTS_PER_READ):
             offset = sizeof(State) + first * sizeof(layout.Event)
@@ -132,6 +149,19 @@ class SharedState:
     def events_dropped(self) -> int:
         totals = self.totals()
         return int(max(totals.logged - self._log_capacity, 0) + totals.log_holes)
+
+    def _stacks(self, offset: int, count: int) -> list[RawStack]:
+        return [
+            RawStack(
+                self.function_name(each.function),
+                errno.errorcode.get(each.error),
+                _subject(os.fsdecode(each.subject), each.fd),
+                tuple(_frames(bytes(each)[layout.Stack.text.offset :])),
+                *(each.signal, each.pid, each.tid),
+            )
+            for each in self._records(layout.Stack, offset, min(count, NUMBERS["MAX_STACKS"]))
+            if each.tid
+        ]
 
     def _raise_flag(self, offset: int) -> None:
         with suppress(OSError):  # there was no room for the file, so nothing has run with it
@@ -144,7 +174,7 @@ class SharedState:
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, size, offset).ljust(size, b"\0")
 
-    def _records(self, kind: type[Record], offset: int, count: int) -> list[Record]:
+    def _records(self, kind: Any, offset: int, count: int) -> list[Any]:
         return list((kind * count).from_buffer_copy(self._read(offset, count * sizeof(kind))))
 
 
@@ -154,10 +184,6 @@ def _subject(path: str, fd: int) -> str | None:
     if path.startswith(("pipe:", "socket:")):
         return "a " + path.partition(":")[0]
     return {0: "stdin", 1: "stdout", 2: "stderr"}.get(fd)
-
-
-def _name(function: int) -> str:
-    return catalog.NAMES[function % len(catalog.NAMES)]
 
 
 def _frames(text: bytes) -> Iterator[tuple[str, int]]:

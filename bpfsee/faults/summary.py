@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from bpfsee.faults import catalog, layout
+from bpfsee.faults import layout
 from bpfsee.faults.plan import FaultPlan
-from bpfsee.faults.state import MAX_LOG, SharedState
+from bpfsee.faults.state import MAX_LOG, RawStack, SharedState
 from bpfsee.processes.selection import ProcessFilter
 from bpfsee.quoting import shell_line
-from bpfsee.reporters.text import counted
 from bpfsee.results.common import Exit, Gap
 from bpfsee.results.fault import REASONS, FaultResult, FunctionFaults, Injection
+from bpfsee.wording import counted, injected_phrases
 
 
 def replay(
@@ -27,13 +27,15 @@ def summarize(
     rows = [_row(name, outcomes) for name, outcomes in state.counts().items()]
     result = FaultResult(
         exit=exit_,
+        engine="ptrace" if state.totals().supervised_images else "preload",
         seed=plan.seed,
         injected=sum(row.injected for row in rows),
         stdout_full=plan.stdout_full,
         functions=rows,
     )
-    if (exit_ and exit_.signal) or state.totals().child_signals or _has_aim(plan, rows):
-        result.injections = _injections(state)
+    signals = state.child_signals() | {exit_.signal if exit_ else None}
+    if any(signals) or _has_aim(plan, rows):
+        _add_stacks(result, state.stacks(), [s for s in state.deaths() if s.signal in signals])
     if dropped := state.events_dropped():
         advice = f"It holds up to {MAX_LOG:,}, as room allows. --rate or --path makes for fewer."
         result.gaps.append(Gap("faults are missing from the log", dropped, advice))
@@ -46,11 +48,9 @@ def summarize(
 
 def as_notes(faults: FaultResult, plan: FaultPlan) -> list[str]:
     """The summary, in the report of a tracing command."""
-    hit = [
-        f"{row.name} {row.injected:,} of {row.calls:,}" for row in faults.functions if row.injected
-    ]
+    hit = injected_phrases(faults)
     hit += ["a full stdout"] if faults.stdout_full else []
-    what = f"Faults: {', '.join(hit)}." if hit else "Nothing was injected: this run met no fault."
+    what = f"Injected {', '.join(hit)}." if hit else "Nothing was injected: this run met no fault."
     return [f"{what} To repeat: {shell_line(plan.arguments())}", *faults.notes]
 
 
@@ -63,7 +63,7 @@ def own_syscalls(state: SharedState) -> str:
 
 
 def _row(name: str, outcomes: dict[str, int]) -> FunctionFaults:
-    shortened, failed, quirks = (outcomes.get(each, 0) for each in catalog.OUTCOMES[1:])
+    shortened, failed, quirks = (outcomes.get(each, 0) for each in layout.OUTCOMES[1:4])
     return FunctionFaults(
         name=name,
         calls=sum(outcomes.values()),
@@ -81,21 +81,20 @@ def _has_aim(plan: FaultPlan, rows: list[FunctionFaults]) -> bool:
     return overlapped or any(rule.site for rule in plan.rules)
 
 
-def _injections(state: SharedState) -> list[Injection]:
-    if not (stacks := state.stacks()):
-        return []
+def _add_stacks(result: FaultResult, faults: list[RawStack], deaths: list[RawStack]) -> None:
+    if not faults and not deaths:
+        return
     from bpfsee.faults.stacks import StackNamer
 
     with closing(StackNamer()) as namer:
-        return [
+        result.injections = [
             Injection(
-                function=raw.function,
-                errno=raw.errno,
-                path=raw.subject,
-                stack=namer.stack(raw),
+                function=raw.function, errno=raw.errno, path=raw.subject, stack=namer.stack(raw)
             )
-            for raw in stacks
+            for raw in faults
         ]
+        if deaths:
+            result.crash_stack, result.crash_signal = namer.stack(deaths[0]), deaths[0].signal
 
 
 def _why_nothing(
@@ -116,9 +115,4 @@ def _why_nothing(
         notes.append("--path matches a file's base name, or its whole path.")
     if reasons - {"one-byte", "less-there", "other-path"}:
         notes.append("--all-fds shortens even what Linux promises to keep whole.")
-    if not rows and plan.watched & {"read", "write", "open", "close"}:
-        notes.append(
-            "stdio calls the kernel past any preload: try --fail fopen, fread, fwrite or fflush, "
-            "or --stdout-full. Go programs don't use libc for I/O at all."
-        )
     return list(dict.fromkeys(notes))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from bpfsee.binaries.files import open_regular
 from bpfsee.processes.privileges import as_caller
-from bpfsee.reporters.text import counted
+from bpfsee.wording import counted
 
 _KEPT_BYTES = 1 << 20
 _SHOWN_BYTES = 24
@@ -34,7 +34,7 @@ class Content:
 
     def change_from(self, clean: "Content") -> str:
         if not self.size:
-            return f"is empty, and had {counted(clean.size, 'byte')}"
+            return f"is empty; the clean run wrote {counted(clean.size, 'byte')}"
         at = len(os.path.commonprefix([self.head, clean.head]))  # noqa: RUF071 (not paths)
         sizes = f"has {counted(self.size, 'byte')}"
         sizes += "" if self.size == clean.size else f" instead of {clean.size:,}"
@@ -52,7 +52,7 @@ MISSING, UNTOUCHED = "missing", "not written"
 
 
 class Watcher:
-    """Made before a run. A file that the run doesn't write must not pass for its output."""
+    """Made before a run, so that a file left over from an earlier one doesn't count as output."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths

@@ -1,6 +1,5 @@
-"""Writes up what was found, each thing once."""
+"""Writes up what was found, once for each cause."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,14 +8,15 @@ from typing import TYPE_CHECKING, cast, get_args
 from bpfsee.faults import catalog
 from bpfsee.faults.state import RawStack
 from bpfsee.faults.summary import replay
+from bpfsee.hunt.causes import FULL_STDOUT, cause_of, is_stdio_output, outside_libc
+from bpfsee.hunt.judging import Judgement
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.runner import Run
 from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.hunt.trials import Trial
-from bpfsee.hunt.verdicts import Verdict
-from bpfsee.reporters.text import counted
 from bpfsee.results.common import Stack
 from bpfsee.results.hunt import Finding, HuntResult, Notice, NoticeKind, Outcome
+from bpfsee.wording import counted
 
 if TYPE_CHECKING:
     from bpfsee.faults.stacks import StackNamer
@@ -27,9 +27,9 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 @dataclass
 class _Entry:
     trial: Trial
-    verdict: Verdict
+    judgement: Judgement
     where: RawStack | None
-    alike: int = 0  # other sites under the same call of the program's
+    alike: int = 0  # other sites with the same cause
 
 
 class Findings:
@@ -38,42 +38,51 @@ class Findings:
         self._entries: dict[Hashable, _Entry] = {}
 
     def count(self) -> int:
-        return sum(entry.verdict.kind in OUTCOMES for entry in self._entries.values())
+        return sum(entry.judgement.kind in OUTCOMES for entry in self._entries.values())
 
-    def is_known(self, trial: Trial, run: Run, verdict: Verdict) -> bool:
-        """If so, this counts it."""
-        entry = self._entries.get(_key(_Entry(trial, verdict, _where(trial, run))))
+    def is_known(self, trial: Trial, run: Run, judgement: Judgement) -> bool:
+        """Returns whether the cause is known. If another site gave it, counts a duplicate."""
+        entry = self._entries.get(self._key(_Entry(trial, judgement, _where(trial, run))))
         if entry and trial.site != entry.trial.site:
             entry.alike += 1
         return entry is not None
 
-    def add(self, trial: Trial, run: Run, verdict: Verdict) -> None:
-        entry = _Entry(trial, verdict, _where(trial, run))
-        self._entries.setdefault(_key(entry), entry)
+    def add(self, trial: Trial, run: Run, judgement: Judgement) -> None:
+        entry = _Entry(trial, judgement, _where(trial, run))
+        self._entries.setdefault(self._key(entry), entry)
 
     def doubt_results(self, reason: str) -> None:
         for entry in self._entries.values():
-            if entry.verdict.kind == "wrong-output":
-                entry.verdict = Verdict("unconfirmed", f"{entry.verdict.detail}; but {reason}")
+            if entry.judgement.kind == "wrong-output":
+                entry.judgement = Judgement(
+                    "unconfirmed", f"{entry.judgement.detail}; but {reason}"
+                )
 
     def write_into(self, result: HuntResult) -> None:
         # Merged again by source line, since a compiler may emit one call several times.
         listed: dict[Hashable, Finding | Notice] = {}
         for entry in self._entries.values():
             stack = self._namer.stack(entry.where) if entry.where else ()
-            if entry.verdict.kind == "wrong-output" and _loads_a_locale(entry, stack):
-                entry.verdict = Verdict("optional-file", entry.verdict.detail)
-            lines = tuple((f.module, f.file, f.line or f.offset) for f in stack)
-            key = (entry.verdict.kind, _function(entry), lines)
+            if entry.judgement.kind == "wrong-output" and _loads_a_locale(entry, stack):
+                entry.judgement = Judgement("optional-file", entry.judgement.detail)
+            died_at = self._namer.stack(entry.judgement.death) if entry.judgement.death else ()
+            lines = tuple((f.module, f.file, f.line or f.offset) for f in stack + died_at[:1])
+            key = (entry.judgement.kind, _function(entry), lines)
             if key in listed:
                 listed[key].alike += entry.alike + 1
             else:
-                listed[key] = self._written(entry, stack)
+                listed[key] = self._written(entry, stack, died_at)
         findings = (each for each in listed.values() if isinstance(each, Finding))
         result.findings = sorted(findings, key=_rank)
         result.notices = [each for each in listed.values() if isinstance(each, Notice)]
         if "_namer" in vars(self):
             self._namer.close()
+
+    def _key(self, entry: _Entry) -> Hashable:
+        full_stdout = (entry.judgement.kind, FULL_STDOUT)
+        if not entry.trial.rules or (is_stdio_output(entry.where) and full_stdout in self._entries):
+            return full_stdout
+        return entry.judgement.kind, cause_of(entry.judgement, entry.where)
 
     @cached_property
     def _namer(self) -> "StackNamer":
@@ -81,13 +90,15 @@ class Findings:
 
         return StackNamer()
 
-    def _written(self, entry: _Entry, stack: Stack) -> Finding | Notice:
-        kind, rules = entry.verdict.kind, entry.trial.rules
+    def _written(self, entry: _Entry, stack: Stack, died_at: Stack) -> Finding | Notice:
+        kind, rules = entry.judgement.kind, entry.trial.rules
         plan = entry.trial.plan(self._stdin.lasting_path(), self._options.setup)
         command = "leaks" if kind == "leak" else "fault"
         written: Finding | Notice
         if kind in OUTCOMES:
-            written = Finding(outcome=kind, leaked_at=entry.verdict.leaked_at)
+            written = Finding(
+                outcome=kind, leaked_at=entry.judgement.leaked_at, crash_stack=died_at
+            )
         else:
             written = Notice(reason=cast(NoticeKind, kind))
         written.function = _function(entry)
@@ -95,7 +106,7 @@ class Findings:
         written.errno = rules[0].errno if rules else "ENOSPC"
         written.faults = sum(rule.last - rule.first + 1 for rule in rules) or 1
         written.path = _subject(entry)
-        written.detail = entry.verdict.detail
+        written.detail = entry.judgement.detail
         written.stack = stack
         written.alike = entry.alike
         written.replay = replay(command, plan, self._options.processes, self._argv)
@@ -109,19 +120,7 @@ def _where(trial: Trial, run: Run) -> RawStack | None:
     where = run.stacks[-1]
     if trial.rules:
         return where
-    return replace(where, function="stdout", subject="stdout", frames=_outside_libc(where))
-
-
-def _key(entry: _Entry) -> Hashable:
-    """The failure of fopen, and of the malloc inside it, meet the same code of the program's."""
-    return entry.verdict.kind, bool(entry.trial.rules), entry.where and _outside_libc(entry.where)
-
-
-def _outside_libc(where: RawStack) -> tuple[tuple[str, int], ...]:
-    def is_libc(frame: tuple[str, int]) -> bool:
-        return frame[0].rpartition("/")[2].startswith(("libc.so", "ld-linux"))
-
-    return tuple(itertools.dropwhile(is_libc, where.frames)) or where.frames
+    return replace(where, function="stdout", subject="stdout", frames=outside_libc(where))
 
 
 def _loads_a_locale(entry: _Entry, stack: Stack) -> bool:

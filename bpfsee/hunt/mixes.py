@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from bpfsee.faults.layout import MAX_GROUPS
+from bpfsee.faults.layout import NUMBERS
 from bpfsee.faults.plan import MAX_CUT, Rule
 from bpfsee.faults.state import Site
 from bpfsee.hunt.trials import Trial
@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 def mix(sites: Sequence[Site], seed: int, number: int) -> list[Rule]:
     """A rule for each cut. Mix 0 cuts every call to one byte."""
     dice = random.Random(f"{seed}/{number}")
-    chosen = dice.sample(range(len(sites)), min(len(sites), MAX_GROUPS))
+    chosen = dice.sample(range(len(sites)), min(len(sites), NUMBERS["MAX_GROUPS"]))
     if number % 2 == 0 and number:  # one site's cuts can hide what another's would show
         del chosen[dice.randint(1, len(chosen)) :]
     share = MAX_CUTS // len(chosen)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout
-from bpfsee.faults.escapes import ShimNotLoadedError, escape_gaps
 from bpfsee.faults.state import Site
-from bpfsee.faults.surroundings import ending
+from bpfsee.faults.unreached import NothingReachedError, unreached_gaps
 from bpfsee.hunt.findings import Findings
+from bpfsee.hunt.judging import Baseline
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.runner import (
     CHECK,
@@ -25,13 +25,13 @@ from bpfsee.hunt.runner import (
 from bpfsee.hunt.search import DRIFT, Progress, Search
 from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.hunt.trials import Trial, in_order, trials_at
-from bpfsee.hunt.verdicts import Baseline
 from bpfsee.processes.caller import open_descriptors
 from bpfsee.processes.launch import Launch
 from bpfsee.processes.privileges import ensure_root
 from bpfsee.quoting import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
+from bpfsee.wording import ending
 
 __all__ = ["HuntOptions", "Progress", "hunt"]
 
@@ -47,6 +47,7 @@ class _Survey:
     baseline: Baseline | None = None
     sites: list[Site] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    engine: str = "preload"
     runs: int = 0
     seconds: float = 0.0  # of the slowest clean run
 
@@ -109,10 +110,13 @@ def hunt(
     result.runs = survey.runs + search.runs
     result.sites = len({trial.site for trial in trials if trial.site})
     result.sites_untried = search.sites_untried()
+    result.tried = search.sites_tried()
+    result.engine = survey.engine
     result.mixes = search.mixes_done
     result.timeout_ns = round((limits.seconds or 0) * 1e9)
     result.steady = survey.baseline.steady_status and not survey.baseline.unsteady
     result.gaps = _gaps(result, survey.baseline, search) + survey.gaps
+    runner.leak_gaps.add_to(result)
     result.complete = not result.gaps
     result.notes += _notes(survey.baseline.run, options) + stdin.notes
     result.wall_ns = round((time.monotonic() - started) * 1e9)
@@ -128,9 +132,10 @@ def _run_clean(runner: Runner, argv: Sequence[str], options: HuntOptions, survey
         survey.seconds = max(survey.seconds, run.seconds)
         if number < 2:
             survey.sites = runner.state.sites()
-            survey.gaps = escape_gaps(runner.state, argv[0])
+            survey.engine = "ptrace" if runner.state.totals().supervised_images else "preload"
+            survey.gaps = unreached_gaps(runner.state, argv[0])
             if dropped := runner.state.totals().sites_dropped:
-                cause = f"calls came from sites beyond the first {layout.MAX_SITES:,}"
+                cause = f"calls came from sites beyond the first {layout.NUMBERS['MAX_SITES']:,}"
                 survey.gaps.append(Gap(cause, dropped, "--process narrows the hunt."))
         if survey.baseline is None:
             survey.baseline = Baseline(run, argv)
@@ -150,7 +155,7 @@ def _refuse_unfit(run: Run, runner: Runner, command: str, options: HuntOptions) 
             "--timeout; for a server, hunt a script that starts it, uses it and stops it."
         )
     if not runner.state.totals().images:
-        raise ShimNotLoadedError(command)
+        raise NothingReachedError(command)
     if run.exit.signal:
         raise BpfseeError(f"with no fault, the command dies of {ending(run.exit)}{_said(run)}.")
     if options.check is not None and run.outputs[CHECK] != "passed":
@@ -169,15 +174,12 @@ def _trials(survey: _Survey, options: HuntOptions) -> list[Trial]:
     if not trials:
         kind = "read or write that can be shortened" if options.only == "short" else "call to fault"
         where = " in the processes that were chosen" if chosen else ""
-        raise BpfseeError(
-            f"nothing to try: the command made no {kind}{where}. "
-            "stdio's own reads and writes, and Go's, go past any preload."
-        )
+        raise BpfseeError(f"nothing to try: the command made no {kind}{where}.")
     return trials
 
 
 def _jobs(options: HuntOptions, sites: Sequence[Site], result: HuntResult) -> int:
-    writes = any(layout.Trait.FOR_WRITING in site.traits for site in sites)
+    writes = any(site.traits & layout.Trait.FOR_WRITING for site in sites)
     reasons = {
         "--leaks traces one run at a time": options.leaks,
         "runs would share the state that --setup resets": options.setup is not None,

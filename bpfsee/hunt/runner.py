@@ -11,24 +11,21 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from bpfsee.errors import BpfseeError
+from bpfsee.faults.helper_commands import setup_failure, shell_launch
 from bpfsee.faults.layout import Option
 from bpfsee.faults.plan import FaultPlan, Rule
-from bpfsee.faults.stage import Stage
+from bpfsee.faults.run_folder import RunFolder
+from bpfsee.faults.scratch import lack_of_room, scratch_file
 from bpfsee.faults.state import RawStack, SharedState
-from bpfsee.faults.surroundings import (
-    ending,
-    lack_of_room,
-    scratch_file,
-    setup_failure,
-    shell_launch,
-)
 from bpfsee.hunt.content import Content, Watched, Watcher
 from bpfsee.hunt.leaks import check_leaks
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.processes.launch import Child, Launch
 from bpfsee.results.common import Exit
+from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
+from bpfsee.wording import ending
 
 NO_FAULTS = FaultPlan(seed=0, short=False)
 CHECK = "--check"
@@ -62,6 +59,8 @@ class Run:
     child_signals: frozenset[int] = frozenset()
     fired: list[Rule] = field(default_factory=list)
     stacks: list[RawStack] = field(default_factory=list)
+    deaths: list[RawStack] = field(default_factory=list)
+    exits: frozenset[int] = frozenset()  # a number for each place that called exit
     leaks: LeaksResult | None = None
 
 
@@ -89,15 +88,16 @@ class Runner:
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
-        self._stage = Stage(trials=True)
-        self._preloaded = self._stage.preloaded(self._launch)
+        self._folder = RunFolder(trials=True)
+        self._faulted = self._folder.with_faults(self._launch)
+        self.leak_gaps = Gaps()  # what the leak checker missed, in any run
         self.state: SharedState  # of the last run
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stage.__exit__()
+        self._folder.__exit__()
 
     def run(self, plan: FaultPlan, limits: Limits, *, survey: bool = False) -> Run:
         task = Option.FIND_OUTPUT if plan.stdout_full else Option.UNCOUNTED
@@ -110,7 +110,7 @@ class Runner:
                 files.enter_context, (self._stdin.open(), scratch_file(), scratch_file())
             )
             sink = files.enter_context(open("/dev/full", "wb")) if plan.stdout_full else stdout
-            run = self._run_program(_with_streams(self._preloaded, stdin, sink, stderr), limits)
+            run = self._run_program(_with_streams(self._faulted, stdin, sink, stderr), limits)
             if not run.overran:
                 if trouble := lack_of_room():
                     raise BpfseeError(f"{trouble}. TMPDIR chooses another folder.")
@@ -122,23 +122,23 @@ class Runner:
                     run.outputs[STDOUT] = Content.of(stdout.fileno())
                 else:
                     run.outputs[CHECK] = self._check(self._options.check, run.exit, stdout)
-        signals = self.state.totals().child_signals
-        run.child_signals = frozenset(number for number in range(64) if signals >> number & 1)
+        run.child_signals = self.state.child_signals()
         run.fired, run.stacks = self.state.fired(), self.state.stacks()
+        run.deaths, run.exits = self.state.deaths(), frozenset(self.state.totals().exits) - {0}
         return run
 
     def waits_for(self, fd: int) -> bool:
         """Runs the program beside a silent pipe: does `fd` have input before the program ends?"""
-        self._prepare(NO_FAULTS, Option(0))
+        self._prepare(NO_FAULTS, 0)
         silent, writer = os.pipe()
         with open(silent, "rb") as stdin, open(writer, "wb"), scratch_file() as output:
             try:
-                launch = _with_streams(self._preloaded, stdin, output, output)
+                launch = _with_streams(self._faulted, stdin, output, output)
                 return bool(self._wait_for(launch, Limits(), or_input=fd).overran)
             finally:
-                self._stage.kill_survivors()
+                self._folder.kill_survivors()
 
-    def _prepare(self, plan: FaultPlan, options: Option) -> None:
+    def _prepare(self, plan: FaultPlan, options: int) -> None:
         if self._should_stop():
             raise StoppedError
         if (setup := self._options.setup) is not None:
@@ -146,13 +146,13 @@ class Runner:
                 run, said = self._run_helper(setup, nothing, {})
             if run.exit.code != 0:
                 raise setup_failure(setup, run.exit, run.overran or said)
-        self.state = self._stage.arm(plan, self._options.processes, options | Option.TRIAL)
+        self.state = self._folder.new_state(plan, self._options.processes, options | Option.TRIAL)
 
     def _run_program(self, launch: Launch, limits: Limits) -> Run:
         try:
             return (self._trace if self._options.leaks else self._wait_for)(launch, limits)
         finally:
-            self._stage.kill_survivors()
+            self._folder.kill_survivors()
 
     def _trace(self, launch: Launch, limits: Limits) -> Run:
         """The checker blocks and keeps the time, so a thread looks after the other limits."""
@@ -163,7 +163,7 @@ class Runner:
             while not ended.wait(_POLL_MS / 1000):
                 floods.extend(filter(None, [_flood(launch, limits)]))
                 if floods or self._should_stop():
-                    self._stage.kill_survivors()
+                    self._folder.kill_survivors()
 
         guardian = threading.Thread(target=guard)
         guardian.start()
@@ -177,6 +177,9 @@ class Runner:
         run = Run(exit=leaks.exit or _KILLED, seconds=leaks.wall_ns / 1e9, leaks=leaks)
         if floods or leaks.exit is None:
             run.overran = floods[0] if floods else _too_long(limits.seconds or run.seconds)
+        elif leaks.exit.signal is None and not leaks.complete:
+            for gap in leaks.gaps:
+                self.leak_gaps.add(f"runs weren't fully checked for leaks: {gap.cause}", gap.advice)
         return run
 
     def _check(self, command: str, exit_: Exit, stdout: IO[bytes]) -> str:
@@ -197,15 +200,18 @@ class Runner:
     def _wait_for(
         self, launch: Launch, limits: Limits, *, or_input: int | None = None, tidy: bool = True
     ) -> Run:
-        with Child(launch) as child, self._stage.running(child.pid):
+        with Child(launch) as child, self._folder.running(child.pid):
             events = select.poll()
             for fd in (child.fileno(), *(() if or_input is None else (or_input,))):
                 events.register(fd, select.POLLIN)
-            clock, overran = _Stopwatch(), None
+            clock, overran, asked = _Stopwatch(), None, False
             try:
                 child.start()
                 while not overran and not events.poll(_POLL_MS):
                     overran = self._limit_passed(launch, limits, clock.seconds())
+                if overran and tidy and not child.poll():
+                    self._folder.ask_for_stack(child.pid)
+                    asked = True
                 if or_input is not None and not child.poll():
                     overran = "input came"
             finally:
@@ -214,7 +220,9 @@ class Runner:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(child.pid, signal.SIGKILL)  # unreaped, so the number is its own
                 exit_ = child.wait()
-        return Run(exit=exit_, seconds=seconds, overran=overran if exit_ == _KILLED else None)
+        return Run(
+            exit=exit_, seconds=seconds, overran=overran if asked or exit_ == _KILLED else None
+        )
 
     def _limit_passed(self, launch: Launch, limits: Limits, seconds: float) -> str | None:
         if self._should_stop():

@@ -11,10 +11,10 @@ from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.faults.state import Site
 from bpfsee.hunt import mixes
 from bpfsee.hunt.findings import OUTCOMES, Findings
+from bpfsee.hunt.judging import Baseline, Judgement
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.runner import NO_FAULTS, Limits, Run, Runner, StoppedError
 from bpfsee.hunt.trials import Trial, can_shorten
-from bpfsee.hunt.verdicts import Baseline, Verdict
 
 DRIFT = "a clean run gave another result later on"
 
@@ -59,6 +59,10 @@ class Search:
     def sites_untried(self) -> int:
         return len(self._sites) - self._sites_done
 
+    def sites_tried(self) -> dict[str, int]:
+        tried = (site for site in self._sites if site in self._reached and not self._left[site])
+        return dict(Counter(site.function for site in tried).most_common())
+
     def full_stdout_untried(self) -> bool:
         return bool(self._left[None])
 
@@ -87,8 +91,8 @@ class Search:
                 if not running:
                     return
                 trial, future = running.popleft()
-                verdict = self._baseline.judge(trial, future.result())
-                if verdict and verdict.kind in OUTCOMES:  # it is confirmed with nothing beside it
+                judgement = self._baseline.judge(trial, future.result())
+                if judgement and judgement.kind in OUTCOMES:  # It is confirmed alone.
                     for _, other in running:
                         other.exception()
                 self._weigh(trial, future.result())
@@ -107,8 +111,8 @@ class Search:
     def _weigh(self, trial: Trial, run: Run) -> None:
         if (run.fired or not trial.rules) and not self._is_moot(trial):
             self._reached.add(trial.site)
-            verdict = self._baseline.judge(trial, run)
-            if verdict and self._record(trial, run, verdict) and trial.site:
+            judgement = self._baseline.judge(trial, run)
+            if judgement and self._record(trial, run, judgement) and trial.site:
                 self._broken.add((trial.site.id, trial.is_short))
         self._finish(trial)
 
@@ -118,39 +122,41 @@ class Search:
             self._sites_done += 1
             self._report_progress()
 
-    def _record(self, trial: Trial, run: Run, verdict: Verdict) -> bool:
+    def _record(self, trial: Trial, run: Run, judgement: Judgement) -> bool:
         """Returns whether it stands as a finding."""
-        if self._findings.is_known(trial, run, verdict):
-            return verdict.kind in OUTCOMES
-        if verdict.kind not in OUTCOMES:
-            self._findings.add(trial, run, verdict)
+        if self._findings.is_known(trial, run, judgement):
+            return judgement.kind in OUTCOMES
+        if judgement.kind not in OUTCOMES:
+            self._findings.add(trial, run, judgement)
             return False
         try:
-            confirmed = self._confirm(trial, verdict)
+            confirmed = self._confirm(trial, judgement)
         except (StoppedError, BpfseeError, OSError):
-            doubt = f"{verdict.kind}: {verdict.detail}; but the hunt ended before a second run"
-            self._findings.add(trial, run, Verdict("unconfirmed", doubt))
+            doubt = f"{judgement.kind}: {judgement.detail}; but the hunt ended before a second run"
+            self._findings.add(trial, run, Judgement("unconfirmed", doubt))
             raise
         if confirmed:
             self._findings.add(trial, run, confirmed)
         return confirmed is not None and confirmed.kind in OUTCOMES
 
-    def _confirm(self, trial: Trial, verdict: Verdict) -> Verdict | None:
+    def _confirm(self, trial: Trial, judgement: Judgement) -> Judgement | None:
         """A clean run in between shows that the fault is the cause, and not what has happened to
-        the program's surroundings."""
+        the program's files."""
         limits = self._limits
-        if verdict.kind == "hang" and self._options.timeout is None and limits.seconds:
+        if judgement.kind == "hang" and self._options.timeout is None and limits.seconds:
             limits = replace(limits, seconds=2 * limits.seconds)
-        steady = verdict.kind == "abort" or self._is_steady()
+        steady = judgement.kind == "abort" or self._is_steady()
         again = self._run(trial.plan(), limits)
         second = self._baseline.judge(trial, again)
-        if second and second.kind == verdict.kind and (again.fired or not trial.rules):
+        if second and second.kind == judgement.kind and (again.fired or not trial.rules):
             return second
-        if steady and verdict.kind == "hang" and not again.overran:  # it was only slow
+        if steady and judgement.kind == "hang" and not again.overran:  # it was only slow
             return self._confirm(trial, second) if second and second.kind in OUTCOMES else second
         if not steady:
             return None
-        return Verdict("unconfirmed", f"{verdict.kind}: {verdict.detail}; but not a second time")
+        return Judgement(
+            "unconfirmed", f"{judgement.kind}: {judgement.detail}; but not a second time"
+        )
 
     def _is_steady(self) -> bool:
         clean = self._run(NO_FAULTS)
@@ -168,17 +174,17 @@ class Search:
             return
         trial = mixes.as_trial(cuts)
         run = self._run(trial.plan())
-        verdict = self._baseline.judge(trial, run) if run.fired else None
-        if verdict is None or verdict.kind not in OUTCOMES:
+        judgement = self._baseline.judge(trial, run) if run.fired else None
+        if judgement is None or judgement.kind not in OUTCOMES:
             return
-        smallest = trial, run, verdict
+        smallest = trial, run, judgement
 
         def still_fails(fewer: list[Rule]) -> bool:
             nonlocal smallest
             trial = mixes.as_trial(fewer)
             run = self._run(trial.plan())
             again = self._baseline.judge(trial, run) if run.fired else None
-            if again is None or again.kind != verdict.kind:
+            if again is None or again.kind != judgement.kind:
                 return False
             smallest = trial, run, again
             return True

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import IO
 
 from bpfsee.errors import BpfseeError
-from bpfsee.faults.surroundings import scratch_file
+from bpfsee.faults.scratch import scratch_file
 from bpfsee.processes.privileges import as_caller
 
 MAX_BYTES = 1 << 30

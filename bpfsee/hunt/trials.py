@@ -8,7 +8,8 @@ from bpfsee.faults.layout import Trait
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.faults.state import Site
 
-OPENERS = ("open", "fopen")
+_OPENERS = ("open", "fopen", "stat")  # A program may do without a file that these can't find.
+_ONLY_ON_FILES = ("close", "fsync", "fread", "fwrite", "fflush", "fclose", "lseek")
 _DEFAULT_ERRNOS = {function.name: function.errno for function in catalog.FUNCTIONS}
 
 
@@ -27,7 +28,7 @@ class Trial:
     def opens_for_reading(self) -> bool:
         site = self.site
         return (
-            site is not None and site.function in OPENERS and Trait.FOR_WRITING not in site.traits
+            site is not None and site.function in _OPENERS and not site.traits & Trait.FOR_WRITING
         )
 
     def plan(self, stdin: str | None = None, setup: str | None = None) -> FaultPlan:
@@ -41,23 +42,26 @@ def fitting_errnos(site: Site) -> tuple[str, ...]:
     """Only failures that can happen there, the likeliest first."""
     name, traits = site.function, site.traits
     default = (_DEFAULT_ERRNOS[name] or "",)
+    interrupted = ("EINTR",) if site.interruptible else ()
     if traits & (Trait.CANNOT_FAIL | Trait.ON_STDERR):
         return ()
-    if name in OPENERS:
-        return ("EACCES", "ENOSPC") if Trait.FOR_WRITING in traits else ("ENOENT", "EMFILE")
+    if name in ("open", "fopen"):
+        return ("EACCES", "ENOSPC") if traits & Trait.FOR_WRITING else ("ENOENT", "EMFILE")
     if name in catalog.TRANSFERS:
-        if Trait.ON_FILE in traits:
+        if traits & Trait.ON_FILE:
             return ("EIO",) if name in catalog.READS else ("ENOSPC",)
-        # A transfer that must stay whole is often one that never blocks, such as a wake-up.
-        interrupted = ("EINTR",) if Trait.CAN_SHORTEN in traits else ()
-        return ("ECONNRESET", *interrupted) if Trait.ON_SOCKET in traits else interrupted
-    if name in ("close", "fsync", "fread", "fwrite", "fflush", "fclose"):
-        return default if Trait.ON_FILE in traits else ()
+        return ("ECONNRESET", *interrupted) if traits & Trait.ON_SOCKET else interrupted
+    if name in catalog.WAITS:
+        return interrupted
+    if name in _ONLY_ON_FILES:
+        return default if traits & Trait.ON_FILE else ()
+    if name == "stat" and traits & (Trait.ON_PIPE | Trait.ON_SOCKET):
+        return ()
     return (*default, "ECONNABORTED") if name == "accept" else default
 
 
 def can_shorten(site: Site) -> bool:
-    return Trait.CAN_SHORTEN in site.traits and Trait.ON_STDERR not in site.traits
+    return bool(site.traits & Trait.CAN_SHORTEN and not site.traits & Trait.ON_STDERR)
 
 
 def trials_at(site: Site, only: str | None) -> Iterator[Trial]:
@@ -66,15 +70,18 @@ def trials_at(site: Site, only: str | None) -> Iterator[Trial]:
     faults: list[tuple[str | None, int]] = []
     if only != "fail" and can_shorten(site):
         faults += [(None, turn) for turn in turns]
-    if only != "short" and (errnos := fitting_errnos(site)):
-        faults += [(errnos[0], turn) for turn in turns] + [(errno, 1) for errno in errnos[1:]]
-    for errno, turn in faults:
-        yield Trial((Rule(site.function, errno, first=turn, last=turn, site=site.id),), site)
+    for rank, errno in enumerate(() if only == "short" else fitting_errnos(site)):
+        if errno == "EINTR":  # At other calls, the handler may not be there.
+            faults.append((errno, site.interruptible))
+        else:
+            faults += [(errno, turn) for turn in (turns if rank == 0 else [1])]
+    for name, turn in faults:
+        yield Trial((Rule(site.function, name, first=turn, last=turn, site=site.id),), site)
 
 
 def in_order(sites: Sequence[Site]) -> list[Site]:
     """Opens come first, since they tell which files are optional. Allocations, the most numerous
     and the least telling, come last."""
     return sorted(
-        sites, key=lambda site: (site.function not in OPENERS, site.function in catalog.ALLOCATORS)
+        sites, key=lambda site: (site.function not in _OPENERS, site.function in catalog.ALLOCATORS)
     )

@@ -21,8 +21,15 @@ class Artifact(NamedTuple):
 
 ARCH = f"arch/{os.uname().machine}"
 
-FAULT_LIBRARY = Artifact("libbpfsee_shim.so", "the fault shim", (".",))
-ARTIFACTS = (FAULT_LIBRARY,)
+_FAULT_RULES = ("fault", f"{ARCH}/fault")
+FAULT_LIBRARY = Artifact("libbpfsee_shim.so", "the fault shim", (*_FAULT_RULES, "fault/library"))
+FAULT_MATH_LIBRARY = Artifact(
+    "libbpfsee_shim_math.so",
+    "the fault shim for inexact-math",
+    (*FAULT_LIBRARY.folders, "fault/math"),
+    ("-Wl,--no-as-needed", "-lm"),
+)
+ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
 _PROGRAM_FLAGS = ("-static", "-pthread")
@@ -58,6 +65,7 @@ def build(artifact: Artifact, built: Path, shim: Path) -> None:
             if _is_library(artifact):
                 _compile("-o", libc, "-shared", "-nostdlib", "-Wl,-soname,libc.so.6", stamp)
                 flags += ("-Wl,--no-as-needed", str(libc))
+                flags += tuple(f"-Wl,--version-script={each}" for each in _scripts(artifact, shim))
             includes = (f"-iquote{shim / each}" for each in (".", *artifact.folders))
             _compile("-o", draft, *includes, stamp, *_sources(artifact, shim), *flags)
             draft.chmod(0o755)
@@ -79,9 +87,14 @@ def _sources(artifact: Artifact, shim: Path) -> list[Path]:
     return [path for each in artifact.folders for path in sorted((shim / each).glob("*.[cS]"))]
 
 
+def _scripts(artifact: Artifact, shim: Path) -> list[Path]:
+    """A library that exports symbol versions lists them in a linker script."""
+    return [path for each in artifact.folders for path in (shim / each).glob("*.map")]
+
+
 def _digest(artifact: Artifact, shim: Path) -> str:
     """A checksum is enough here, and hashlib is slow to load."""
-    files = (*_sources(artifact, shim), *sorted(shim.rglob("*.h")))
+    files = (*_sources(artifact, shim), *_scripts(artifact, shim), *sorted(shim.rglob("*.h")))
     texts = [repr(_flags(artifact)).encode(), *(path.read_bytes() for path in files)]
     return f"sources {zlib.crc32(b''.join(texts)):08x}"
 

@@ -3,35 +3,10 @@
 import functools
 import itertools
 import posixpath
-import re
 
-from bpfsee.reporters.text import brief_name, frame_name, frame_place, module_name
+from bpfsee.reporters.text import brief_name, frame_name, frame_place
 from bpfsee.results.common import Frame, Stack
-
-ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
-
-_TOOLCHAIN_FILE = re.compile(
-    r"^(?:/usr/include/|/rustc/|/rust/deps/|/usr/src/rustc)|/include/c\+\+/|/rustlib/src/rust/"
-)
-# A name that ends in parameters is C++, where `core` and `alloc` are anyone's to use.
-_TOOLCHAIN_NAME = re.compile(
-    r"(?:std|__gnu_cxx|<str>)::|__rust_|__rdl_"
-    r"|[<&]*(?:std|core|alloc|hashbrown)::(?!.*\)(?: const)?$)"
-)
-
-
-def is_from_toolchain(frame: Frame) -> bool:
-    """Library code that was compiled into the program: templates, generics, headers' wrappers."""
-    if frame.file:
-        return bool(_TOOLCHAIN_FILE.search(frame.file))
-    return bool(_TOOLCHAIN_NAME.match(frame.function or ""))
-
-
-def is_own(frame: Frame) -> bool:
-    name = frame.function or ""
-    if name in ALLOCATORS or name.startswith("operator new") or is_from_toolchain(frame):
-        return False
-    return not module_name(frame).startswith(("libc.so", "libstdc++"))
+from bpfsee.results.toolchain import is_from_toolchain, is_own
 
 
 def is_one_line(stack: Stack) -> bool:

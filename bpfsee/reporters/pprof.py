@@ -10,10 +10,10 @@ from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.own_code import ALLOCATORS
 from bpfsee.reporters.profile import Profile, profile_of
 from bpfsee.reporters.text import frame_name
 from bpfsee.results.common import Frame, Result
+from bpfsee.results.toolchain import ALLOCATORS
 
 # The fields of pprof's profile.proto that are used here: number and type, with [] if repeated.
 _MESSAGES = {

@@ -10,12 +10,12 @@ from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.layouts import verdict_of
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.own_code import is_own
 from bpfsee.reporters.sources import own_line, path_in_project
 from bpfsee.reporters.text import brief_name, counted, frame_name, frame_text
 from bpfsee.results.common import Frame, Result, Stack
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeakSite, LeaksResult
+from bpfsee.results.toolchain import is_own
 
 RULES = {
     "lost": "Nothing points to these heap blocks any more.",

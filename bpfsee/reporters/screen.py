@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import os
 
+from bpfsee.files.destination import Stream
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.destination import Stream
 from bpfsee.reporters.keys import Keys
 from bpfsee.reporters.layouts import blocks
 from bpfsee.reporters.terminal import Terminal

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError, UsageError
+from bpfsee.files.destination import File, Stream, open_destination
 from bpfsee.processes.privileges import as_caller
 from bpfsee.quoting import safe
 from bpfsee.reporters import formats
-from bpfsee.reporters.destination import File, Stream, open_destination
 from bpfsee.reporters.layouts import caveats, verdict_of
 from bpfsee.reporters.messages import tell
 from bpfsee.results.codec import encode

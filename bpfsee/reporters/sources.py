@@ -9,9 +9,9 @@ from pathlib import Path
 
 from bpfsee.errors import BpfseeError
 from bpfsee.processes.privileges import as_caller
-from bpfsee.reporters.own_code import is_own
 from bpfsee.reporters.text import frame_place
 from bpfsee.results.common import Frame, Stack
+from bpfsee.results.toolchain import is_own
 
 # A target or a saved result chooses the file's name, and must not get a secret into a report.
 _SOURCE_NAME = re.compile(

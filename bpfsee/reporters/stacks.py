@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bpfsee.reporters.document import Trace
-from bpfsee.reporters.own_code import is_from_toolchain, is_own
 from bpfsee.reporters.sources import own_line, project_root, source_text
 from bpfsee.reporters.text import brief_name, frame_name
 from bpfsee.results.common import Frame
+from bpfsee.results.toolchain import is_from_toolchain, is_own
 
 _FEWEST_FOLDED = 2
 _LONGEST_CYCLE = 12  # frames in one round of a recursion

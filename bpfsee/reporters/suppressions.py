@@ -8,11 +8,11 @@ from collections import defaultdict
 
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts.leaks import is_listed
-from bpfsee.reporters.own_code import is_own
 from bpfsee.reporters.stacks import Fold, fold_recursion
 from bpfsee.reporters.text import brief_name, counted, frame_name, module_name
 from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import LeakSite, LeaksResult
+from bpfsee.results.toolchain import is_own
 
 # Which block of a lost cycle counts as its head can change from run to run.
 _KINDS = {"possible": ("possible",), "reachable": ("reachable",)}

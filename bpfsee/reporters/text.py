@@ -2,16 +2,13 @@
 
 import posixpath
 import re
-import signal
 
 from bpfsee.results.common import Frame
+from bpfsee.wording import counted as counted
+from bpfsee.wording import signal_name as signal_name
 
 _NAME_TOKEN = re.compile(r"operator(?:\(\)|[-<=>]+)|->|\(\)|\w+|.", re.DOTALL)
 _RUSTC_COMMIT = re.compile(r"^/rustc/[0-9a-f]{40}/")
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def errors_text(errors: dict[str, int]) -> str:
@@ -94,7 +91,3 @@ def frame_place(frame: Frame) -> str:
 def frame_text(frame: Frame) -> str:
     place = frame_place(frame)
     return f"{frame_name(frame)} ({place})" if place else frame_name(frame)
-
-
-def signal_name(number: int) -> str:
-    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from bpfsee.results.common import Result, Stack
 
-# Why a transfer was left whole, in the order of the shim's counters.
+# Why a transfer was left whole.
 REASONS = {
     "one-byte": "one byte or none was asked for",
     "less-there": "it gave less than the cut allowed: end of file, little data, or an error",
@@ -23,7 +23,7 @@ REASONS = {
     "hung-up": "after epoll has reported a hang-up, short means the end",
     "direct-io": "O_DIRECT transfers must stay aligned",
     "ancillary": "it carries descriptors, control data or urgent data",
-    "unknown-fd": "the descriptor is closed, a folder, or above 65,535",
+    "unknown-fd": "the descriptor is closed, a folder, above 65,535, or opened under seccomp",
     "other-path": "the file doesn't match --path",
 }
 
@@ -58,4 +58,6 @@ class FaultResult(Result):
     stdout_full: bool = False
     functions: list[FunctionFaults] = field(default_factory=list)
     injections: list[Injection] = field(default_factory=list)
+    crash_stack: Stack = ()  # where a process died after a rule had fired
+    crash_signal: int | None = None
     replay: list[str] = field(default_factory=list)  # the arguments of bpfsee that repeat the run

@@ -20,7 +20,7 @@ class Observation:
     path: str | None = None
     detail: str = ""  # what differed
     stack: Stack = ()
-    alike: int = 0  # further sites with this effect, under the same line of the program
+    alike: int = 0  # further sites that have the same cause
     replay: list[str] = field(default_factory=list)  # the arguments of bpfsee that show it again
 
 
@@ -28,6 +28,7 @@ class Observation:
 class Finding(Observation):
     outcome: Outcome
     leaked_at: Stack = ()  # where the lost block was allocated
+    crash_stack: Stack = ()  # where the program died, or stood when it hung
 
 
 @dataclass(kw_only=True, slots=True)
@@ -46,6 +47,7 @@ class HuntResult(Result):
     runs: int = 0
     sites: int = 0
     sites_untried: int = 0
+    tried: dict[str, int] = field(default_factory=dict)  # sites, by function
     mixes: int = 0
     timeout_ns: int = 0
     steady: bool = True  # all clean runs gave the same result

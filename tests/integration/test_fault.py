@@ -14,7 +14,8 @@ import pytest
 from bpfsee.faults import catalog
 from bpfsee.faults.plan import FaultPlan, parse_failure
 from bpfsee.faults.run import run_fault
-from bpfsee.faults.shim import shim_path
+from bpfsee.native.build import FAULT_LIBRARY
+from bpfsee.native.paths import built_path
 from bpfsee.processes.launch import Launch
 from bpfsee.processes.selection import ProcessFilter
 
@@ -108,12 +109,12 @@ def test_functions_can_be_left_out(transfers, choice, variable):
 
 def preloaded(*argv, **variables):
     env = {f"LIBSHORTRECV_{name}": value for name, value in {"SEED": "0", **variables}.items()}
-    env["LD_PRELOAD"] = str(shim_path())
+    env["LD_PRELOAD"] = str(built_path(FAULT_LIBRARY))
     return table(subprocess.check_output(argv, env=env, text=True))
 
 
 def test_by_hand_it_repeats_and_cuts_small_pipe_writes(bpfsee, transfers):
-    assert bpfsee("fault", "--shim-path").stdout == f"{shim_path()}\n"
+    assert bpfsee("fault", "--shim-path").stdout == f"{built_path(FAULT_LIBRARY)}\n"
     assert preloaded(transfers, "reuse")["small-pipe-write"] == "1"
     runs = [preloaded(transfers, "functions", SEED=seed) for seed in "778"]
     assert runs[0] == runs[1] != runs[2]
@@ -287,8 +288,8 @@ def test_it_says_when_nothing_was_injected(bpfsee, result_of):
         ("malloc:nth=1", {"malloc": "ENOMEM"}),
         ("open", {"open": "EACCES", "openat": "EACCES"}),
         ("openat:emfile:nth=2", {"openat": "EMFILE"}),
-        ("write", {"write": "ENOSPC"}),
-        ("write:4", {"write": "EINTR"}),
+        ("write", dict.fromkeys(("write", "fflush", "fclose"), "ENOSPC")),
+        ("write:4:nth=1", {"write": "EINTR"}),
         ("fork", {"fork": "EAGAIN", "vfork": "EAGAIN"}),
         ("execve", {"exec": "EACCES"}),
         ("close:rate=0", {}),

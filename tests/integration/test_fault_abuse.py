@@ -19,7 +19,7 @@ import pytest
 from bpfsee.faults import layout
 from bpfsee.faults.plan import FaultPlan, Rule
 from bpfsee.faults.run import run_fault
-from bpfsee.faults.stage import Stage
+from bpfsee.faults.run_folder import RunFolder
 from bpfsee.hunt.run import HuntOptions, hunt
 from bpfsee.hunt.runner import NO_FAULTS, Limits, Runner
 from bpfsee.hunt.stdin import RecordedInput
@@ -29,7 +29,7 @@ from bpfsee.processes.launch import Child, Launch
 from bpfsee.processes.selection import ProcessFilter
 
 BPFSEE = [sys.executable, "-m", "bpfsee"]
-STAGE = 'echo "${LD_PRELOAD%/*/*}"'  # a shell command that names the folder of its run
+FOLDER = 'echo "${LD_PRELOAD%/*/*}"'  # a shell command that names the folder of its run
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounting needs root")
 
 
@@ -85,11 +85,11 @@ def with_small_disks(script):
 
 
 def test_a_command_goes_on_without_faults_when_bpfsee_is_killed(build):
-    script = f"""{STAGE} > stage
-        while [ -e "$(cat stage)" ]; do /bin/true; done
+    script = f"""{FOLDER} > folder
+        while [ -e "$(cat folder)" ]; do /bin/true; done
         {build("faults/transfers.c")} sizes 1"""
     process = start("fault", "--seed", "0", "--", "sh", "-c", script)
-    line_of("stage")
+    line_of("folder")
     process.kill()
     assert process.communicate(timeout=30) == ("pread 8192\n", "")
 
@@ -108,25 +108,25 @@ def test_threads_can_still_call_system_once_the_shim_is_gone():
 
 
 def test_a_killed_hunt_leaves_no_process_and_no_folder():
-    script = f"{STAGE} > stage; setsid sleep 999 & a=$!; sleep 999 & echo $$ $a $! > pids; wait"
+    script = f"{FOLDER} > folder; setsid sleep 999 & a=$!; sleep 999 & echo $$ $a $! > pids; wait"
     process = start("hunt", "--", "sh", "-c", script, start_new_session=True)
     pids = list(map(int, line_of("pids").split()))
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    eventually(lambda: not os.path.exists(line_of("stage")))
+    eventually(lambda: not os.path.exists(line_of("folder")))
     assert not any(map(procfs.has_memory, pids))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGSTOP])
 def test_a_signal_at_any_moment_leaves_a_true_report(planted, number):
-    script = f"{STAGE} >> stage; exec {planted} short-write input"
+    script = f"{FOLDER} >> folder; exec {planted} short-write input"
     process = start("hunt", "-o", "r.json", "--process", "planted", "--", "sh", "-c", script)
-    stage = line_of("stage")
+    folder = line_of("folder")
     time.sleep(random.Random(number).uniform(0, 0.1))
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
     said = process.communicate(timeout=60)[1]
-    assert not os.path.exists(stage)
+    assert not os.path.exists(folder)
     if "before one clean run" in said:
         assert process.returncode == 128 + number
     else:
@@ -217,13 +217,13 @@ def test_jobs_are_fitted_to_the_descriptor_limit(result_of, planted):
 
 @contextlib.contextmanager
 def running(*argv):
-    with Stage() as stage:
-        state = stage.arm(FaultPlan(), ProcessFilter())
-        with Child(stage.preloaded(Launch(argv, foreground=False))) as child:
+    with RunFolder() as folder:
+        state = folder.new_state(FaultPlan(), ProcessFilter())
+        with Child(folder.with_faults(Launch(argv, foreground=False))) as child:
             try:
                 child.start()
                 eventually(state.pids)
-                yield stage, child
+                yield folder, child
             finally:
                 child.send_signal(signal.SIGKILL)
                 child.wait()
@@ -231,25 +231,25 @@ def running(*argv):
 
 def test_a_process_in_the_middle_of_an_exec_is_still_ours(crowds):
     """The kernel goes through the arguments before it shows the environment."""
-    with running(crowds, "execs", *["0"] * 100_000) as (stage, child):
-        assert all(stage.survivors() == [child.pid] for _ in range(300))
-        stage.kill_survivors()
+    with running(crowds, "execs", *["0"] * 100_000) as (folder, child):
+        assert all(folder.survivors() == [child.pid] for _ in range(300))
+        folder.kill_survivors()
         assert child.wait().signal == signal.SIGKILL
 
 
 def test_a_process_whose_main_thread_has_ended_is_still_ours(crowds):
-    with running(crowds, "headless") as (stage, child):
+    with running(crowds, "headless") as (folder, child):
         eventually(lambda: not procfs.has_memory(child.pid))
-        assert stage.survivors() == [child.pid]
+        assert folder.survivors() == [child.pid]
 
 
 def test_a_daemon_is_not_forgotten_among_many_processes(crowds):
     reader, writer = os.pipe()
     with open(reader), open(writer, "w"), open(os.devnull, "w") as nowhere:
-        argv = (crowds, "children", str(layout.MAX_PIDS))
+        argv = (crowds, "children", str(layout.NUMBERS["MAX_PIDS"]))
         launch = Launch(argv, stdin=reader, stdout=nowhere.fileno(), foreground=False)
         result = run_fault(launch, FaultPlan(rules=(Rule("malloc", "ENOMEM", first=2),)))
-    assert result.functions[0].calls == layout.MAX_PIDS + 1
+    assert result.functions[0].calls == layout.NUMBERS["MAX_PIDS"] + 1
     assert [gap.count for gap in result.gaps if "outlived" in gap.cause] == [1]
 
 
@@ -283,9 +283,9 @@ def test_stacks_that_share_their_frames_places_are_told_apart(crowds):
 
 def test_sites_beyond_the_limit_are_counted(crowds):
     with surveyed(crowds, "stacks", "100000") as (runner, sites, fail):
-        assert len(sites) == layout.MAX_SITES
-        assert runner.state.totals().sites_dropped >= 3 * (100_000 - layout.MAX_SITES)
-        assert fail(sites[-1], 2) == (1, 100_000 + layout.MAX_SITES)
+        assert len(sites) == layout.NUMBERS["MAX_SITES"]
+        assert runner.state.totals().sites_dropped >= 3 * (100_000 - layout.NUMBERS["MAX_SITES"])
+        assert fail(sites[-1], 2) == (1, 100_000 + layout.NUMBERS["MAX_SITES"])
 
 
 def test_a_deep_recursion_is_one_site(crowds):

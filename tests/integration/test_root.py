@@ -13,7 +13,7 @@ from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.binaries.worker import run_isolated
 from bpfsee.engines.probes.kernel import compiler
 from bpfsee.errors import BpfseeError
-from bpfsee.reporters.destination import open_destination
+from bpfsee.files.destination import open_destination
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="giving a file away needs root")
 OTHER, NOBODY = 54321, 65534

@@ -13,44 +13,42 @@ from bpfsee.commands.fault_options import fault_options
 from bpfsee.errors import UsageError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.plan import MAX_NUMBER, FaultPlan, Rule, parse_failure
-from bpfsee.faults.stage import Stage
+from bpfsee.faults.run_folder import RunFolder
 from bpfsee.faults.state import Site
 from bpfsee.hunt import mixes
+from bpfsee.native.build import FAULT_LIBRARY
 from bpfsee.processes.selection import ProcessFilter
+from bpfsee.results.fault import REASONS
 from bpfsee.sources import source_dir
 
 SHIM = source_dir("shim")
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
-def test_python_and_c_agree_on_the_layout():
-    facts = {"FUNCTIONS": len(catalog.NAMES), "OUTCOMES": len(layout.OUTCOMES)}
-    facts["OWN_CALLS"] = len(layout.OWN_CALLS)
-    for prefix, names in (("F_", catalog.NAMES), ("", layout.OUTCOMES), ("OWN_", layout.OWN_CALLS)):
-        facts |= {prefix + name.upper().replace("-", "_"): n for n, name in enumerate(names)}
-    facts |= {name.upper().replace("-", "_"): 1 << n for n, name in enumerate(catalog.QUIRKS)}
-    facts |= {flag.name: flag.value for flag in (*layout.Option, *layout.Trait)}
-    for name, value in vars(layout).items():
-        if isinstance(value, int):
-            facts[name] = value
-        elif getattr(value, "_fields_", None):
-            struct = f"struct {name.lower()}"
-            facts[f"sizeof({struct})"] = ctypes.sizeof(value)
-            for field, _ in value._fields_:
-                facts[f"__builtin_offsetof({struct}, {field})"] = getattr(value, field).offset
-    source = "".join(f'_Static_assert({fact} == {n}, "{fact}");\n' for fact, n in facts.items())
-    command = ["gcc", "-fsyntax-only", "-include", SHIM / "state.h", "-xc", "-"]
-    compiled = subprocess.run(command, input=source, text=True, capture_output=True)
-    assert compiled.stderr == "" and len(facts) > 150
+def test_the_catalog_has_the_functions_and_reasons_of_the_header():
+    assert {*catalog.NAMES, "bookkeeping"} == set(layout.FUNCTIONS)
+    assert catalog.QUIRKS.keys() == layout.QUIRKS.keys()
+    assert tuple(REASONS) == layout.OUTCOMES[4:]
 
 
 @pytest.fixture(scope="module")
 def text_c(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     exports = """
+    #define EXPORT __attribute__((visibility("default")))
+    struct faulted_process this_process;
     EXPORT bool test_matches(const char *globs, const char *path) { return matches(globs, path); }
     EXPORT void test_locate(const char *path, char *out) { locate(AT_FDCWD, path, out, 4096); }"""
-    command = ["gcc", "-shared", "-fPIC", "-o", folder / "text.so", "-include", SHIM / "text.c"]
+    command = [
+        "gcc",
+        "-shared",
+        "-fPIC",
+        "-o",
+        folder / "text.so",
+        "-include",
+        SHIM / "fault/text.c",
+    ]
+    command += [f"-iquote{SHIM / each}" for each in (".", *FAULT_LIBRARY.folders)]
     subprocess.run([*command, "-xc", "-"], input=exports, text=True, check=True)
     library = ctypes.CDLL(folder / "text.so")
     library.test_matches.restype = ctypes.c_bool
@@ -137,17 +135,23 @@ def test_a_mix_repeats_and_fits_the_shim(count, number, largest):
     cuts = mixes.mix(sites, 1, number)
     merged = mixes.as_trial(cuts).rules
     assert cuts == mixes.mix(sites, 1, number)
-    assert sum(rule.last - rule.first + 1 for rule in merged) == len(cuts) <= layout.MAX_RULES
-    assert len({cut.site for cut in cuts}) <= layout.MAX_GROUPS
+    assert (
+        sum(rule.last - rule.first + 1 for rule in merged)
+        == len(cuts)
+        <= layout.NUMBERS["MAX_RULES"]
+    )
+    assert len({cut.site for cut in cuts}) <= layout.NUMBERS["MAX_GROUPS"]
     assert all(0 < cut.size < min(largest, 2**31) for cut in cuts)
 
 
 @pytest.mark.parametrize("junk", [b"", b"\xff" * ctypes.sizeof(layout.State)], ids=["cut", "junk"])
 def test_a_state_that_the_program_has_damaged_can_be_read(junk):
-    with Stage() as stage:
-        state = stage.arm(FaultPlan(), ProcessFilter())
+    with RunFolder() as folder:
+        state = folder.new_state(FaultPlan(), ProcessFilter())
         os.ftruncate(state._fd, 0)
         os.pwrite(state._fd, junk, 0)
-        assert len(state.sites()) == (layout.MAX_SITES if junk else 0)
-        assert [raw.frames for raw in state.stacks()] == [()] * (layout.MAX_STACKS if junk else 0)
-        assert (state.counts(), list(state.events()), stage.survivors()) == ({}, [], [])
+        assert len(state.sites()) == (layout.NUMBERS["MAX_SITES"] if junk else 0)
+        assert [raw.frames for raw in state.stacks()] == [()] * (
+            layout.NUMBERS["MAX_STACKS"] if junk else 0
+        )
+        assert (state.counts(), list(state.events()), folder.survivors()) == ({}, [], [])

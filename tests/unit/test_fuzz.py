@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from bpfsee.faults.stage import Stage
 
 from bpfsee.analysis.leaks import suppression_files, suppressions
 from bpfsee.arch.x86_64.code.planner import Planner
@@ -23,7 +24,6 @@ from bpfsee.comparing import diff, report
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, log, summary
 from bpfsee.faults.plan import FaultPlan, parse_cut, parse_failure
-from bpfsee.faults.stage import Stage
 from bpfsee.processes.mappings import parse_maps
 from bpfsee.processes.selection import ProcessFilter
 from bpfsee.reporters.document import View

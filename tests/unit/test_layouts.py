@@ -11,7 +11,7 @@ from bpfsee.sources import source_dir
 # Each entry is the arguments of a call of read_layouts in the package.
 SHARED = [
     ("shim", "syscalls/types.h", "syscalls/records.h", "arch/x86_64/syscall_numbers.h"),
-    ("shim", "state.h"),
+    ("shim", "fault/state.h"),
 ]
 
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 from bpfsee.binaries.address_space import Place
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack
-from bpfsee.reporters.own_code import is_own
 from bpfsee.results.common import Stack
+from bpfsee.results.toolchain import is_own
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.own_code import is_from_toolchain
 from bpfsee.reporters.sources import nearby_place
 from bpfsee.reporters.stacks import Fold, Source, lines_of
 from bpfsee.reporters.text import brief_name, duration, frame_name, size
 from bpfsee.results.common import Frame
 from bpfsee.results.leaks import HeapSample
+from bpfsee.results.toolchain import is_from_toolchain
 
 _OPEN_TRACES = 5  # in each section; the rest unfold on a click
 _LONG_NAME = 60  # past this, arguments show only under the pointer

@@ -7,14 +7,18 @@ from bpfsee.quoting import shell_line
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import parts
-from bpfsee.reporters.text import counted
 from bpfsee.results.fault import REASONS, FaultResult, Injection
+from bpfsee.wording import injected_phrases, signal_name
 
 
 def layout(result: FaultResult, view: doc.View) -> Iterator[doc.Block]:
     yield _verdict(result)
     for injection in result.injections:
         yield doc.Trace(_title(injection), injection.stack, tone="warn")
+    if result.crash_signal:
+        yield doc.Trace(
+            f"Killed by {signal_name(result.crash_signal)}", result.crash_stack, tone="bad"
+        )
     ranked = sorted(result.functions, key=lambda row: (-row.injected, -row.calls))
     shown = view.first_rows(ranked)
     titles = ("CALLS", "INJECTED", "LEFT WHOLE")
@@ -40,10 +44,10 @@ def layout(result: FaultResult, view: doc.View) -> Iterator[doc.Block]:
 
 
 def _verdict(result: FaultResult) -> doc.Verdict:
-    injected = sum(row.injected for row in result.functions)
-    if injected:
+    if phrases := injected_phrases(result):
+        what = " and ".join(filter(None, (", ".join(phrases[:-1]), phrases[-1])))
         full = ", and stdout was full" if result.stdout_full else ""
-        return doc.Verdict(f"Injected {counted(injected, 'fault')} with seed {result.seed}{full}")
+        return doc.Verdict(f"Injected {what} with seed {result.seed}{full}")
     if result.stdout_full:
         return doc.Verdict("Stdout was full: every write to it failed with ENOSPC")
     return doc.Verdict(

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from bpfsee.quoting import shell_line
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.text import counted, frame_text, module_name
-from bpfsee.results.common import Frame
+from bpfsee.reporters.text import counted, frame_text
+from bpfsee.results.common import Stack
 from bpfsee.results.hunt import Finding, HuntResult, Observation
+from bpfsee.results.toolchain import ALLOCATORS, is_own
 
 _ASIDES = {
     "abort": "Aborts, which a program may choose",
@@ -34,6 +35,9 @@ def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
         f"and {counted(result.mixes, 'mix', 'mixes')} of short I/O",
         "dim",
     )
+    if result.tried and not findings:
+        sites = ", ".join(f"{name} {count:,}" for name, count in result.tried.items())
+        yield doc.Paragraph(f"Sites tried, by function: {sites}", "dim")
     groups = _by_call(findings) if view.stacks else [[finding] for finding in findings]
     shown = view.first_stacks(groups)
     for number, (finding, *others) in enumerate(shown, 1):
@@ -44,6 +48,10 @@ def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
             yield doc.Trace(f"{finding.detail}. The first output is at", finding.stack, tone="bad")
         else:
             yield doc.Paragraph(finding.detail, "bad")
+        if finding.crash_stack:
+            yield doc.Trace(
+                "it stood at" if finding.outcome == "hang" else "it died at", finding.crash_stack
+            )
         if finding.leaked_at:
             yield doc.Trace("allocated at", finding.leaked_at)
         yield doc.Verbatim(shell_line(["bpfsee", *finding.replay]))
@@ -56,11 +64,16 @@ def layout(result: HuntResult, view: doc.View) -> Iterator[doc.Block]:
 
 
 def _by_call(findings: Sequence[Finding]) -> list[list[Finding]]:
-    """One unchecked call in a helper is a finding for each of the helper's callers."""
-    groups: dict[tuple[str, str, Frame | None], list[Finding]] = {}
-    for finding in findings:
-        own = (frame for frame in finding.stack if not module_name(frame).startswith("libc.so"))
-        groups.setdefault((finding.outcome, finding.function, next(own, None)), []).append(finding)
+    """One unchecked call in a helper is a finding for each of the helper's callers.
+
+    A helper that allocates mostly leaves the check to its callers, so each of those is a bug.
+    """
+    groups: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(findings):
+        call = next(filter(is_own, finding.stack), None)
+        stands_alone = finding.function in ALLOCATORS or finding.outcome == "crash" or not call
+        key = number if stands_alone else (finding.outcome, finding.function, call)
+        groups.setdefault(key, []).append(finding)
     return list(groups.values())
 
 
@@ -83,13 +96,21 @@ def _asides(heading: str, asides: Sequence[Observation], view: doc.View) -> Iter
     yield doc.Heading(heading)
     shown = asides[:_ASIDES_SHOWN] if view.stacks == doc.View.stacks else view.first_stacks(asides)
     for aside in shown:
-        place = " ← ".join(map(frame_text, aside.stack[:_ASIDE_FRAMES]))
+        place = _brief_place(aside.stack)
+        died = _brief_place(aside.crash_stack) if isinstance(aside, Finding) else ""
         yield doc.Paragraph(
-            f"{aside.fault}{place and ' at ' + place}: {aside.detail}{_alike(aside)}"
+            f"{aside.fault}{place and ' at ' + place}: {aside.detail}"
+            f"{died and ', at ' + died}{_alike(aside)}"
         )
         yield doc.Verbatim(shell_line(["bpfsee", *aside.replay]))
     yield doc.Hidden(len(asides) - len(shown), "case")
 
 
+def _brief_place(stack: Stack) -> str:
+    frames = tuple(filter(is_own, stack)) or stack
+    return " ← ".join(map(frame_text, frames[:_ASIDE_FRAMES]))
+
+
 def _alike(observation: Observation) -> str:
-    return f" (and at {counted(observation.alike, 'more site')} here)" if observation.alike else ""
+    sites = counted(observation.alike, "more site")
+    return f" (and at {sites} with this cause)" if observation.alike else ""

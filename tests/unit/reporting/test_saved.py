@@ -16,7 +16,7 @@ VERDICTS = {
     "calls": "313 calls to 8 functions",
     "syscalls": "5 system calls, 1 failed",
     "leaks": "Leaked 63 bytes in 6 blocks",
-    "fault": "Injected 1 fault with seed 42",
+    "fault": "Injected 1 short write with seed 42",
     "hunt": "5 findings",
 }
 

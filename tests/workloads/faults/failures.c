@@ -9,15 +9,16 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "unfaulted.h"
 
 static void show(const char *name, int error)
 {
     char line[100]; /* no stdio, so that it allocates nothing */
     int size = snprintf(line, sizeof line, "%s %s\n", name, error ? strerrorname_np(error) : "ok");
-    syscall(SYS_write, 1, line, size);
+    __write(1, line, size);
 }
 
 #define TRY(name, failed) show(name, (failed) ? errno : 0)
@@ -37,7 +38,7 @@ int main(int argc, char **argv)
     TRY("valloc", !(block = valloc(64)));
     show("posix_memalign", posix_memalign((void **)&block, 64, 64));
 
-    int fd = syscall(SYS_open, "a.txt", O_RDWR | O_CREAT, 0600);
+    int fd = __open("a.txt", O_RDWR | O_CREAT, 0600);
     TRY("open", open("a.txt", O_RDONLY) < 0);
     TRY("openat", openat(AT_FDCWD, "./sub/../b.db", O_RDWR | O_CREAT, 0600) < 0);
     TRY("write", write(fd, "data", 4) < 0);
@@ -53,7 +54,7 @@ int main(int argc, char **argv)
     bind(server, (void *)address, 2);
     getsockname(server, (void *)address, &size);
     listen(server, 2);
-    syscall(SYS_connect, socket(AF_UNIX, SOCK_STREAM, 0), address, size);
+    __connect(socket(AF_UNIX, SOCK_STREAM, 0), address, size);
     TRY("connect", connect(client, (void *)address, size) < 0);
     TRY("accept", accept(server, NULL, NULL) < 0);
 

@@ -10,10 +10,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "unfaulted.h"
 
 static char *self;
 
@@ -27,7 +28,7 @@ static void *report(void *name)
     for (int round = 0; round < 12; round++)
         size += sprintf(line + size, "%zd,", pread(fd, data, sizeof data, 0));
     line[size++] = '\n';
-    syscall(SYS_write, 1, line, size);
+    __write(1, line, size);
     close(fd);
     return NULL;
 }

@@ -19,6 +19,8 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "unfaulted.h"
+
 #define SHOW(name, call) printf("%s %zd\n", name, (ssize_t)(call))
 static char data[8192];
 static volatile size_t hundred = 100; /* unknown to the compiler, so the fortified names are used */
@@ -27,7 +29,7 @@ static const struct iovec parts[] = {{data, 0}, {data, 40}, {data + 40, 60}}; /*
 static int file(void)
 {
     int fd = fileno(tmpfile());
-    syscall(SYS_pwrite64, fd, data, sizeof data, 0);
+    __pwrite64(fd, data, sizeof data, 0);
     return fd;
 }
 
@@ -35,7 +37,7 @@ static int loaded_socket(int type, int *other)
 {
     int pair[2];
     socketpair(AF_UNIX, type, 0, pair);
-    syscall(SYS_write, pair[1], data, type == SOCK_STREAM ? sizeof data : 100);
+    __write(pair[1], data, type == SOCK_STREAM ? sizeof data : 100);
     if (other)
         *other = pair[1];
     return pair[0];
@@ -125,12 +127,12 @@ static void promises(void)
     assert(pipe(ends) == 0 && fcntl(ends[1], F_SETFL, O_NONBLOCK) == 0 && write(ends[1], data, 16));
     WHOLE("self-pipe-by-fcntl", 16, read(ends[0], data, 512));
     assert(pipe2(ends, O_DIRECT) == 0);
-    syscall(SYS_write, ends[1], data, 100);
+    __write(ends[1], data, 100);
     WHOLE("packet-pipe", 100, read(ends[0], data, 200));
 
     fd = file();
     assert(read(fd, data, 2) > 0);
-    syscall(SYS_close, fd); /* behind libc's back */
+    __close(fd); /* behind libc's back */
     assert(syscall(SYS_eventfd2, 1, 0) == fd);
     WHOLE("replaced", 8, read(fd, data, 8));
 
@@ -155,8 +157,14 @@ static void reuse(void)
     SHOW("nothing", read(fd, data, 0));
 }
 
+static ssize_t write_unfaulted(void *cookie, const char *text, size_t size)
+{
+    return __write((long)cookie, text, size);
+}
+
 int main(int argc, char **argv)
 {
+    stdout = fopencookie((void *)1, "w", (cookie_io_functions_t){.write = write_unfaulted});
     if (!strcmp(argv[1], "functions"))
         functions();
     if (!strcmp(argv[1], "promises"))

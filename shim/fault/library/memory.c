@@ -6,8 +6,8 @@
 #define MAX_JUNK (64 << 20) /* filling a huge, sparsely used block would exhaust memory */
 
 /* These two aren't wrapped, but must be the next allocator's. */
-static struct symbol symbol_free = {"free", NULL};
-static struct symbol symbol_usable = {"malloc_usable_size", NULL};
+static struct symbol symbol_free = {.name = "free"};
+static struct symbol symbol_usable = {.name = "malloc_usable_size"};
 
 static size_t usable_size(void *block)
 {
@@ -20,13 +20,13 @@ static void fill_with_junk(enum function function, char *block, size_t from)
     size_t size = usable_size(block) - from;
     if (size > MAX_JUNK)
         ADD(state->totals.partly_junked, 1);
-    int byte = 0x81 + roll(function, thread.calls[function], JUNK_MEMORY) % 0x7e;
+    int byte = 0x81 + roll(function, this_thread.calls[function], JUNK_MEMORY) % 0x7e;
     memset(block + from, byte, size < MAX_JUNK ? size : MAX_JUNK);
 }
 
 static void *fresh(enum function function, void *block)
 {
-    if (block && process.quirks & JUNK_MEMORY && function != F_CALLOC) {
+    if (block && shim.quirks & JUNK_MEMORY && function != F_CALLOC) {
         fill_with_junk(function, block, 0);
         surprised(function);
     }
@@ -79,7 +79,7 @@ WRAP(void *, realloc, void *old, size_t size)
     int error = plain_error(F_REALLOC, CALLER);
     if (error)
         return fail_with(error), NULL;
-    bool moves = old && process.quirks & MOVING_REALLOC, junks = process.quirks & JUNK_MEMORY;
+    bool moves = old && shim.quirks & MOVING_REALLOC, junks = shim.quirks & JUNK_MEMORY;
     size_t kept = junks ? usable_size(old) : 0;
     void *block = moves ? move(old, size) : NEXT(realloc)(old, size);
     if (moves && kept > size)

@@ -8,35 +8,39 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from bpfsee.faults import catalog
-from bpfsee.faults.surroundings import ending
+from bpfsee.faults.layout import Trait
+from bpfsee.faults.state import RawStack
 from bpfsee.hunt.content import MISSING, UNTOUCHED, Content, Watched
 from bpfsee.hunt.runner import CHECK, Run, last_line
 from bpfsee.hunt.trials import Trial
-from bpfsee.reporters.text import counted
 from bpfsee.results.common import Exit, Stack
 from bpfsee.results.hunt import NoticeKind, Outcome
 from bpfsee.results.leaks import LeakSite
+from bpfsee.wording import counted, ending
 
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
-# An abort or an exit that the program didn't choose: libc or a sanitizer caught damaged memory.
+# An abort or an exit that the program didn't choose: libc, a sanitizer or Go caught a bad access.
 _DAMAGE = re.compile(
     rb"^(?:(?:free|malloc|realloc|munmap_chunk|malloc_consolidate)\(\): (?:invalid|double|corrupt"
     rb"|unaligned|mismatching|memory corruption).*|double free or corruption.*|corrupted (?:size|"
-    rb"double-linked).*|\*\*\* .* detected \*\*\*.*|==\d+==ERROR: AddressSanitizer.*)",
+    rb"double-linked).*|\*\*\* .* detected \*\*\*.*|==\d+==ERROR: AddressSanitizer.*"
+    rb"|panic: runtime error: .*)",
     re.MULTILINE,
 )
 _FIGURES = re.compile(rb"\d+(?:[.,]\d+)*(?:e-?\d+)?(?: ?[kKMGmun]?i?[Bs]\b)?")
-_LOADING = (*catalog.READS, "fread", *catalog.ALLOCATORS)
+_LOADING = (*catalog.READS, "fread", "mmap", "lseek", *catalog.ALLOCATORS)
 _SHOWN_CHANGES = 3
 
 _LeakKey = tuple[str, tuple[tuple[str | None, int | None], ...]]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     kind: Outcome | NoticeKind
     detail: str
     leaked_at: Stack = ()
+    death: RawStack | None = None  # where the program died or stood
+    new_exits: frozenset[int] = frozenset()  # calls of exit that no clean run makes
 
 
 class Baseline:
@@ -50,6 +54,7 @@ class Baseline:
         self._messages: set[bytes] = set()
         self._message_count, self._steady_messages = len(run.stderr.splitlines()), True
         self._child_signals: set[int] = set()
+        self._exits: set[int] = set()
         self._lost: Counter[_LeakKey] = Counter()
         self._without_a_file: list[dict[str, Watched]] = []
         self._learn(run)
@@ -64,31 +69,34 @@ class Baseline:
         self._learn(clean)
         return not changed and not status_changed
 
-    def judge(self, trial: Trial, run: Run) -> Verdict | None:
+    def judge(self, trial: Trial, run: Run) -> Judgement | None:
         if run.overran:
-            return Verdict("hang", run.overran)
+            return Judgement("hang", run.overran, death=_death_by(signal.SIGABRT, run))
         return self._death(run) or self._result(trial, run) or self._leak(run) or self._said(run)
 
     def _learn(self, clean: Run) -> None:
         self._messages.update(_FIGURES.sub(b"0", line) for line in clean.stderr.splitlines())
         self._message_count = max(self._message_count, len(clean.stderr.splitlines()))
         self._child_signals |= clean.child_signals | {clean.exit.signal or 0}
+        self._exits |= clean.exits
         self._lost |= _count_blocks(_lost_sites(clean))
 
-    def _death(self, run: Run) -> Verdict | None:
+    def _death(self, run: Run) -> Judgement | None:
         signals = {*run.child_signals, run.exit.signal or 0} - self._child_signals
         damage = _DAMAGE.search(run.stderr)
         if damage and not _DAMAGE.search(self.run.stderr):
-            return Verdict("crash", f"{ending(run.exit)}: {last_line(damage[0])}")
+            detail = f"{ending(run.exit)}: {last_line(damage[0])}"
+            return Judgement("crash", detail, death=run.deaths[-1] if run.deaths else None)
         number = min(signals & _CRASHES or signals & {signal.SIGABRT}, default=0)
         if not number:
             return None
         victim = "killed by" if number == run.exit.signal else "a child was killed by"
         said = self._new_message(run)
         detail = f"{victim} {ending(Exit(signal=number))}" + (f", after: {said}" if said else "")
-        return Verdict("abort" if number == signal.SIGABRT else "crash", detail)
+        kind: Outcome = "abort" if number == signal.SIGABRT else "crash"
+        return Judgement(kind, detail, death=_death_by(number, run))
 
-    def _result(self, trial: Trial, run: Run) -> Verdict | None:
+    def _result(self, trial: Trial, run: Run) -> Judgement | None:
         changed, said = self._changed(run), self._new_message(run)
         changes = [self._change(name, run) for name in changed[:_SHOWN_CHANGES]]
         if self.steady_status and run.exit != self.run.exit:
@@ -97,18 +105,23 @@ class Baseline:
             changes[0] = f"{ending(run.exit)}, but {changes[0]}"
         detail = "; ".join(changes)
         if trial.is_short and changes:
-            return Verdict("wrong-output", detail + (f"; it said: {said}" if said else ""))
-        if not changes or run.exit.code != 0:
+            return Judgement("wrong-output", detail + (f"; it said: {said}" if said else ""))
+        # A status that isn't 0 tells of the failure, unless a clean run ends so too.
+        if not changes or (run.exit.code != 0 and (said or run.exit != self.run.exit)):
             return None
+        new_exits = run.exits - self._exits
         if said:
-            return self._leak(run) or Verdict("message", f"{detail}; it said: {said}")
+            detail += f"; it said: {said}"
+            return self._leak(run) or Judgement("message", detail, new_exits=new_exits)
         if self._does_without(trial, run, changed):
-            return self._leak(run) or Verdict("optional-file", detail)
-        return Verdict("wrong-output", detail)
+            return self._leak(run) or Judgement("optional-file", detail)
+        return Judgement("wrong-output", detail, new_exits=new_exits)
 
     def _does_without(self, trial: Trial, run: Run, changed: list[str]) -> bool:
         """A file that can't be opened is taken as optional, unless the command line names it and
         nothing at all comes out. A later failure in loading it may have the same effect."""
+        if trial.site and trial.site.traits & Trait.LIBCS_OWN:
+            return True
         if not trial.opens_for_reading:
             loads = trial.site is not None and trial.site.function in _LOADING
             return loads and run.outputs in self._without_a_file
@@ -119,11 +132,11 @@ class Baseline:
             self._without_a_file.append(run.outputs)
         return True
 
-    def _said(self, run: Run) -> Verdict | None:
+    def _said(self, run: Run) -> Judgement | None:
         said = self._new_message(run) if run.exit.code == 0 else None
-        return Verdict("message", f"the same result, but it said: {said}") if said else None
+        return Judgement("message", f"the same result, but it said: {said}") if said else None
 
-    def _leak(self, run: Run) -> Verdict | None:
+    def _leak(self, run: Run) -> Judgement | None:
         sites = _lost_sites(run)
         extra = _count_blocks(sites) - self._lost
         new = [site for site in sites if _leak_key(site) in extra]
@@ -132,7 +145,9 @@ class Baseline:
         size = sum(extra[key] * site.bytes // site.blocks for key, site in _by_key(new).items())
         worst = max(new, key=lambda site: (site.state == "lost", site.bytes))
         lost = f"{counted(size, 'byte')} in {counted(extra.total(), 'block')}"
-        return Verdict("leak", f"{lost} lost on the way out, with {ending(run.exit)}", worst.stack)
+        return Judgement(
+            "leak", f"{lost} lost on the way out, with {ending(run.exit)}", worst.stack
+        )
 
     def _changed(self, run: Run) -> list[str]:
         names = dict.fromkeys([*self.run.outputs, *run.outputs])
@@ -159,6 +174,10 @@ class Baseline:
             return None
         new = (line for line in lines if _FIGURES.sub(b"0", line) not in self._messages)
         return next(filter(None, map(last_line, new)), None)
+
+
+def _death_by(number: int, run: Run) -> RawStack | None:
+    return next((death for death in reversed(run.deaths) if death.signal == number), None)
 
 
 def _is_empty(output: Watched) -> bool:

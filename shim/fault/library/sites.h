@@ -3,11 +3,6 @@
  * hunt's trial adds to most calls. */
 #pragma once
 
-#include "shim.h"
-
-#pragma GCC visibility push(hidden)
-
-#define SITE_DEPTH 16
 #define MEMO_BITS 13
 #define WAYS 4
 
@@ -21,11 +16,6 @@ extern struct memo {
 } *memos;
 
 uint64_t learn_site(void *caller, unsigned kind, uint64_t key);
-
-static inline bool may_be(uint64_t site, const void *caller)
-{
-    return ((site ^ (uintptr_t)caller) & 0xfff) == 0; /* ASLR moves whole pages */
-}
 
 static inline uint64_t extend(uint64_t key, uint64_t word)
 {
@@ -64,5 +54,3 @@ static inline uint64_t site_of(enum function function, void *caller, unsigned tr
     }
     return learn_site(caller, kind, key);
 }
-
-#pragma GCC visibility pop

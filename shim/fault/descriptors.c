@@ -2,7 +2,7 @@
  *
  * A descriptor is examined once, so an unfaulted call costs no system call. It can be replaced
  * behind libc's back, so its inode is checked again before each cut. */
-#include "shim.h"
+#include "rules.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -13,26 +13,10 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 
-#define MAX_FDS 65536
-
-struct descriptor {
-    uint32_t inode;
-    bool known;
-    uint8_t whole, traits;
-    bool promised : 1; /* the program has been told what the next read will give */
-    bool in_epoll : 1;
-    enum { UNMATCHED, AIMED_AT, NOT_AIMED_AT } path : 2;
-};
-static struct descriptor descriptors[MAX_FDS];
-static int descriptors_end;
-
-/* What the program has done to a file that fstat doesn't show. It holds for duplicates too. */
-static struct mark {
-    uint32_t inode;
-    uint8_t whole;
-    bool writes_own_pipe;
-} marks[MAX_FDS];
-static int marks_end;
+#define descriptors (this_process.descriptors)
+#define descriptors_end (this_process.descriptors_end)
+#define marks (this_process.marks)
+#define marks_end (this_process.marks_end)
 
 static const unsigned long pseudo_file_systems[] = {
     PROC_SUPER_MAGIC, SYSFS_MAGIC, CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, DEBUGFS_MAGIC,
@@ -56,28 +40,32 @@ static void raise_to(int *end, int value)
 /* The child of vfork has the parent's table, but its own descriptors. */
 static bool in_vfork_child(void)
 {
-    return thread.vforked && (thread.vforked = KERNEL(getpid, 0) != process.pid);
+    return this_thread.vforked && (this_thread.vforked = KERNEL(getpid, 0) != this_process.pid);
 }
 
 static uint32_t inode_of(int fd, struct stat *status)
 {
-    return OWN(OWN_FSTAT, fstat, fd, status) < 0 ? 0 : mix(status->st_dev, status->st_ino) | 1;
+    return OWN(OWN_FSTAT, ON_DESCRIPTOR(fstat, fd, status)) < 0
+               ? 0
+               : mix(status->st_dev, status->st_ino) | 1;
 }
 
 static int socket_option(int fd, int name)
 {
     int value = 0;
     socklen_t size = sizeof value;
-    OWN(OWN_GETSOCKOPT, getsockopt, fd, SOL_SOCKET, name, &value, &size);
+    OWN(OWN_GETSOCKOPT, ON_DESCRIPTOR(getsockopt, fd, SOL_SOCKET, name, &value, &size));
     return value;
 }
 
-static bool is_direct(int fd) { return OWN(OWN_FCNTL, fcntl, fd, F_GETFL) & O_DIRECT; }
+static long flags_of(int fd) { return OWN(OWN_FCNTL, ON_DESCRIPTOR(fcntl, fd, F_GETFL)); }
+static bool is_direct(int fd) { return flags_of(fd) & O_DIRECT; }
+bool may_block(int fd) { return !(flags_of(fd) & O_NONBLOCK); }
 
 static enum outcome file_promise(int fd)
 {
     struct statfs system = {0};
-    OWN(OWN_FSTATFS, fstatfs, fd, &system);
+    OWN(OWN_FSTATFS, ON_DESCRIPTOR(fstatfs, fd, &system));
     if (system.f_type == ANON_INODE_FS_MAGIC)
         return EVENT_FD;
     for (size_t index = 0; index < COUNT(pseudo_file_systems); index++)
@@ -94,7 +82,7 @@ static enum outcome promise_of(int fd, mode_t mode)
     if (S_ISFIFO(mode))
         return is_direct(fd) ? DATAGRAM : PASSED;
     if (S_ISCHR(mode))
-        return OWN(OWN_IOCTL, ioctl, fd, TCGETS, settings) == 0 ? TERMINAL : DEVICE;
+        return OWN(OWN_IOCTL, ON_DESCRIPTOR(ioctl, fd, TCGETS, settings)) ? DEVICE : TERMINAL;
     if (!S_ISSOCK(mode))
         return S_ISDIR(mode) ? UNKNOWN_FD : EVENT_FD;
     bool stream = socket_option(fd, SO_TYPE) == SOCK_STREAM;
@@ -103,6 +91,8 @@ static enum outcome promise_of(int fd, mode_t mode)
 
 __attribute__((noinline)) static struct descriptor examine(int fd)
 {
+    if (this_process.sandboxed && in_table(fd) && descriptors[fd].known)
+        return descriptors[fd];
     struct stat status = {0};
     struct descriptor found = {.inode = in_table(fd) ? inode_of(fd, &status) : 0};
     if (!found.inode)
@@ -137,11 +127,11 @@ static struct descriptor describe(int fd)
 /* No more can come, so a short read would mean that all has been read. libuv relies on it. */
 static bool has_hung_up(int fd)
 {
-    struct pollfd asked = {.fd = fd};
-    return OWN(OWN_POLL, poll, &asked, 1, 0) == 1 && asked.revents & POLLHUP;
+    struct pollfd asked = {.fd = our_descriptor(fd)};
+    return OWN(OWN_POLL, KERNEL(poll, &asked, 1, 0)) == 1 && asked.revents & POLLHUP;
 }
 
-static enum outcome verdict(int fd, const struct call *call, bool recheck)
+static enum outcome promise_to(int fd, const struct call *call, bool recheck)
 {
     struct descriptor descriptor = recheck ? examine(fd) : describe(fd);
     bool reads = is_read(call->function), writes = !reads && !is_copy(call->function);
@@ -169,8 +159,8 @@ enum outcome reason_to_stay_whole(const struct call *call, bool recheck)
         return ONE_BYTE;
     if (state->plan.options & ALL_FDS)
         return PASSED;
-    return call->whole ?: verdict(call->fd, call, recheck)
-                       ?: is_copy(call->function) ? verdict(call->source, call, recheck) : PASSED;
+    return call->whole ?: promise_to(call->fd, call, recheck)
+                       ?: is_copy(call->function) ? promise_to(call->source, call, recheck) : PASSED;
 }
 
 unsigned traits_of(int fd) { return describe(fd).traits | (fd == 2 ? ON_STDERR : 0); }
@@ -210,10 +200,7 @@ void promise(int fd)
         descriptors[fd].promised = true;
 }
 
-static bool may_shorten(void)
-{
-    return start() && state->plan.watched & span(F_READ, F_COPY_FILE_RANGE);
-}
+static bool may_shorten(void) { return watches_any(F_READ, F_COPY_FILE_RANGE); }
 
 void mark(int fd, enum outcome whole)
 {

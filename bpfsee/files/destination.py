@@ -10,9 +10,9 @@ import stat
 from collections.abc import Iterator
 
 from bpfsee.errors import BpfseeError
+from bpfsee.files.links import is_stranger, located, open_located
 from bpfsee.processes.privileges import as_caller
 from bpfsee.quoting import safe
-from bpfsee.reporters.links import is_stranger, located, open_located
 
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 _DESCRIPTOR_PATH = re.compile(r"/(?:dev|proc/self)/fd/(\d{1,9})")

@@ -1,26 +1,13 @@
-"""Explains why a program ran without the shim."""
+"""Tells from an executable what keeps the shim from reaching it."""
 
 import os
 import stat
-from collections import Counter
 from contextlib import suppress
 
 from bpfsee.binaries.files import open_regular
-from bpfsee.errors import BpfseeError
-from bpfsee.faults.state import SharedState
 from bpfsee.processes.launch import caller_environment
-from bpfsee.results.common import Gap
 
 _MAX_INTERPRETERS = 4
-
-
-class ShimNotLoadedError(BpfseeError):
-    def __init__(self, command: str) -> None:
-        reason = obstacle(command) or "ended before the shim could start, or couldn't read it"
-        super().__init__(
-            f"the shim didn't load, so nothing was injected: {command!r} {reason}. "
-            "Faults need a program that is dynamically linked to glibc, and not setuid."
-        )
 
 
 def obstacle(command: str, depth: int = 0) -> str | None:
@@ -57,24 +44,3 @@ def _linking(path: str) -> str | None:
         if "musl" in interpreter:
             return "is linked to musl"
     return None
-
-
-def escape_gaps(state: SharedState, command: str) -> list[Gap]:
-    totals = state.totals()
-    starts = Counter(state.starts())
-    if not totals.command_loaded:
-        starts[command, False] += 1
-    gaps = []
-    for (path, passed_on), count in starts.items():
-        reason = obstacle(path)
-        if reason or not passed_on:
-            reason = reason or "ended before the shim could start, or couldn't reach it"
-            cause = f"a program ran without the shim: {path} {reason}"
-            gaps.append(Gap(cause, count, "It got no faults."))
-    if totals.starts_unrecorded:
-        cause = "further programs were started, and may have run without the shim"
-        gaps.append(Gap(cause, totals.starts_unrecorded, ""))
-    if totals.pids_dropped:
-        cause = "processes started while too many others ran, and may still be running"
-        gaps.append(Gap(cause, totals.pids_dropped, ""))
-    return gaps

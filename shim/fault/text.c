@@ -1,5 +1,5 @@
 /* Strings, paths and globs, without libc: its versions may allocate, and would show in traces. */
-#include "shim.h"
+#include "rules.h"
 
 #include <fcntl.h>
 
@@ -36,6 +36,14 @@ const char *after(const char *text, const char *prefix)
         if (*text++ != *prefix++)
             return NULL;
     return text;
+}
+
+const char *find_text(const char *text, const char *wanted)
+{
+    for (; *text; text++)
+        if (after(text, wanted))
+            return text;
+    return NULL;
 }
 
 bool same(const char *one, const char *other)
@@ -102,11 +110,11 @@ void locate(int fd, const char *path, char *out, size_t size)
 {
     long used = 0;
     if (!path || *path != '/') {
-        char link[40], *end = link + sizeof link;
+        char link[48], *end = link + sizeof link, *name = append(link, end, PROC_FOLDER);
         if (fd == AT_FDCWD)
-            append(link, end, "/proc/self/cwd");
+            append(name, end, "/cwd");
         else
-            append_number(append(link, end, "/proc/self/fd/"), end, (unsigned)fd, 10);
+            append_number(append(name, end, "/fd/"), end, (unsigned)fd, 10);
         used = KERNEL(readlink, link, out, size - 1);
     }
     char *at = out + (used > 0 && !(path && used == 1) ? used : 0);

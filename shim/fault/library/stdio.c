@@ -1,74 +1,10 @@
-/* Opening, closing, renaming, connecting and stdio: each fails as the real one does. */
+/* The functions of stdio that can be failed as a whole: each fails as the real one does. */
 #include "shim.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdio_ext.h>
-#include <sys/socket.h>
 
 #define ERROR_FOR(id, ...) (watching(id) ? decide(&(struct call){id, CALLER, __VA_ARGS__}) : 0)
-
-static unsigned open_traits(int flags)
-{
-    return (flags & O_ACCMODE) != O_RDONLY || flags & O_CREAT ? FOR_WRITING : 0;
-}
-
-#define MAKES_FD(id, name, parameters, arguments, ...) \
-    WRAP(int, name, LIST parameters)                   \
-    {                                                  \
-        int error = ERROR_FOR(id, __VA_ARGS__);        \
-        if (error)                                     \
-            return fail_with(error);                   \
-        int made = NEXT(name) arguments;               \
-        forget(made);                                  \
-        return made;                                   \
-    }
-#define OPENS(directory, flags) .fd = directory, .path = path ?: "", .traits = open_traits(flags)
-#define OPEN(name, checked)                                                                       \
-    MAKES_FD(F_OPEN, name, (const char *path, int flags, mode_t mode), (path, flags, mode),       \
-             OPENS(AT_FDCWD, flags))                                                              \
-    MAKES_FD(F_OPEN, checked, (const char *path, int flags), (path, flags), OPENS(AT_FDCWD, flags))
-#define OPENAT(name, checked)                                                                     \
-    MAKES_FD(F_OPEN, name, (int at, const char *path, int flags, mode_t mode),                    \
-             (at, path, flags, mode), OPENS(at, flags))                                           \
-    MAKES_FD(F_OPEN, checked, (int at, const char *path, int flags), (at, path, flags),           \
-             OPENS(at, flags))
-#define CREAT(name) \
-    MAKES_FD(F_OPEN, name, (const char *path, mode_t mode), (path, mode), OPENS(AT_FDCWD, O_CREAT))
-OPEN(open, __open_2)
-OPEN(open64, __open64_2)
-OPENAT(openat, __openat_2)
-OPENAT(openat64, __openat64_2)
-CREAT(creat)
-CREAT(creat64)
-MAKES_FD(F_ACCEPT, accept, (int fd, void *peer, socklen_t *size), (fd, peer, size), .fd = fd)
-MAKES_FD(F_ACCEPT, accept4, (int fd, void *peer, socklen_t *size, int flags),
-         (fd, peer, size, flags), .fd = fd)
-
-#define MAY_FAIL(id, name, parameters, arguments, ...)          \
-    WRAP(int, name, LIST parameters)                            \
-    {                                                           \
-        int error = ERROR_FOR(id, __VA_ARGS__);                 \
-        return error ? fail_with(error) : NEXT(name) arguments; \
-    }
-#define RENAMES(from, to) .fd = from, .path = old ?: "", .source = to, .new_path = new
-MAY_FAIL(F_FSYNC, fsync, (int fd), (fd), .fd = fd)
-MAY_FAIL(F_FSYNC, fdatasync, (int fd), (fd), .fd = fd)
-MAY_FAIL(F_CONNECT, connect, (int fd, void *peer, socklen_t size), (fd, peer, size), .fd = fd)
-MAY_FAIL(F_RENAME, rename, (const char *old, const char *new), (old, new),
-         RENAMES(AT_FDCWD, AT_FDCWD))
-MAY_FAIL(F_RENAME, renameat, (int from, const char *old, int to, const char *new),
-         (from, old, to, new), RENAMES(from, to))
-MAY_FAIL(F_RENAME, renameat2, (int from, const char *old, int to, const char *new, unsigned flags),
-         (from, old, to, new, flags), RENAMES(from, to))
-
-WRAP(int, close, int fd)
-{
-    int error = ERROR_FOR(F_CLOSE, .fd = fd);
-    int result = NEXT(close)(fd); /* Linux releases the descriptor even when close fails */
-    forget(fd);
-    return error && result == 0 ? fail_with(error) : result;
-}
 
 /* glibc's FILE is part of its ABI: the macros of <stdio.h> read these fields too. */
 #define IS_FILE_STREAM 0x2000
@@ -103,11 +39,15 @@ static unsigned mode_traits(const char *mode)
 FOPEN(fopen)
 FOPEN(fopen64)
 
-#define FREOPEN(name)                                                    \
-    WRAP(FILE *, name, const char *path, const char *mode, FILE *stream) \
-    {                                                                    \
-        forget(fd_of(stream));                                           \
-        return NEXT(name)(path, mode, stream);                           \
+/* A freopen that fails leaves its stream closed. Opening no file at all has that effect. */
+#define FREOPEN(name)                                                                       \
+    WRAP(FILE *, name, const char *path, const char *mode, FILE *stream)                    \
+    {                                                                                       \
+        int error = !path ? 0 : ERROR_FOR(F_FOPEN, .fd = AT_FDCWD, .path = path,            \
+                                          .traits = mode_traits(mode));                     \
+        forget(fd_of(stream));                                                              \
+        stream = NEXT(name)(error ? "" : path, mode, stream);                               \
+        return error ? fail_with(error), NULL : stream;                                     \
     }
 FREOPEN(freopen)
 FREOPEN(freopen64)

@@ -2,7 +2,6 @@
 #include "shim.h"
 
 #include <fcntl.h>
-#include <link.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
@@ -11,13 +10,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define MANAGED_NAME "libbpfsee_run.so" /* bpfsee's copy, which has the state beside it */
 #define DEFAULT_SEED 1
 
-__thread struct thread thread __attribute__((tls_model("initial-exec")));
-struct process process;
-struct state *state;
-bool idle[FUNCTIONS];
+__thread struct faulted_thread this_thread __attribute__((tls_model("initial-exec")));
+struct faulted_process this_process;
+struct shim shim;
 
 static enum { NEW, STARTING, ACTIVE, INERT } phase;
 
@@ -32,30 +29,19 @@ static uint64_t number_in(const char *variable, int base, uint64_t otherwise)
     return otherwise;
 }
 
-static struct state *map(long fd, size_t size, int flags)
+/* A bit for each function. */
+static uint64_t span(enum function first, enum function last)
 {
-    long address = KERNEL(mmap, 0, size, PROT_READ | PROT_WRITE, flags, fd);
-    return address < 0 ? NULL : (struct state *)address;
-}
-
-static struct state *shared_state(void)
-{
-    char path[PATH_MAX], *end = path + sizeof path;
-    append(append(path, end, process.shim), end, ".state");
-    long fd = KERNEL(openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC);
-    if (fd < 0)
-        return NULL;
-    size_t size = KERNEL(lseek, fd, 0, SEEK_END);
-    struct state *shared = size >= sizeof *shared ? map(fd, size, MAP_SHARED) : NULL;
-    KERNEL(close, fd);
-    return shared && shared->plan.size == sizeof *shared ? shared : NULL;
+    return (2ull << last) - (1ull << first);
 }
 
 static struct state *state_from_environment(void)
 {
-    struct state *own = map(-1, sizeof *own, MAP_PRIVATE | MAP_ANONYMOUS);
-    if (!own)
+    long address = KERNEL(mmap, 0, sizeof *state, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    if (address < 0)
         return NULL;
+    struct state *own = (struct state *)address;
     uint64_t chosen = span(F_READ, F_COPY_FILE_RANGE), copies = span(F_SENDFILE, F_COPY_FILE_RANGE);
     if (number_in("LIBSHORTRECV_NOREAD=", 10, 0))
         chosen &= ~(span(F_READ, F_RECVMSG) | copies);
@@ -63,7 +49,10 @@ static struct state *state_from_environment(void)
         chosen &= ~(span(F_WRITE, F_SENDMSG) | copies);
     if (number_in("LIBSHORTRECV_NOV=", 10, 0))
         chosen &= ~(span(F_READV, F_RECVMSG) | span(F_WRITEV, F_SENDMSG));
-    own->plan.watched = own->plan.shortened = chosen;
+    for (int function = 0; is_transfer(function); function++)
+        own->plan.watched[function] = chosen >> function & 1;
+    own->plan.watched[F_BOOKKEEPING] = true;
+    own->plan.shortened = chosen;
     own->plan.seed = number_in("LIBSHORTRECV_SEED=", 10, DEFAULT_SEED);
     own->plan.short_chance = ALWAYS;
     own->plan.options = SMALL_PIPE_WRITES;
@@ -79,10 +68,28 @@ static void prepare_trial(bool is_command)
         KERNEL(prctl, PR_SET_PDEATHSIG, SIGKILL);
 }
 
-/* By the executable, or by the link or script that was run: `sh` as well as `dash`. */
-static bool is_named(const char *globs)
+/* bpfsee looks into these programs for system calls that go past libc. */
+static void record_program(void)
 {
-    return matches(globs, process.exe) || matches(globs, process.started_as);
+    uint64_t key = mix(hash_name(this_process.exe), length(this_process.exe)) ?: 1;
+    for (unsigned probe = 0; probe < MAX_PROGRAMS; probe++) {
+        struct program *slot = &state->programs[(key + probe) % MAX_PROGRAMS];
+        if (SWAP(slot->key, 0, key))
+            append(slot->path, slot->path + sizeof slot->path, this_process.exe);
+        if (slot->key == key) {
+            slot->unsupervised |= !shim.supervised;
+            return;
+        }
+    }
+}
+
+static void count_blind_spots(void)
+{
+    static const struct symbol allocator = {.name = "malloc"};
+    if (watches_any(F_MALLOC, F_VALLOC) && find_in(_r_debug.r_map, &allocator))
+        count_blind_spot(OWN_ALLOCATOR);
+    if (state->plan.named_count && !shim.supervised)
+        count_blind_spot(NAMED_CALLS);
 }
 
 static bool join(void)
@@ -90,30 +97,33 @@ static bool join(void)
     const struct link_map *self = own_module();
     if (!self)
         return false;
-    process.shim = self->l_name;
-    process.managed = same(base_name(process.shim), MANAGED_NAME);
-    if (!(state = process.managed ? shared_state() : state_from_environment()))
+    shim.path = self->l_name;
+    shim.managed = same(base_name(shim.path), SHIM_NAME);
+    if (!(state = shim.managed ? map_state(shim.path) : state_from_environment()))
         return false;
 
     const struct plan *plan = &state->plan;
     enlist();
-    process.lineage = thread.lineage = number_in(LINEAGE_VARIABLE, 16, 1);
-    KERNEL(readlink, "/proc/self/exe", process.exe, sizeof process.exe - 1);
-    process.started_as = (const char *)getauxval(AT_EXECFN) ?: process.exe;
+    this_process.lineage = this_thread.lineage = number_in(LINEAGE_VARIABLE, 16, 1);
+    KERNEL(readlinkat, AT_FDCWD, "/proc/self/exe", this_process.exe, sizeof this_process.exe - 1);
     bool is_command = KERNEL(getppid, 0) == plan->parent;
     state->totals.command_loaded |= is_command;
     if (plan->options & TRIAL)
         prepare_trial(is_command);
-    report_arrival();
     follow_forks();
+    shim.supervised = plan->options & SUPERVISE && KERNEL(close, ASK_SUPERVISOR) == 0;
 
-    bool chosen = (!*plan->processes || is_named(plan->processes)) &&
-                  !is_named(plan->skipped_processes);
-    ADD(state->totals.images, 1);
-    ADD(state->totals.skipped_images, !chosen);
-    process.quirks = chosen ? plan->quirks : 0;
+    shim.chosen = arrive((const char *)getauxval(AT_EXECFN) ?: this_process.exe);
+    shim.quirks = shim.chosen ? plan->quirks : 0;
     for (int function = 0; function < FUNCTIONS; function++)
-        idle[function] = !chosen || !(plan->watched >> function & 1);
+        idle[function] = !shim.chosen || !plan->watched[function];
+    if (shim.chosen && !state->totals.over) {
+        record_program();
+        count_blind_spots();
+        redirect_calls_in(libc_beside(self));
+    }
+    if (state->totals.any_fired)
+        watch_for_death();
     return true;
 }
 

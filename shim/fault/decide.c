@@ -1,16 +1,17 @@
 /* Chooses what becomes of one call, and counts it. */
-#include "sites.h"
+#include "rules.h"
 
 #define SHARED 1 /* as a site's owner */
 #define PAGE 4096ul
+#define DICE_STRIDE 46 /* Any number will do, but another would change what each seed gives. */
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE */
 
 enum purpose { WHETHER_TO_CUT = MAX_RULES, HOW_SHORT }; /* below these: a rule's number */
 
 uint64_t roll(enum function function, uint64_t ordinal, uint64_t purpose)
 {
-    uint64_t stream = mix(state->plan.seed, thread.lineage ?: ~process.lineage);
-    return mix(mix(stream, purpose * FUNCTIONS + function), ordinal);
+    uint64_t stream = mix(state->plan.seed, this_thread.lineage ?: ~this_process.lineage);
+    return mix(mix(stream, purpose * DICE_STRIDE + function), ordinal);
 }
 
 static bool by_chance(uint64_t chance, const struct call *call, uint64_t purpose)
@@ -21,7 +22,7 @@ static bool by_chance(uint64_t chance, const struct call *call, uint64_t purpose
 void count(enum function function, enum outcome outcome, int amount)
 {
     if (!(state->plan.options & UNCOUNTED))
-        ADD(state->counts[thread.lineage % SHARDS][function][outcome], amount);
+        ADD(state->counts[this_thread.lineage % SHARDS][function][outcome], amount);
 }
 
 /* The log is a sparse file, so on a full disk a plain write to a new page would be SIGBUS. */
@@ -31,7 +32,7 @@ static bool has_room(const struct event *event)
     uintptr_t first = (uintptr_t)event & -PAGE, last = ((uintptr_t)(event + 1) - 1) & -PAGE;
     if (first == last && last == ready)
         return true;
-    if (OWN(OWN_MADVISE, madvise, first, last + PAGE - first, POPULATE_WRITE) == -EFAULT)
+    if (OWN(OWN_MADVISE, KERNEL(madvise, first, last + PAGE - first, POPULATE_WRITE)) == -EFAULT)
         return ADD(state->totals.log_holes, 1), false;
     ready = last;
     return true;
@@ -45,13 +46,13 @@ static void log_fault(const struct call *call, enum outcome outcome, uint64_t gi
     if (place >= state->plan.log_capacity || !has_room(&state->log[place]))
         return;
     struct event *event = &state->log[place];
-    event->lineage = thread.lineage;
-    event->ordinal = thread.calls[call->function];
+    event->lineage = this_thread.lineage;
+    event->ordinal = this_thread.calls[call->function];
     event->asked = call->asked;
     event->given = given;
     event->fd = call->path ? -1 : call->fd;
     event->function = call->function;
-    append(event->program, event->program + sizeof event->program, base_name(process.exe));
+    append(event->program, event->program + sizeof event->program, base_name(this_process.exe));
     __atomic_store_n(&event->outcome, outcome, __ATOMIC_RELEASE);
 }
 
@@ -72,11 +73,17 @@ __attribute__((noinline)) static bool name_is_aimed_at(int directory, const char
     return matches(state->plan.paths, path);
 }
 
+static bool concerns_files(enum function function)
+{
+    if (function == F_CONNECT || function == F_ACCEPT)
+        return false;
+    return function <= F_FCLOSE || (function >= F_MMAP && function <= F_GETDENTS);
+}
+
 static bool on_chosen_path(const struct call *call)
 {
     enum function function = call->function;
-    if (likely(!*state->plan.paths) || function > F_FCLOSE || function == F_CONNECT ||
-        function == F_ACCEPT)
+    if (likely(!*state->plan.paths) || !concerns_files(function))
         return true;
     if (call->path)
         return name_is_aimed_at(call->fd, call->path) ||
@@ -113,11 +120,9 @@ static struct rule *rule_in(struct group *group, struct call *call, uint64_t num
  * without until a second one comes. That one pauses, for an add under way to end. */
 static inline uint64_t count_hit(struct group *group)
 {
-    uint64_t self = (uintptr_t)&thread ^ (uint64_t)process.pid << 42, before = 1;
-    if (likely(group->owner == self)) {
-        __asm__("xadd %0, %1" : "+r"(before), "+m"(group->hits)); /* whole, even under a signal */
-        return before + 1;
-    }
+    uint64_t self = (uintptr_t)&this_thread ^ this_process.lineage << 40;
+    if (likely(group->owner == self))
+        return increment_unlocked(&group->hits);
     if (group->owner != SHARED && !SWAP(group->owner, 0, self)) {
         __atomic_store_n(&group->owner, SHARED, __ATOMIC_SEQ_CST);
         KERNEL(sched_yield, 0);
@@ -129,9 +134,18 @@ static struct rule *fire(struct group *group, struct rule *rule, struct call *ca
 {
     ADD(rule->fired, 1);
     call->aimed = group->site;
-    if ((call->aimed || rule->first == rule->last) && SWAP(group->has_stack, 0, 1))
-        record_stack(call, rule->error);
+    if (!state->totals.any_fired)
+        state->totals.any_fired = true;
+    bool is_single = call->aimed || rule->first == rule->last || state->plan.options & DEBUG;
+    on_rule_fired(is_single && SWAP(group->has_stack, 0, 1) && record_stack(call, rule->error));
     return rule;
+}
+
+/* Returns whether rules without a site pass the call by, and don't count it. They spare the
+ * message that tells of a failure, and the files that libc reads before the program's own. */
+static bool is_incidental(const struct call *call)
+{
+    return call->indirect && !*state->plan.paths && (call->fd == 2 || call->traits & LIBCS_OWN);
 }
 
 static struct rule *rule_for(struct call *call)
@@ -150,6 +164,8 @@ static struct rule *rule_for(struct call *call)
             if (site != group->site)
                 continue;
             number = count_hit(group);
+        } else if (is_incidental(call)) {
+            continue;
         }
         struct rule *rule = rule_in(group, call, number);
         if (rule)
@@ -177,18 +193,19 @@ static size_t shorter(const struct call *call)
 int decide(struct call *call)
 {
     enum function function = call->function;
-    if (thread.busy) /* the unwinder is calling, or a signal has interrupted it */
+    if (this_thread.busy) /* the unwinder is calling, or a signal has interrupted it */
         return count(function, PASSED, 1), 0;
     if (!on_chosen_path(call))
         return count(function, OTHER_PATH, 1), 0;
     call->asked = call->size;
-    call->ordinal = ++thread.calls[function];
+    call->ordinal = this_thread.calls[function] += !is_incidental(call);
     if (is_transfer(function))
         call->whole = reason_to_stay_whole(call, false);
     if (state->plan.options & SURVEY)
         record_site(find_site(call), call);
-    else if (state->plan.options & FIND_OUTPUT && !state->totals.output_found)
-        look_for_output(call);
+    else if (state->plan.options & FIND_OUTPUT && !state->totals.output_found &&
+             (call->fd == 1 || prepares_stdout(function)))
+        record_full_stdout(call);
 
     enum outcome outcome = PASSED;
     const struct rule *rule = rule_for(call);
@@ -199,9 +216,10 @@ int decide(struct call *call)
     } else if (rule) {
         call->size = rule->size;
         outcome = SHORTENED;
-    } else if (state->plan.shortened >> function & 1) {
+    } else if (is_transfer(function) && state->plan.shortened >> function & 1) {
         /* Numbered apart, so that wake-ups on an eventfd don't shift a stream's faults. */
-        call->ordinal = thread.transfers[function] += call->whole == PASSED;
+        uint64_t *transfers = &this_thread.transfers[call->indirect][function];
+        call->ordinal = (*transfers += call->whole == PASSED) + ((uint64_t)call->indirect << 48);
         if (call->whole == PASSED && by_chance(state->plan.short_chance, call, WHETHER_TO_CUT) &&
             still_cuttable(call)) {
             call->size = shorter(call);
@@ -231,7 +249,7 @@ static int error_in_trial(enum function function, void *caller)
     struct group *group = state->groups;
     if (group->hits >= group->last)
         return idle[function] = true, 0;
-    if (!may_be(group->site, caller) || thread.busy ||
+    if (!may_be(group->site, caller) || this_thread.busy ||
         site_of(function, caller, 0) != group->site || count_hit(group) != group->last)
         return 0;
     return fire(group, state->rules, &(struct call){function, caller, .fd = -1})->error;

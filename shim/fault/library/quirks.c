@@ -7,12 +7,12 @@
 #include <time.h>
 
 /* Counts the call, and returns its dice, or 0 if the quirk is off. */
-static uint64_t dice_for(enum function function)
+uint64_t dice_for(enum function function)
 {
     if (!watching(function))
         return 0;
     count(function, PASSED, 1);
-    return roll(function, ++thread.calls[function], 0) ?: 1;
+    return roll(function, ++this_thread.calls[function], 0) ?: 1;
 }
 
 /* qsort: each run of equal elements gets Sattolo's shuffle, which moves every one of them. */
@@ -60,7 +60,7 @@ QSORT(qsort_r, (ARRAY, void *context), (base, count, size, compare, context), co
 static uint64_t before_clock(enum function function)
 {
     uint64_t dice = dice_for(function);
-    if (dice && dice % (thread.calls[function] + 32) < 8) {
+    if (dice && dice % (this_thread.calls[function] + 32) < 8) {
         struct timespec pause = {0, 500000l << (dice >> 32) % 8};
         KERNEL(nanosleep, &pause);
     }
@@ -72,7 +72,7 @@ static void disturb(enum function function, uint64_t dice, struct timespec *time
     time->tv_nsec += TICK_NS - 1 - (time->tv_nsec + TICK_NS - 1) % TICK_NS;
     time->tv_sec += time->tv_nsec / 1000000000;
     time->tv_nsec %= 1000000000;
-    if (wall && mix(dice, 0) % (thread.calls[function] + 32) < 4)
+    if (wall && mix(dice, 0) % (this_thread.calls[function] + 32) < 4)
         time->tv_sec -= 1 + (dice >> 63);
     surprised(function);
 }
@@ -88,6 +88,16 @@ WRAP(int, clock_gettime, clockid_t clock, struct timespec *time)
     int result = NEXT(clock_gettime)(clock, time);
     if (result == 0)
         disturb(F_CLOCK_GETTIME, dice, time, wall);
+    return result;
+}
+
+WRAP(int, timespec_get, struct timespec *time, int base)
+{
+    uint64_t dice = !idle[F_CLOCK_GETTIME] && base == TIME_UTC ? before_clock(F_CLOCK_GETTIME) : 0;
+    if (!dice)
+        return NEXT(timespec_get)(time, base);
+    int result = NEXT(timespec_get)(time, base);
+    disturb(F_CLOCK_GETTIME, dice, time, true);
     return result;
 }
 
@@ -130,54 +140,50 @@ RANDOM(long, random, (void), (), 0, RAND_MAX)
 RANDOM(long, lrand48, (void), (), 0, INT32_MAX)
 RANDOM(long, mrand48, (void), (), INT32_MIN, INT32_MAX)
 RANDOM(double, drand48, (void), (), 0, 1 - 0x1p-48)
+RANDOM(long, nrand48, (unsigned short *seed), (seed), 0, INT32_MAX)
+RANDOM(long, jrand48, (unsigned short *seed), (seed), INT32_MIN, INT32_MAX)
+RANDOM(double, erand48, (unsigned short *seed), (seed), 0, 1 - 0x1p-48)
 
-/* The direction follows from the seed and the value, so f(x) still equals f(x). Zero, one,
- * infinity and NaN stay: C fixes those cases, and the ranges of sin and cos. */
-#define MATH(type, word, name, parameters, arguments)                                  \
-    WRAP(type, name, LIST parameters)                                                  \
-    {                                                                                  \
-        if (idle[F_LIBM] || !dice_for(F_LIBM))                                         \
-            return NEXT(name) arguments;                                               \
-        union { type value; word bits; } result = {NEXT(name) arguments}, exact = result; \
-        result.bits += mix(state->plan.seed, exact.bits) & 1 ? 1 : -1;                 \
-        if (!__builtin_isnormal(exact.value) || !__builtin_isnormal(result.value) ||   \
-            exact.value == 1 || exact.value == -1)                                     \
-            return exact.value;                                                        \
-        surprised(F_LIBM);                                                             \
-        return result.value;                                                           \
+/* These store the number at `out`. */
+#define RANDOM_R(type, name, parameters, arguments, lowest, highest) \
+    WRAP(int, name, LIST parameters, type *out)                      \
+    {                                                                \
+        uint64_t dice = idle[F_RAND] ? 0 : dice_for(F_RAND);         \
+        int result = NEXT(name)(LIST arguments, out);                \
+        if (dice & 2 && result == 0) {                               \
+            surprised(F_RAND);                                       \
+            *out = dice & 4 ? highest : lowest;                      \
+        }                                                            \
+        return result;                                               \
     }
-#define OF_ONE(name)                                   \
-    MATH(double, uint64_t, name, (double x), (x))      \
-    MATH(float, uint32_t, name##f, (float x), (x))
-#define OF_TWO(name)                                              \
-    MATH(double, uint64_t, name, (double x, double y), (x, y))    \
-    MATH(float, uint32_t, name##f, (float x, float y), (x, y))
-OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos) OF_ONE(atan)
-OF_ONE(sinh) OF_ONE(cosh) OF_ONE(tanh) OF_ONE(asinh) OF_ONE(acosh) OF_ONE(atanh)
-OF_ONE(exp) OF_ONE(exp2) OF_ONE(exp10) OF_ONE(expm1) OF_ONE(cbrt) OF_ONE(erf) OF_ONE(erfc)
-OF_ONE(log) OF_ONE(log2) OF_ONE(log10) OF_ONE(log1p) OF_ONE(tgamma)
-OF_TWO(pow) OF_TWO(atan2) OF_TWO(hypot)
+RANDOM_R(int32_t, random_r, (void *data), (data), 0, RAND_MAX)
+RANDOM_R(long, lrand48_r, (void *data), (data), 0, INT32_MAX)
+RANDOM_R(long, mrand48_r, (void *data), (data), INT32_MIN, INT32_MAX)
+RANDOM_R(double, drand48_r, (void *data), (data), 0, 1 - 0x1p-48)
+RANDOM_R(long, nrand48_r, (void *seed, void *data), (seed, data), 0, INT32_MAX)
+RANDOM_R(long, jrand48_r, (void *seed, void *data), (seed, data), INT32_MIN, INT32_MAX)
+RANDOM_R(double, erand48_r, (void *seed, void *data), (seed, data), 0, 1 - 0x1p-48)
 
 /* Compilers copy a structure onto itself with memcpy, so equal addresses pass. */
 static void check_overlap(void *caller, const char *to, const char *from, size_t size)
 {
-    if (thread.busy || !dice_for(F_MEMCPY) || to == from ||
+    if (this_thread.busy || !dice_for(F_MEMCPY) || to == from ||
         (size_t)(to > from ? to - from : from - to) >= size)
         return;
     surprised(F_MEMCPY);
-    record_stack(&(struct call){F_MEMCPY, caller, .fd = -1}, 0);
+    stop_for_debugger(record_stack(&(struct call){F_MEMCPY, caller, .fd = -1}, 0));
     static const char message[] = "bpfsee: memcpy was given areas that overlap\n";
     KERNEL(write, 2, message, sizeof message - 1);
     abort();
 }
 
-#define MEMCPY(name, parameters, arguments)           \
-    WRAP(void *, name, LIST parameters)               \
-    {                                                 \
-        if (!likely(idle[F_MEMCPY]))                  \
-            check_overlap(CALLER, to, from, size);    \
-        return NEXT(name) arguments;                  \
+#define MEMCPY_BODY(name, ...)                     \
+    {                                              \
+        if (!likely(idle[F_MEMCPY]))               \
+            check_overlap(CALLER, to, from, size); \
+        return NEXT(name)(__VA_ARGS__);            \
     }
 #define AREAS void *to, const void *from, size_t size
-MEMCPY(memcpy, (AREAS), (to, from, size))
-MEMCPY(__memcpy_chk, (AREAS, size_t room), (to, from, size, room))
+/* The older version of memcpy allows an overlap. */
+WRAP_VERSION(void *, memcpy, "2.14", AREAS) MEMCPY_BODY(memcpy, to, from, size)
+WRAP(void *, __memcpy_chk, AREAS, size_t room) MEMCPY_BODY(__memcpy_chk, to, from, size, room)

@@ -15,33 +15,39 @@ from pathlib import Path
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults.janitor import janitor
-from bpfsee.faults.layout import Option
 from bpfsee.faults.plan import FaultPlan
-from bpfsee.faults.shim import RUN_NAME, shim_path
 from bpfsee.faults.state import SharedState
 from bpfsee.faults.survivors import Survivors
+from bpfsee.linux import syscall
+from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY
+from bpfsee.native.paths import built_path
 from bpfsee.processes.launch import Launch, caller_environment
 from bpfsee.processes.selection import ProcessFilter
 
+# shim/fault/rules.h has these names too.
+_SHIM_NAME, _STATE_NAME = "libbpfsee_run.so", "state"
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
 _LEAST_ROOM = 4 << 20
 _LOADING_SECONDS = 0.5  # for a program that is about to load the shim
+_RECORDING_SECONDS = 0.2
 
 
-class Stage:
+class RunFolder:
     """A context manager. If bpfsee dies, the faults stop, and `trials` are killed."""
 
-    def __init__(self, *, trials: bool = False) -> None:
-        library = shim_path()
+    def __init__(self, *, trials: bool = False, with_math: bool = False) -> None:
+        library = built_path(FAULT_MATH_LIBRARY if with_math else FAULT_LIBRARY)
         self._trials = trials
         self._folder = _place() / f"bpfsee-{os.urandom(8).hex()}"
-        self._shim = self._folder / os.urandom(12).hex() / RUN_NAME
-        self._state_path = f"{self._shim}.state"
+        self._shim = self._folder / os.urandom(12).hex() / _SHIM_NAME
+        self._state_path = str(self._shim.with_name(_STATE_NAME))
         self._state: SharedState | None = None
         self._survivors = Survivors(str(self._shim))
         self._group = ctypes.c_int.from_buffer(mmap.mmap(-1, 4))  # the janitor shares it
         with ExitStack() as cleanup:
-            cleanup.enter_context(janitor(self._tidy_after_death))
+            cleanup.enter_context(
+                janitor(self._tidy_after_death, self._follow_stop if trials else None)
+            )
             cleanup.callback(self._remove)
             cleanup.callback(self._retire)
             for folder in (self._folder, self._shim.parent):
@@ -51,27 +57,25 @@ class Stage:
             self._shim.chmod(0o755)
             self._cleanup = cleanup.pop_all()
 
-    def __enter__(self) -> "Stage":
+    def __enter__(self) -> "RunFolder":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def arm(
-        self, plan: FaultPlan, processes: ProcessFilter, options: Option | None = None
-    ) -> SharedState:
+    def new_state(self, plan: FaultPlan, processes: ProcessFilter, options: int = 0) -> SharedState:
         """A new file for each run, so that nothing left of an earlier one writes to it."""
         self._retire()
         try:
             self._state = SharedState(self._state_path, os.O_CREAT | os.O_EXCL)
-            self._state.prepare(plan, processes, options or Option(0))
+            self._state.prepare(plan, processes, options)
         except OSError as error:
             raise BpfseeError(
                 f"can't keep the shim's counts in {self._folder.parent}: {error.strerror}."
             ) from None
         return self._state
 
-    def preloaded(self, launch: Launch) -> Launch:
+    def with_faults(self, launch: Launch) -> Launch:
         """The shim goes first, so that it stands in front of a preloaded allocator too."""
         theirs = launch.env.get("LD_PRELOAD", caller_environment().get("LD_PRELOAD"))
         preload = f"{self._shim}:{theirs}" if theirs else str(self._shim)
@@ -96,6 +100,26 @@ class Stage:
         """Also those that have left the session."""
         if self._state:
             self._survivors.kill(self._state)
+
+    def ask_for_stack(self, command: int) -> None:
+        """Makes the faulted thread record where it stands, or else the command. This ends it."""
+        assert self._state
+        faulted = [(stack.pid, stack.tid) for stack in reversed(self._state.stacks())]
+        known = len(self._state.deaths())
+        for pid, tid in (*faulted, (command, command)):
+            with suppress(OSError):
+                if self._survivors.has(pid):
+                    syscall("tgkill", pid, tid, int(signal.SIGABRT))
+                    break
+        deadline = time.monotonic() + _RECORDING_SECONDS
+        while len(self._state.deaths()) == known and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _follow_stop(self, is_stopped: bool) -> None:
+        """While bpfsee is stopped, nothing would limit a trial's time and output."""
+        with suppress(OSError):
+            if self._group.value:
+                os.killpg(self._group.value, signal.SIGSTOP if is_stopped else signal.SIGCONT)
 
     def _retire(self) -> None:
         state, self._state = self._state, None

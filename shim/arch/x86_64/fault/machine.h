@@ -1,0 +1,67 @@
+/* What fault injection needs to know of x86-64. */
+#pragma once
+
+#include <elf.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define ELF_MACHINE EM_X86_64
+#define IS_FUNCTION_SLOT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
+#define INTERRUPTED_PC(context) ((void *)((ucontext_t *)(context))->uc_mcontext.gregs[REG_RIP])
+#define BREAKPOINT() __asm__ volatile("int3; nop")
+
+static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
+{
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return number;
+}
+
+/* Adds one and returns the sum. A signal can't split it, but another thread can. */
+static inline uint64_t increment_unlocked(uint64_t *counter)
+{
+    uint64_t before = 1;
+    __asm__("xadd %0, %1" : "+r"(before), "+m"(*counter));
+    return before + 1;
+}
+
+/* Exports `name` as a function that calls `choose(first argument, second argument, caller)` and
+ * then jumps to the address that this returns. The real function then sees its real caller. */
+#define JUMPING_WRAPPER(name, choose)                                                    \
+    __asm__(".pushsection .text\n.globl " #name "\n.type " #name ", @function\n" #name   \
+            ": .cfi_startproc\n"                                                         \
+            "mov (%rsp), %rdx\n"                                                         \
+            "push %rdi\npush %rsi\npush %rax\n.cfi_adjust_cfa_offset 24\n"               \
+            "call " #choose "\n"                                                         \
+            "pop %rsi\npop %rsi\npop %rdi\n.cfi_adjust_cfa_offset -24\n"                 \
+            "jmp *%rax\n"                                                                \
+            ".cfi_endproc\n.size " #name ", . - " #name "\n.popsection")
+
+/* A direct call or jump is one byte of opcode and a 32-bit distance from its end. */
+#define BRANCH_SIZE 5
+#define BRANCH_BLOCK 16
+typedef int32_t __attribute__((aligned(1), may_alias)) branch_distance;
+
+/* Returns a bit for each of the next BRANCH_BLOCK bytes that has such an opcode. */
+static inline unsigned possible_branches(const uint8_t *code)
+{
+    typedef char block __attribute__((vector_size(BRANCH_BLOCK), aligned(1), may_alias));
+    return __builtin_ia32_pmovmskb128((*(const block *)code | 1) == (char)0xe9);
+}
+
+static inline uintptr_t branch_target(const uint8_t *code)
+{
+    return (uintptr_t)code + BRANCH_SIZE + *(const branch_distance *)(code + 1);
+}
+
+/* Returns false if the target is out of reach. */
+static inline bool set_branch_target(uint8_t *code, const void *target)
+{
+    intptr_t distance = (intptr_t)target - (intptr_t)code - BRANCH_SIZE;
+    if (distance == (int32_t)distance)
+        *(branch_distance *)(code + 1) = distance;
+    return distance == (int32_t)distance;
+}
