@@ -3,6 +3,10 @@
 #
 # Python ignores SIGPIPE before bpfsee can look, and a shell changes the environment, so both are
 # read from /proc. The shell is bash because dash forgets that SIGCHLD was ignored.
+#
+# A script that uses this begins as scripts/bpfsee does. That line sets LC_ALL aside, since bash
+# would warn of a locale that isn't installed, and its -p keeps bash from taking functions, options
+# or a start-up file from the environment.
 # shellcheck shell=bash
 
 # exec_bpfsee PYTHON ARGUMENTS...

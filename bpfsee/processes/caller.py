@@ -153,8 +153,21 @@ def _from_script(descriptor: Sequence[str]) -> Caller:
         ignored, environment = signals_in(mask.decode()), _entries(base64.b64decode(block))
     except (IndexError, ValueError, OverflowError, OSError):
         raise UsageError(f"{_SCRIPT_OPTION} is for bpfsee's own use.") from None
+    environment = _with_locale_put_back(environment)
+    os.environ.clear()
     os.environ.update(variables_of(environment))
     return _observe(environment, ignored & _IGNORED_BY_PYTHON)
+
+
+def _with_locale_put_back(environment: list[str]) -> list[str]:
+    """Undoes the script's first line. `env` changes a variable in place, and appends a new one,
+    so the caller had LC_ALL only if it comes before the variable that holds its value."""
+    saved = next((each for each in environment if each.startswith("BPFSEE_LC_ALL=")), None)
+    if saved is None:
+        return environment
+    place = environment.index(saved)
+    before = [saved.removeprefix("BPFSEE_") if e == "LC_ALL=C" else e for e in environment[:place]]
+    return before + [entry for entry in environment[place + 1 :] if entry != "LC_ALL=C"]
 
 
 def _entries(block: bytes) -> list[str]:

@@ -10,8 +10,9 @@ import pytest
 CALLERS = {
     "plain": 'exec "$@"',
     "no environment": 'exec env -i "$@"',
-    "odd variables": r"""exec env -i Z=1 a.b=c $'N=a\nb\xff' LANG=C PWD=/no SHLVL=7 IFS=x root=r \
+    "odd variables": r"""exec env -i Z=1 a.b=c $'N=a\nb\xff' LC_ALL=xx PWD=/no SHLVL=7 IFS=x root=r \
         'BASH_FUNC_f%%=() { :; }' PYTHONHOME=/no PYTHONPATH=. PATH=/usr/bin OLDPWD=/no "$@" """,
+    "empty locale": 'exec env -i LC_ALL= PATH=/usr/bin "$@"',
     "large environment": 'for n in A B C D; do export $n=$(printf %0120000d 0); done; exec "$@"',
     "descriptors": 'exec "$@" 0</etc/os-release 3</bin/sh 4</bin/cat 9</bin/ls 10</bin/sh 300<&3',
     "closed descriptors": 'exec "$@" <&- 2>&-',
@@ -102,5 +103,7 @@ def test_command_that_cannot_run_gets_one_line(name, status, launcher):
 def test_script_works_through_a_link_and_says_nothing(checkout, tmp_path):
     os.symlink(checkout / "scripts/bpfsee", tmp_path / "link")
     (tmp_path / "click.py").write_text("raise SystemExit('imported from the current folder')")
-    ran = subprocess.run(["./link", "--version"], cwd=tmp_path, capture_output=True, text=True)
+    odd = {"LC_ALL": "not installed", "BASH_ENV": "click.py", "SHELLOPTS": "xtrace"}
+    command = ["./link", "--version"]
+    ran = subprocess.run(command, cwd=tmp_path, env=odd, capture_output=True, text=True)
     assert (ran.stdout.split()[:2], ran.stderr) == (["bpfsee,", "version"], "")
