@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
+import system_calls
 
 ROOT = Path(__file__).parents[3]
 
@@ -53,7 +54,7 @@ def checkout(public_dir):
     )
     subprocess.run([python, "-m", "venv", "--without-pip", root / ".venv"], check=True)
     site = next(root.glob(".venv/lib/python3*/site-packages"))
-    for package in (click, msgspec):
+    for package in (click, msgspec, system_calls):
         shutil.copytree(Path(package.__file__).parent, site / package.__name__)
     (site / "checkout.pth").write_text(str(root))
     (root / ".venv/.run-ready").touch()

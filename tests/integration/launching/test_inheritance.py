@@ -10,7 +10,7 @@ import pytest
 CALLERS = {
     "plain": 'exec "$@"',
     "no environment": 'exec env -i "$@"',
-    "odd variables": r"""exec env -i Z=1 a.b=c $'N=a\nb\xff' LC_ALL=xx PWD=/no SHLVL=7 IFS=x root=r \
+    "odd variables": r"""exec env -i Z=1 a.b=c $'N=a\nb\xff' LC_ALL=x PWD=/no SHLVL=7 IFS=x root=r \
         'BASH_FUNC_f%%=() { :; }' PYTHONHOME=/no PYTHONPATH=. PATH=/usr/bin OLDPWD=/no "$@" """,
     "empty locale": 'exec env -i LC_ALL= PATH=/usr/bin "$@"',
     "large environment": 'for n in A B C D; do export $n=$(printf %0120000d 0); done; exec "$@"',
