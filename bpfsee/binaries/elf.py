@@ -6,7 +6,7 @@ import os
 import stat
 import struct
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -157,8 +157,14 @@ class Elf(OpenFile):
 
     @cached_property
     def relocations(self) -> list[Relocation]:
-        relocations = self.dynamic_symbol_table.resolve(self._rela_rows())
-        addresses = relr_addresses(self._dynamic.relr())
+        return self.relocations_of(list(RelocationKind))
+
+    def relocations_of(self, kinds: Sequence[RelocationKind]) -> list[Relocation]:
+        """Ask only for what you need: a browser has a million of the RELATIVE kind."""
+        relocations = self.dynamic_symbol_table.resolve(self._rela_rows(), kinds)
+        addresses = relr_addresses(
+            self._dynamic.relr() if RelocationKind.RELATIVE in kinds else b""
+        )
         return relocations + [
             Relocation(
                 at, RelocationKind.RELATIVE, None, int.from_bytes(self.read(at, 8), "little")

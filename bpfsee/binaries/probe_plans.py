@@ -23,6 +23,7 @@ class Request(NamedTuple):
     is_rare: bool = False  # it is seldom called, so a dearer site will do if that is safer
     stores: bool = False  # whether the exit probes must see what it writes through pointers
     walks: bool = False  # whether the stack is walked from the entry probe
+    jumps: bool = True  # whether `Plan.jumps` is needed, which takes a sweep of the whole file
 
 
 class Jump(NamedTuple):

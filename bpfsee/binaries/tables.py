@@ -1,6 +1,6 @@
 """ELF's symbol and relocation tables, viewed whole with numpy: a call for each entry is slow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -88,9 +88,9 @@ class SymbolTable:
         offsets = self.entries["name"][self.entries["section"] == 0]
         return frozenset(self._names_at(offsets[offsets != 0]).values()) - {""}
 
-    def resolve(self, rows: NDArray[Any]) -> list[Relocation]:
-        """The relocations of known kinds among RELA rows that refer to this table."""
-        kinds = {kind.value: kind for kind in RelocationKind}
+    def resolve(self, rows: NDArray[Any], wanted: Iterable[RelocationKind]) -> list[Relocation]:
+        """The relocations of some kinds among RELA rows that refer to this table."""
+        kinds = {kind.value: kind for kind in wanted}
         offsets = np.concatenate(([0], self.entries["name"][1:]))
         is_known = (rows["kind"][:, None] == list(kinds)).any(axis=1)
         rows = rows[is_known & (rows["symbol"] < len(offsets))]

@@ -125,9 +125,7 @@ class Code:
     @functools.cached_property
     def slots(self) -> dict[int, str | int]:
         """What each GOT slot holds: a symbol's name, or an IFUNC resolver's address."""
-        return {
-            r.address: r.symbol or r.addend for r in self.elf.relocations if r.kind in _GOT_KINDS
-        }
+        return {r.address: r.symbol or r.addend for r in self.elf.relocations_of(_GOT_KINDS)}
 
     def targets(self, instruction: Instruction) -> tuple[int, ...] | None:
         """Where in this file a call or jump can land: nowhere if it leaves, None if unknown."""

@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ from bpfsee.binaries.tables import view
 
 _TABLES = ("starts", "jumps", "calls", "pointer_calls", "takers", "methods")
 _LONGEST_TABLE = 1024  # bytes
+_MOST_NEAR_STRETCHES = 20_000
 _LAST = 0xFFFFFFFF  # of the addresses that the tables can hold
 
 
 class Flow:
-    def __init__(self, code: Code) -> None:
-        self._code = code
+    def __init__(self, code: Code, around: int | None = None) -> None:
+        """With `around`, it knows only that function, and the code that it can jump to."""
+        self._code, self._around = code, around
 
     def jumps_into(self, low: int, high: int) -> list[Instruction]:
         """The jumps that land from `low` to `high`, directly or through the PLT."""
@@ -109,7 +111,11 @@ class Flow:
 
     @functools.cached_property
     def _tables(self) -> dict[str, NDArray[Any]]:
-        stream = io.BytesIO(self._code.elf.cached("flow", lambda: _sweep(self._code)))
+        code = self._code
+        if self._around is None:
+            stream = io.BytesIO(code.elf.cached("flow", lambda: _sweep(code, _stretches(code))))
+        else:
+            stream = io.BytesIO(_sweep(code, _stretches_from(code, self._around), is_whole=False))
         return {name: np.load(stream) for name in _TABLES}
 
 
@@ -121,7 +127,7 @@ def _seconds(rows: NDArray[Any], low: int, high: int) -> list[int]:
     return list(dict.fromkeys(rows[first:last, 1].tolist()))
 
 
-def _sweep(code: Code) -> bytes:
+def _sweep(code: Code, stretches: Iterable[tuple[int, int]], is_whole: bool = True) -> bytes:
     starts: list[int] = []
     branches: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # by whether they call
     pointer_calls, taken = [], []
@@ -130,7 +136,7 @@ def _sweep(code: Code) -> bytes:
     resolvers |= {symbol.address for symbol in code.elf.exports if symbol.is_ifunc}
     resolvers.update(code.exported.get("__libc_ifunc_impl_list", ()))  # for glibc's own tests
     next_only, add_start = FlowControl.NEXT, starts.append
-    for start, end in _stretches(code):
+    for start, end in stretches:
         for instruction in code.between(start, end):
             add_start(instruction.ip)
             control = instruction.flow_control
@@ -149,7 +155,8 @@ def _sweep(code: Code) -> bytes:
     stream = io.BytesIO()
     jumps, calls, pointers = map(_sorted, (branches[False], branches[True], taken))
     to_code = pointers[_is_code(code, pointers[:, 0])]
-    for table in (starts, jumps, calls, pointer_calls, to_code, _methods(code, pointers[:, 0])):
+    methods = _methods(code, pointers[:, 0]) if is_whole else _sorted([])
+    for table in (starts, jumps, calls, pointer_calls, to_code, methods):
         np.save(stream, np.asarray(table, np.uint64).astype(np.uint32, order="F"))
     return stream.getvalue()
 
@@ -161,6 +168,25 @@ def _stretches(code: Code) -> Iterator[tuple[int, int]]:
         if not code.is_plt(start):
             inner = edges[(edges > start) & (edges < start + size)].tolist()
             yield from zip([start, *inner], [*inner, start + size], strict=True)
+
+
+def _stretches_from(code: Code, entry: int) -> list[tuple[int, int]]:
+    """The functions that jumps lead to from `entry`, and single instructions outside functions."""
+    found: set[tuple[int, int]] = set()
+    waiting = [entry]
+    while waiting and len(found) < _MOST_NEAR_STRETCHES:
+        address = waiting.pop()
+        function = code.function_at(address)
+        stretch = function or (address, code.at(address).next_ip)
+        if stretch not in found and code.is_code(address) and not code.is_plt(address):
+            found.add(stretch)
+            for each in code.between(*stretch):
+                if each.flow_control in (*JUMPS, FlowControl.INDIRECT_BRANCH):
+                    waiting += code.targets(each) or ()
+            if not function and falls_through(code.at(address)):
+                waiting.append(stretch[1])
+    # The function before shows whether `entry` is said to lie inside one of its instructions.
+    return sorted(found | set(filter(None, [code.function_at(entry - 1)])))
 
 
 def _sorted(pairs: Any) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from bpfsee.arch.x86_64.code.site import NEVER, Site
 from bpfsee.binaries.elf import Elf, Symbol
 from bpfsee.binaries.probe_plans import Extent, Function, Handover, Plan, Request
 
+_MOST_SWEPT_BYTES = 4 << 20  # Sweeping a megabyte takes a third of a second, and 20 MB.
 _LARGEST_FRAME = 1 << 30  # bytes
 
 # By name, as newer resolvers only copy a pointer that the loader has looked up.
@@ -26,6 +27,7 @@ class Planner:
         self._code = Code(elf)
         self._flow = Flow(self._code)
         self._exits = Exits(self._code, self._flow)
+        self._is_huge = sum(size for _, size in elf.code_sections) > _MOST_SWEPT_BYTES
 
     def answer(self, question: bytes) -> bytes:
         method, *arguments = json.loads(question)
@@ -34,7 +36,10 @@ class Planner:
         return json.dumps(getattr(self, method)(*arguments)).encode()
 
     def plan(self, request: Request) -> Plan | None:
-        code, flow, address = self._code, self._flow, request.address
+        code, flow, ways_out, address = self._code, self._flow, self._exits, request.address
+        if self._is_huge and not request.jumps:
+            flow = Flow(code, around=address)
+            ways_out = Exits(code, flow)
         if not flow.is_instruction(address):
             return None
         sites = entry_sites(code, flow, address, request.arguments, request.walks)
@@ -42,15 +47,12 @@ class Planner:
             return None
         # A probe would swallow a debugger's breakpoint on the function's first instruction.
         sites.sort(key=lambda site: (site.stepped and not request.is_rare, site.address == address))
-        exits, is_whole = self._exits.find(request, sites[0]) if request.exits else ([], False)
+        exits, is_whole = ways_out.find(request, sites[0]) if request.exits else ([], False)
         entry, exits = _without_twins(sites[0], exits)
-        jumps = list(inner_jumps(code, flow, address, entry))
-        if not all(map(self._is_usable, (entry, *exits, *(jump.site for jump in jumps)))):
+        jumps = list(inner_jumps(code, flow, address, entry)) if request.jumps else []
+        if not all(_is_usable(flow, s) for s in (entry, *exits, *(jump.site for jump in jumps))):
             return None
-        return Plan(entry, exits, is_whole, jumps, self._exits.is_self_contained(address))
-
-    def _is_usable(self, site: Site) -> bool:
-        return self._flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
+        return Plan(entry, exits, is_whole, jumps, ways_out.is_self_contained(address))
 
     def handovers(self, address: int) -> list[Handover]:
         return list(handovers(self._code, self._flow, address))
@@ -133,6 +135,10 @@ class Planner:
     def entries_to(self, address: int) -> list[int]:
         start, _ = self._code.function_at(address) or (address, 0)
         return [start, *origins_of(self._code, self._flow, address)]
+
+
+def _is_usable(flow: Flow, site: Site) -> bool:
+    return flow.is_instruction(site.address) and abs(site.return_slot) < _LARGEST_FRAME
 
 
 def _without_twins(entry: Site, exits: list[Site]) -> tuple[Site, list[Site]]:

@@ -44,7 +44,7 @@ class ProbePlacer:
         return probes
 
     def _entry(self, module: Module, address: int, name: str, kind: SiteKind) -> list[Probe]:
-        plan = module.plans.plan(Request(address, 1, exits=False))
+        plan = module.plans.plan(Request(address, 1, exits=False, jumps=False))
         if plan is None:
             self._note_unprobed(module, name)
         return [self._probe(plan.entry, kind)] if plan else []
@@ -52,7 +52,8 @@ class ProbePlacer:
     def _allocating(
         self, module: Module, address: int, name: str, arguments: Arguments
     ) -> list[Probe]:
-        request = Request(address, max(arguments), result=True, stores=bool(arguments.result_at))
+        stores = bool(arguments.result_at)
+        request = Request(address, max(arguments), result=True, stores=stores, jumps=False)
         plan = module.plans.plan(request)
         if plan is None or not plan.all_exits:
             # With no exit here, it ends in a jump to another library's, which has probes.
