@@ -54,7 +54,7 @@ int on_sample(void *ctx)
     struct walk *walk = &t->state.walk;
     struct sample_key key = {t->process.image};
     key.stack = record_interrupted_stack(walk, image ? image->layout : 0);
-    ask_for_look(t, walk->stack.whole);
+    ask_for_look(t, walk->stack.whole && !walk->stack.layout);
     u64 zero = 0;
     u64 *count = samples.lookup_or_try_init(&key, &zero);
     if (count)

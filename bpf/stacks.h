@@ -1,7 +1,8 @@
 /* Walks user stacks without frame pointers, by the rules of bpfsee/binaries/stack_rules.py.
  *
  * A frame is a module's number above an address in that module's file, so a stack means the same
- * in every process, and after its libraries are gone. */
+ * in every process, and after its libraries are gone. In code that is in no file, a frame is
+ * GENERATED and the address in the process. */
 
 #include "common.h"
 
@@ -9,6 +10,7 @@
 #define MAX_FRAMES 118
 #define NODE_ENTRIES 120
 
+#define GENERATED (1ULL << 63)
 #define CHILD_NODE (1ULL << 63)
 #define MAX_TREE_DEPTH 4
 #define CACHED_PLACES (1 << 15)
@@ -24,6 +26,7 @@ struct node {
 struct stack {
     u32 depth;
     u32 whole;
+    u32 layout, pid; /* of its process, if it has generated code; else 0 */
     u64 frames[MAX_FRAMES];
 };
 
@@ -106,11 +109,38 @@ static __always_inline u64 frame_at(u32 layout, u64 pc, u64 *rule)
     return frame;
 }
 
+/* The number by which a process knows itself, and names its perf map. */
+static __always_inline u32 innermost_pid(void *task)
+{
+    if (!task)
+        task = bpf_get_current_task_btf();
+    void *leader = kernel_field(void *, task, task_struct__group_leader);
+    void *pid = kernel_field(void *, leader, task_struct__thread_pid);
+    u64 level = kernel_field(u32, pid, pid__level);
+    return kernel_field(u32, pid, pid__numbers + level * sizeof__upid + upid__nr);
+}
+
+/* The frame for an address that is in no known file, or 0 if no code is there. */
+static __always_inline u64 generated_frame(struct walk *w, u64 *rule, void *task)
+{
+    u64 pc = w->registers.pc;
+    u64 following = w->layout && !(pc >> USER_ADDRESS_BITS) ? lone_word(pc + 1, task) : 0;
+    if (!following)
+        return 0;
+    *rule = generated_code_rule(&w->registers, following, &w->window, task);
+    if (!w->stack.layout) {
+        w->stack.layout = w->layout;
+        w->stack.pid = innermost_pid(task);
+        w->id = mix(w->id ^ ((u64)w->stack.pid << 32 | w->layout));
+    }
+    return GENERATED | pc;
+}
+
 /* True at the end. */
 static __always_inline bool walk_one_frame(struct walk *w, void *task)
 {
     u64 rule = 0;
-    u64 frame = frame_at(w->layout, w->registers.pc, &rule);
+    u64 frame = frame_at(w->layout, w->registers.pc, &rule) ?: generated_frame(w, &rule, task);
     u64 depth = w->stack.depth;
     if (!frame || depth >= MAX_FRAMES)
         return true;
@@ -144,7 +174,7 @@ static __always_inline void begin_walk(struct walk *w, u32 layout)
     w->layout = layout;
     w->window.bytes = 0;
     w->id = 1;
-    w->stack.depth = 0;
+    w->stack.depth = w->stack.layout = w->stack.pid = 0;
     w->stack.whole = false;
 }
 

@@ -14,7 +14,7 @@ import click
 from bpfsee import __version__
 from bpfsee.commands import completion
 from bpfsee.errors import BpfseeError
-from bpfsee.processes import caller
+from bpfsee.processes import caller, memory_limit
 from bpfsee.reporters.messages import tell
 
 # The summaries stand here so that `bpfsee --help` imports no subcommand.
@@ -97,13 +97,14 @@ def main() -> NoReturn:
         _fail(str(error), error.status)
     except OSError as error:
         place = f"{error.filename!r}: " if error.filename else ""
-        _fail(f"{place}{error.strerror or error}.")
+        _fail(memory_limit.explanation(error) or f"{place}{error.strerror or error}.")
     except MemoryError:
-        _fail("out of memory.")
+        _fail(memory_limit.explanation() or "out of memory.")
     except Exception as error:
         if os.environ.get("BPFSEE_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
-        _fail(f"internal error: {error!r}. BPFSEE_DEBUG=1 shows where.")
+        internal = f"internal error: {error!r}. BPFSEE_DEBUG=1 shows where."
+        _fail(memory_limit.explanation(error) or internal)
     # Taking the interpreter apart would add a tenth to a short run.
     atexit._run_exitfuncs()
     with suppress(AttributeError, OSError):

@@ -7,24 +7,25 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from bpfsee import arch
 from bpfsee.binaries import elfutils
 from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.errors import BpfseeError
 from bpfsee.processes import caller, ptrace
+from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.processes.launch import Child, Launch
 from bpfsee.processes.running import cgroup_mounts
 from bpfsee.processes.sudo import own_command
 
 State = Literal["ok", "limited", "failed", "not tried"]
 
-_CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 19, 21
+_CAP_SYS_PTRACE = 19
 _TRIAL_SECONDS = 300  # an emulated guest needs minutes
 
 
@@ -59,10 +60,8 @@ def examine() -> Iterator[Finding]:
 
 
 def _cpu() -> str:
-    system = os.uname()
-    if system.machine != "x86_64":
-        raise BpfseeError(f"{system.machine} is not supported. Only report and diff work on it.")
-    return f"x86-64, Linux {system.release}"
+    arch.require_support()
+    return f"{arch.machine.TITLE}, Linux {os.uname().release}"
 
 
 def _elfutils() -> str:
@@ -84,16 +83,10 @@ def _root() -> str:
 
 
 def _privileges() -> str:
-    held = int(caller.process_status("self")["CapEff"], 16)
-    if not held >> _CAP_SYS_ADMIN & held >> _CAP_SYS_PTRACE & 1:
-        raise BpfseeError(
-            "root lacks CAP_SYS_ADMIN or CAP_SYS_PTRACE. Start a container with --privileged."
-        )
-    if Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
-        raise BpfseeError("root of a user namespace can't load BPF. Run bpfsee on the host.")
-    with suppress(OSError):
-        if "[confidentiality]" in Path("/sys/kernel/security/lockdown").read_text():
-            raise BpfseeError("the kernel is locked down. Boot with lockdown=integrity.")
+    if obstacle := obstacle_to_bpf():
+        raise BpfseeError(obstacle)
+    if not int(caller.process_status("self")["CapEff"], 16) >> _CAP_SYS_PTRACE & 1:
+        raise BpfseeError("root lacks CAP_SYS_PTRACE. Start a container with --privileged.")
     return "enough to load BPF programs"
 
 

@@ -24,7 +24,8 @@ DEADLINE_SECONDS = 1800 if IS_GUEST else 240  # for one test, with its fixtures
 
 def pytest_configure():
     # Under `sudo scripts/test`, programs would run as a user who can't enter pytest's folders.
-    for name in ("SUDO_UID", "SUDO_GID", "SUDO_USER"):
+    # And no test may ask the machine's debuginfod servers.
+    for name in ("SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"):
         os.environ.pop(name, None)
     # A script's `&` ignores these, and every program under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -71,6 +71,23 @@ static __always_inline void take_callers(struct walk_registers *r, struct pt_reg
     *r = (struct walk_registers){returns_to - 1, return_slot + 8, ctx->bp, ctx->bx};
 }
 
+static __always_inline void fetch_bp(struct walk_registers *r, struct stack_window *w, void *task)
+{
+    if (r->bp_saved_at)
+        r->bp = stack_word(w, r->bp_saved_at, task);
+    r->bp_saved_at = 0;
+}
+
+/* As `generated_code_rule` in unwinding.py. `following` is the code after the instruction. */
+static __always_inline u64 generated_code_rule(struct walk_registers *r, u64 following,
+                                               struct stack_window *w, void *task)
+{
+    if ((following & 0xffffffffff) == 0xc308c48348) /* add rsp, 8; ret */
+        return RSP | 2 << 9;
+    fetch_bp(r, w, task);
+    return r->bp - r->sp < 1 << 20 && !(r->bp % 8) ? RBP | 2 << 3 | 2 << 9 : UNKNOWN;
+}
+
 /* Moves to the caller, by a rule that is neither UNKNOWN nor OUTERMOST. */
 static __always_inline void follow_rule(struct walk_registers *r, u64 rule,
                                         struct stack_window *w, void *task)
@@ -84,10 +101,8 @@ static __always_inline void follow_rule(struct walk_registers *r, u64 rule,
         r->pc = lone_word(saved + 16 * 8, task);
         return;
     }
-    if ((kind == RBP || kind == REALIGNED) && r->bp_saved_at) {
-        r->bp = stack_word(w, r->bp_saved_at, task);
-        r->bp_saved_at = 0;
-    }
+    if (kind == RBP || kind == REALIGNED)
+        fetch_bp(r, w, task);
 
     u64 base = r->sp + offset;
     if (kind == RBP) {

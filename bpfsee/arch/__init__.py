@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError
 
+# What other code calls each module, and where it is in the folder.
 MODULES = {
-    "machine": "its name, its numbers in ELF files, and its loader",
-    "registers": "a thread's registers, as ptrace and core files give them",
-    "syscalls": "the numbers and names of the system calls of each of its ABIs",
-    "unwinding": "the rules that lead from a frame to its caller",
-    "code": "the disassembler, which chooses probe sites and infers missing unwind rules",
+    "machine": "machine",  # its name, its numbers in ELF files, and its loader
+    "registers": "registers",  # a thread's registers, as ptrace and core files give them
+    "syscalls": "syscalls",  # the numbers and names of the system calls of each of its ABIs
+    "unwinding": "unwinding",  # the rules that lead from a frame to its caller
+    "inference": "code.frames",  # such rules for code that has none
+    "sites": "code.site",  # what describes a place for a probe
+    "planner": "code.planner",  # chooses those places
 }
 SUPPORTED = ("x86_64",)
 
@@ -25,15 +28,18 @@ _CPU = os.uname().machine
 NAME = _CPU if _CPU in SUPPORTED else SUPPORTED[0]
 
 if TYPE_CHECKING:
-    from bpfsee.arch.x86_64 import code, machine, registers, syscalls, unwinding
+    from bpfsee.arch.x86_64 import machine, registers, syscalls, unwinding
+    from bpfsee.arch.x86_64.code import frames as inference
+    from bpfsee.arch.x86_64.code import planner
+    from bpfsee.arch.x86_64.code import site as sites
 
-    __all__ = ["code", "machine", "registers", "syscalls", "unwinding"]
+    __all__ = ["inference", "machine", "planner", "registers", "sites", "syscalls", "unwinding"]
 else:
 
     def __getattr__(name: str) -> ModuleType:
         if name not in MODULES:
             raise AttributeError(name)
-        return importlib.import_module(f"{__name__}.{NAME}.{name}")
+        return importlib.import_module(f"{__name__}.{NAME}.{MODULES[name]}")
 
 
 def require_support() -> None:

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bpfsee.arch import unwinding
+from bpfsee.binaries.generated import GeneratedCode
 from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.binaries.runtimes import runtime_of
 
 
 class UnreadFile(NamedTuple):
@@ -16,18 +18,21 @@ class UnreadFile(NamedTuple):
 
 # The address is the file's own, and lies inside the instruction that was running. For a caller,
 # that is the return address less one, since the next line or function may begin right after a call.
-Place = tuple[Module | UnreadFile, int]
+# In generated code, it is the address in the process.
+Place = tuple[Module | GeneratedCode | UnreadFile, int]
 
 
 class AddressSpace:
-    def __init__(self, code: Iterable[MappedCode]) -> None:
+    def __init__(self, code: Iterable[MappedCode], tid: int | None = None) -> None:
+        """Given one of the process's threads, code in no file is named from its perf map."""
         self.code = sorted(code, key=lambda each: each.start)
         self._starts = [each.start for each in self.code]
+        self._fileless = UnreadFile() if tid is None else GeneratedCode(tid, runtime_of(self.code))
 
     def locate(self, address: int) -> Place:
         index = bisect.bisect_right(self._starts, address) - 1
         if index < 0 or address >= (mapped := self.code[index]).end:
-            return UnreadFile(), address
+            return self._fileless, address
         return mapped.module, address - mapped.start + mapped.vaddr
 
     def places(self, addresses: Iterable[int], *, starts_at_pc: bool = False) -> list[Place]:

@@ -1,10 +1,11 @@
-"""Finding the files that hold a binary's debug information, in the target's root or in ours."""
+"""Finds a binary's debug information: in the target's root, in ours, or on a server."""
 
 import os
 import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from bpfsee.binaries.debuginfod import Debuginfod
 from bpfsee.binaries.elf import Elf, ElfError, open_elf
 
 DEBUG_FOLDER = "/usr/lib/debug"
@@ -16,10 +17,12 @@ class DebugFiles(NamedTuple):
     shared: Elf | None  # what dwz moved out of several files
     has_dwarf: bool
     lacks_shared: bool = False
+    has_go_table: bool = False
 
 
-def find_debug_files(elf: Elf) -> DebugFiles:
-    main = elf if _has_dwarf(elf) else _by_build_id(elf.build_id, elf.root) or _by_link(elf) or elf
+def find_debug_files(elf: Elf, server: Debuginfod) -> DebugFiles:
+    local = elf if _has_dwarf(elf) else _by_build_id(elf.build_id, elf.root) or _by_link(elf)
+    main = local or server.fetch(elf.build_id) or elf
     if _has_dwarf(main) and main.section(".debug_sup"):
         # From dwz --dwarf-5. libdw would look for the shared entries in the main file.
         return DebugFiles(main, None, has_dwarf=False, lacks_shared=True)
@@ -31,6 +34,7 @@ def find_debug_files(elf: Elf) -> DebugFiles:
     shared = _by_build_id(raw_id.hex(), elf.root) or _first(
         [path], elf.root, lambda found: found.build_id == raw_id.hex()
     )
+    shared = shared or server.fetch(raw_id.hex())
     # Given no shared file, libdw would itself open whatever the link names.
     return DebugFiles(main, shared, shared is not None, lacks_shared=shared is None)
 

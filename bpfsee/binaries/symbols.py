@@ -8,8 +8,10 @@ from functools import cached_property
 
 from bpfsee.binaries import cache
 from bpfsee.binaries.debug_files import DebugFiles, find_debug_files
+from bpfsee.binaries.debuginfod import Debuginfod
 from bpfsee.binaries.dwarf import Dwarf, Position
 from bpfsee.binaries.elf import Elf, ElfError
+from bpfsee.binaries.go_table import GoTable, find_go_table, is_go
 from bpfsee.binaries.names import FunctionIndex, demangle, public_name
 from bpfsee.binaries.worker import Worker, WorkerError
 from bpfsee.results.common import Frame, Gap
@@ -30,6 +32,7 @@ class Symbolizer:
         self._modules: dict[tuple[object, ...], _Module] = {}
         self._by_elf: weakref.WeakKeyDictionary[Elf, _Module] = weakref.WeakKeyDictionary()
         self._working: dict[_Module, None] = {}  # least recently asked first
+        self._server = Debuginfod()
         weakref.finalize(self, _close_all, self._modules)
 
     def frames(self, elf: Elf, vaddr: int, *, is_return_address: bool = True) -> tuple[Frame, ...]:
@@ -64,11 +67,15 @@ class Symbolizer:
 
     def gaps(self) -> list[Gap]:
         """The files whose frames lack names or lines that they should have had."""
-        return [
+        gaps = [
             Gap(f"{module.elf.path} {module.trouble}", 1, "Its frames may lack names and lines.")
             for module in self._modules.values()
             if module.trouble
         ]
+        if trouble := self._server.trouble:
+            advice = "Stripped files may lack names and lines. Check DEBUGINFOD_URLS."
+            gaps.append(Gap(f"debuginfod failed: {trouble}", 1, advice))
+        return gaps
 
     def close(self) -> None:
         _close_all(self._modules)
@@ -79,7 +86,7 @@ class Symbolizer:
             status = elf.status
             key = (elf.path, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
             if key not in self._modules:
-                self._modules[key] = _Module(elf)
+                self._modules[key] = _Module(elf, self._server)
             module = self._by_elf[elf] = self._modules[key]
         return module
 
@@ -92,7 +99,7 @@ def _close_all(modules: "dict[tuple[object, ...], _Module]") -> None:
 class _Module:
     """What is known about one file, and the worker that finds out more."""
 
-    def __init__(self, elf: Elf) -> None:
+    def __init__(self, elf: Elf, server: Debuginfod) -> None:
         self.elf = elf
         self.answers: dict[int, _Answer] = {}
         self.frames: dict[tuple[int, bool], tuple[Frame, ...]] = {}
@@ -102,7 +109,7 @@ class _Module:
         self._files: DebugFiles | None = None
         with contextlib.suppress(ElfError):
             if not elf.was_rewritten():
-                files = find_debug_files(elf)
+                files = find_debug_files(elf, server)._replace(has_go_table=is_go(elf))
                 self._key = " ".join(f.digest for f in (elf, files.main, files.shared) if f)
                 self.answers = dict(json.loads(cache.load("frames", self._key) or "[]"))
                 self._files = files
@@ -141,7 +148,8 @@ class _Module:
             except WorkerError as error:
                 self.trouble = f"has debug information that can't be read ({error})"
                 self._worker = None
-                self._files = files._replace(has_dwarf=False) if files.has_dwarf else None
+                symbols_alone = files._replace(has_dwarf=False, has_go_table=False)
+                self._files = symbols_alone if symbols_alone != files else None
         return None
 
 
@@ -153,22 +161,29 @@ class _Reader:
         self._files = files
 
     def answer(self, question: bytes) -> bytes:
-        found = [(address, self._positions(address)) for address in json.loads(question)]
-        trouble = self._dwarf.trouble if self._files.has_dwarf else None
-        return json.dumps([[self._name(*each) for each in found], trouble]).encode()
+        answers = list(map(self._name, json.loads(question)))
+        return json.dumps(
+            [answers, self._dwarf.trouble if "_dwarf" in vars(self) else None]
+        ).encode()
 
     def _positions(self, address: int) -> list[Position]:
         positions = self._dwarf.positions(address) if self._files.has_dwarf else []
         return positions or [Position(None, None, None)]
 
-    def _name(self, address: int, positions: list[Position]) -> _Answer:
+    def _name(self, address: int) -> _Answer:
+        if self._go and (positions := self._go.positions(address)):
+            return [(name, name, file, line) for name, file, line in positions]
         # The symbol table has the public and fully qualified name of the function that is real.
-        *inlined, outer = positions
+        *inlined, outer = self._positions(address)
         name = public_name(self._functions.covering(address), outer.symbol) or outer.symbol
         return [
             (symbol and demangle(symbol), symbol, file, line)
             for symbol, file, line in [*inlined, outer._replace(symbol=name)]
         ]
+
+    @cached_property
+    def _go(self) -> GoTable | None:
+        return find_go_table(self._elf) if self._files.has_go_table else None
 
     @cached_property
     def _dwarf(self) -> Dwarf:

@@ -35,13 +35,16 @@ _SHORT_ADVANCES = {bytes([0x40 + step]): step for step in range(1, 64)}
 def unwind_rows(elf: Elf) -> NDArray[Any]:
     """Rows by address, each good until the next. Empty if there is no usable .eh_frame."""
     try:
-        data = elf.cached("unwind", lambda: run_isolated(lambda: _build(elf), elf))
+        data = elf.cached(
+            "unwind", lambda: run_isolated(lambda: read_unwind_rows(elf).tobytes(), elf)
+        )
     except WorkerError:
         data = b""
     return np.frombuffer(data, ROW)
 
 
-def _build(elf: Elf) -> bytes:
+def read_unwind_rows(elf: Elf) -> NDArray[Any]:
+    """A damaged file can crash libdw, so call it only in a Worker."""
     with elf_handle(elf.fd) as handle:
         table = _Table(_RuleReader(handle))
         covered = 0
@@ -49,7 +52,7 @@ def _build(elf: Elf) -> bytes:
             if fde.start >= covered and fde.end < MAX_CODE_ADDRESS:
                 table.add(fde)
                 covered = fde.end
-    return table.rows().tobytes()
+    return table.rows()
 
 
 class _RuleReader:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from bpfsee.arch import unwinding
 from bpfsee.binaries.address_space import AddressSpace, Place
+from bpfsee.binaries.generated import GeneratedCode
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.namer import WalkedStack
 from bpfsee.binaries.stack_rules import stack_rules
@@ -30,11 +31,14 @@ class Walker:
 
         places: list[Place] = []
         while len(places) < MAX_FRAMES:
-            place = space.locate(registers.pc)
-            if not isinstance(place[0], Module):
+            code, address = place = space.locate(registers.pc)
+            if isinstance(code, Module):
+                rule = self._rule_at(code, address)
+            elif isinstance(code, GeneratedCode) and word(address + 1):
+                rule = unwinding.generated_code_rule(registers, word)
+            else:
                 break
             places.append(place)
-            rule = self._rule_at(*place)
             if rule in (unwinding.Kind.OUTERMOST, unwinding.Kind.UNKNOWN):
                 return WalkedStack(places, rule == unwinding.Kind.OUTERMOST)
             registers = unwinding.callers_registers(registers, rule, word)

@@ -15,14 +15,14 @@ from pathlib import Path
 
 from bpfsee.binaries.elf import Elf
 from bpfsee.errors import UsageError
-from bpfsee.linux import libc
+from bpfsee.linux import check, libc
 from bpfsee.processes.caller import Identity, identity_of
 
 MAX_SECONDS = 60  # for one answer
 MAX_EXTRA_MEMORY = 16 << 30
 _LENGTH = struct.Struct("<Q")
 _NOBODY = 65534
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_NO_NEW_PRIVS, _CAPABILITIES_VERSION = 38, 0x20080522
 
 
 class WorkerError(Exception):
@@ -64,8 +64,8 @@ class Worker:
             raise WorkerError("its parser crashed or timed out") from None
 
 
-def run_isolated(compute: Callable[[], bytes], file: Elf) -> bytes:
-    worker = Worker(lambda _: compute(), [file])
+def run_isolated(compute: Callable[[], bytes], *files: Elf) -> bytes:
+    worker = Worker(lambda _: compute(), files)
     try:
         return worker.ask()
     finally:
@@ -104,10 +104,17 @@ def _give_up_root(owner: Identity) -> None:
     """libdw opens the .dwo files that a file names, so the owner's rights are kept. Only as the
     effective user, though, which doesn't let the owner stop or debug this process."""
     libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    with contextlib.suppress(OSError):  # the root of a user namespace may have no other users
+    # A user namespace or a container may refuse any of these, and the others must still be tried.
+    with contextlib.suppress(OSError):
         os.setgroups(owner.groups)
+    with contextlib.suppress(OSError):
         os.setgid(owner.gid)
-        os.setresuid(_NOBODY, owner.uid, _NOBODY)
+    for ids in ((_NOBODY, owner.uid, _NOBODY), (owner.uid,) * 3, (_NOBODY,) * 3):
+        with contextlib.suppress(OSError):
+            os.setresuid(*ids)
+            break
+    header, no_capabilities = struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24)
+    check(libc.capset(header, no_capabilities))  # in case it is still root
 
 
 def _serve(channel: socket.socket, answer: Callable[[bytes], bytes]) -> None:

@@ -1,11 +1,16 @@
 """What another user's files, links and folders can't make root do."""
 
+import ast
 import os
 import shutil
+import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from conftest import BPFSEE
 
 from bpfsee.binaries import cache
 from bpfsee.binaries.elf import ElfError, open_elf
@@ -41,8 +46,34 @@ def test_headers_in_the_current_folder_are_not_compiled(home, monkeypatch):
     (home / "linux").mkdir()
     (home / "linux/types.h").write_text("#error planted\n")
     monkeypatch.chdir(home)
-    functions, _ = compiler._compile("int nothing(void *ctx) { return 0; }", [])
-    assert (list(functions), Path.cwd()) == (["nothing"], home)
+    for name in ("chdir", "putenv"):  # Another thread of an API caller would notice either.
+        real, caller = getattr(os, name), os.getpid()
+        monkeypatch.setattr(os, name, partial(in_children_only, real, caller))
+    built = compiler._compile_apart("int nothing(void *ctx) { return 0; }", [])
+    monkeypatch.undo()
+    assert list(ast.literal_eval(built.decode())[0]) == ["nothing"]
+
+
+def in_children_only(function, parent, *arguments):
+    assert os.getpid() != parent
+    return function(*arguments)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("prefix", "said"),
+    [
+        (["setpriv", "--bounding-set=-all"], "root lacks CAP_SYS_ADMIN"),
+        (["unshare", "-r"], "root of a user namespace"),
+        (["prlimit", f"--as={60 << 20}"], "`ulimit -v` allows 60 MiB"),
+        (["prlimit", f"--as={250 << 20}"], "`ulimit -v` allows 250 MiB"),
+    ],
+)
+def test_what_keeps_root_from_tracing_is_named(prefix, said):
+    command = [*prefix, *BPFSEE, "syscalls", "--engine", "probes", "--", "true"]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr.count("\n")) == (125, 1)
+    assert said in ran.stderr
 
 
 @pytest.mark.parametrize("name", ["report", "folder/precious", "device"])
@@ -93,7 +124,11 @@ def test_the_kernels_own_files_are_not_read():
         open_elf("/proc/self/status")
 
 
-def test_a_strangers_file_is_parsed_without_root(home):
+@pytest.mark.parametrize("refused", ["", "setgroups", "setgid"])
+def test_a_strangers_file_is_parsed_without_root(home, monkeypatch, refused):
+    if refused:
+        monkeypatch.setattr(os, refused, Mock(side_effect=PermissionError))
+
     def rights(elf):
         text = run_isolated(Path("/proc/self/status").read_bytes, elf).decode()
         fields = dict(line.split(":\t", 1) for line in text.splitlines() if ":\t" in line)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import io
 import json
 import os
 import random
@@ -15,11 +16,12 @@ from bpfsee.faults.stage import Stage
 
 from bpfsee.analysis.leaks import suppression_files, suppressions
 from bpfsee.arch.x86_64.code.planner import Planner
-from bpfsee.binaries import cache, worker
+from bpfsee.binaries import cache, perf_map, worker
 from bpfsee.binaries.eh_frame import list_fdes
 from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.probe_plans import ProbePlans, Request
 from bpfsee.binaries.stack_rules import stack_rules
+from bpfsee.binaries.symbols import Symbolizer
 from bpfsee.comparing import diff, report
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, log, summary
@@ -110,6 +112,34 @@ def test_any_damage_is_planned_or_given_up(build, tmp_path, seed):
     plans.close()
     starts = stack_rules(elf)["start"].tolist()
     assert starts == sorted(set(starts))
+
+
+@seeded
+def test_gos_table(build, tmp_path, seed):
+    rng = random.Random(seed)
+    original = open_elf(str(build("stacks_go.go", "-ldflags=-s")))
+    start, size = place_of(original, rng.choice([".gopclntab", ".gopclntab", ".noptrdata"]))
+    content, span = Path(original.path).read_bytes(), rng.choice([72, size])
+    (tmp_path / "damaged").write_bytes(mutated(rng, content, start, span, (1, 30, 3000)))
+    elf, symbolizer = open_elf(str(tmp_path / "damaged")), Symbolizer()
+    starts = stack_rules(elf)["start"].tolist()
+    assert starts == sorted(set(starts))
+    text, size = elf.section(".text")
+    addresses = [text + rng.randrange(size) for _ in range(200)]
+    symbolizer.prepare(elf, addresses)
+    assert all(symbolizer.frames(elf, address) for address in addresses)
+    symbolizer.close()
+
+
+@seeded
+def test_perf_maps(seed):
+    rng = random.Random(seed)
+    names = [b"JS:*f /a b.js:1:2", b"py::f:/a.py", b"int A.f(int)", b"JS:" + b"a: " * 2000]
+    text = b"".join(b"%x 20 %s\n" % (16 * at, name) for at, name in enumerate(names))
+    for _ in range(100):
+        found = perf_map.look_up(io.BytesIO(mutated(rng, text)), range(0, 90, 7), 40)
+        assert all(address % 7 == 0 for address in found)
+        assert all(len(each.frame.function) < 1100 for each in found.values())
 
 
 def test_a_file_that_hangs_the_planner_is_given_up_once(build, monkeypatch):

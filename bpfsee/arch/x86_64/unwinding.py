@@ -56,6 +56,27 @@ def pack_rule(kind: Kind, offset: int, rbp_below_cfa: int) -> int:
     return kind | rbp_below_cfa // 8 << SLOT_SHIFT | offset // 8 << OFFSET_SHIFT
 
 
+FRAME_POINTER_RULE = pack_rule(Kind.RBP, 16, 16)
+
+# What Python's trampolines do after their call. They keep no frame pointer.
+_TRAMPOLINE_END = bytes.fromhex("4883c408 c3")  # add rsp, 8; ret
+_LARGEST_GENERATED_FRAME = 1 << 20
+
+
+def go_rule(frame_bytes: int) -> int:
+    """Go saves rbp at the top of every frame that isn't empty. The size is -1 if it's unknown."""
+    return pack_rule(Kind.RSP, frame_bytes + 8, 16 if frame_bytes else 0)
+
+
+def generated_code_rule(registers: Registers, word: Callable[[int], int]) -> int:
+    """The rule for code that is in no file: its frame pointer, if that is plausible."""
+    following = word(registers.pc + 1)
+    if following.to_bytes(8, "little").startswith(_TRAMPOLINE_END):
+        return pack_rule(Kind.RSP, 16, 0)
+    is_plausible = 0 <= registers.bp - registers.sp < _LARGEST_GENERATED_FRAME
+    return FRAME_POINTER_RULE if is_plausible and not registers.bp % 8 else Kind.UNKNOWN
+
+
 def rule_from_dwarf(cfa: Expression, return_address: Expression, rbp: Expression) -> int:
     """Packs the expressions that locate each. One without operators means "unchanged"."""
     if return_address.operators != _AT_CFA or return_address.operands[-1][0] != -8:

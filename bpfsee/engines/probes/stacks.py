@@ -3,11 +3,15 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from bpfsee.binaries.address_space import Place
+from bpfsee.binaries.generated import GeneratedCode
 from bpfsee.binaries.modules import MappedCode, Module
 from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack, is_first_code
+from bpfsee.binaries.runtimes import runtime_of
 from bpfsee.binaries.stack_rules import stack_rules
 from bpfsee.binaries.unwind import ROW
 from bpfsee.engines.probes.kernel.program import Program
@@ -18,6 +22,8 @@ from bpfsee.results.gaps import Gaps
 RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
 
 _ADDRESS_BITS = 32
+# A frame with this bit is in generated code. Here, the bits above it say in which process.
+_GENERATED_BIT = 63
 _MOST_SINGLE_READS = 20_000  # past this, reading the whole table is quicker
 
 
@@ -33,14 +39,22 @@ class Stacks:
         self._layout_sizes: dict[int, int] = {}
         self._layout_users: Counter[int] = Counter()
         self._recorded: dict[int, RawStack] = {}
+        self._generated_by_layout: dict[int, GeneratedCode] = {}
+        self._generated: list[GeneratedCode] = []  # of the processes that stacks came from
+        self._number_generated = functools.cache(self._add_generated)
         self.namer = Namer()
 
-    def new_layout(self, code: list[MappedCode]) -> int:
+    def new_layout(self, code: list[MappedCode], tid: int, old: int) -> int:
+        """For the process of the thread `tid`, which has had the layout `old` so far."""
         ranges = {each.end: 0 for each in code}
         ranges |= {c.start: self.number_of(c.module) << _ADDRESS_BITS | c.vaddr for c in code}
         starts, values = np.array(sorted(ranges.items()), np.uint64).reshape(-1, 2).T
         layout = self._store(starts, values)
         self._layout_sizes[layout] = self._next_node - layout
+        generated, runtime = self._generated_by_layout.get(old), runtime_of(code)
+        if not generated or (generated.tid, generated.runtime) != (tid, runtime):
+            generated = GeneratedCode(tid, runtime)
+        self._generated_by_layout[layout] = generated
         return layout
 
     def change_layout(self, old: int, new: int) -> None:
@@ -59,19 +73,19 @@ class Stacks:
     def raw(self, key: int) -> RawStack:
         """Empty for the key 0, which means that the table was full."""
         if key not in self._recorded and (found := self._program["stacks"].get(key)) is not None:
-            self._keep(key, found["frames"][: found["depth"]].tolist(), found["whole"])
+            self._keep(key, found)
         return self._recorded.get(key, ([], False))
 
     def prepare(self, frames: Iterable[int]) -> None:
         """Looks many frames up at once, which makes naming them quick."""
-        self.namer.prepare(filter(None, map(self.locate, set(frames))))
+        self.namer.prepare(filter(None, map(self._place, set(frames))))
 
     def frames_at(self, frame: int) -> Stack:
-        place = self.locate(frame)
+        place = self._place(frame)
         return self.namer.frames_at(place) if place else ()
 
     def walked(self, keys: Iterable[int]) -> dict[int, WalkedStack]:
-        locate = functools.cache(self.locate)  # stacks share most of their frames
+        locate = functools.cache(self._place)  # stacks share most of their frames
         return {
             key: WalkedStack(list(filter(None, map(locate, frames))), is_whole)
             for key, (frames, is_whole) in self._raw_many(list(keys)).items()
@@ -82,7 +96,7 @@ class Stacks:
         return dict(self.namer.name_all(self.walked(keys)))
 
     def name(self, frames: list[int], is_whole: bool) -> NamedStack:
-        return self.namer.name(list(filter(None, map(self.locate, frames))), is_whole)
+        return self.namer.name(list(filter(None, map(self._place, frames))), is_whole)
 
     def add_gaps_to(self, result: Result) -> None:
         self.namer.add_gaps_to(result)
@@ -94,15 +108,29 @@ class Stacks:
         missing = set(keys) - self._recorded.keys()
         if len(missing) > _MOST_SINGLE_READS:
             all_keys, found = self._program["stacks"].items()
-            columns = (all_keys.tolist(), found["depth"].tolist(), found["whole"].tolist())
-            for frames, key, depth, is_whole in zip(found["frames"], *columns, strict=True):
+            for index, key in enumerate(all_keys.tolist()):
                 if key in missing:
-                    self._keep(key, frames[:depth].tolist(), is_whole)
+                    self._keep(key, found[index])
         return {key: self.raw(key) for key in keys}
 
-    def _keep(self, key: int, frames: list[int], is_whole: bool) -> None:
+    def _keep(self, key: int, recorded: Any) -> None:
+        frames = recorded["frames"][: recorded["depth"]].tolist()
+        if code := self._generated_by_layout.get(int(recorded["layout"])):
+            process = self._number_generated(code, int(recorded["pid"])) << _GENERATED_BIT + 1
+            frames = [frame | process if frame >> _GENERATED_BIT else frame for frame in frames]
         outermost = self.locate(frames[-1]) if frames else None
-        self._recorded[key] = frames, bool(is_whole or (outermost and is_first_code(outermost)))
+        is_whole = recorded["whole"] or (outermost and is_first_code(outermost))
+        self._recorded[key] = frames, bool(is_whole)
+
+    def _add_generated(self, code: GeneratedCode, pid: int) -> int:
+        """A forked child has its parent's layout, but a perf map of its own."""
+        self._generated.append(code if pid == code.pid else code.of_child(pid))
+        return len(self._generated) - 1
+
+    def _place(self, frame: int) -> Place | None:
+        if not frame >> _GENERATED_BIT:
+            return self.locate(frame)
+        return self._generated[frame >> _GENERATED_BIT + 1], frame % (1 << _GENERATED_BIT)
 
     def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""

@@ -17,6 +17,7 @@ from bpfsee.arch.x86_64.unwinding import SIGNAL_RETURN, Kind, pack_rule
 from bpfsee.binaries.elf import Elf
 
 _RETURN_ADDRESS_BYTES = 8
+_SAMPLES, _SAMPLE_BYTES = 200, 256
 _FRAME_REGISTERS = (Register.RSP, Register.RBP, Register.EBP)
 _STACK_MOVERS = (Mnemonic.PUSH, Mnemonic.POP, Mnemonic.LEAVE, Mnemonic.PUSHFQ, Mnemonic.POPFQ)
 _COMPARISONS = (Mnemonic.CMP, Mnemonic.TEST)
@@ -64,6 +65,33 @@ def infer_rules(elf: Elf, ranges: list[tuple[int, int]]) -> list[tuple[int, int]
     return sorted(rules.items())
 
 
+def keeps_frame_pointers(elf: Elf, ranges: list[tuple[int, int]]) -> bool:
+    """Judges by a sample of the functions that call others, for code too large to follow."""
+    code = Code(elf)
+    start, end = max(ranges, key=lambda span: span[1] - span[0])
+    called = {
+        each.near_branch_target
+        for sample in range(start, end, max((end - start) // _SAMPLES, _SAMPLE_BYTES))
+        for each in code.between(sample, sample + _SAMPLE_BYTES)
+        if each.is_call_near and start <= each.near_branch_target < end
+    }
+    beginnings = (list(code.between(address, address + _SAMPLE_BYTES)) for address in called)
+    verdicts = [verdict for verdict in map(_sets_up_rbp, beginnings) if verdict is not None]
+    return sum(verdicts) > 0.9 * len(verdicts)
+
+
+def _sets_up_rbp(instructions: list[Instruction]) -> bool | None:
+    """Whether it does so before its first call. None if it comes to no call."""
+    frame = _ENTRY
+    for each in instructions:
+        if each.flow_control in CALLS:
+            return frame.rbp == 16
+        if not falls_through(each):
+            break
+        frame = _after(each, frame)
+    return None
+
+
 class _Inference:
     def __init__(self, code: Code, instructions: dict[int, Instruction]) -> None:
         self._instructions = instructions
@@ -77,11 +105,14 @@ class _Inference:
         for entry in sorted(self._entries):
             self._try_function(entry, _ENTRY)
         switches: list[_Frame] = []  # the frames at this function's computed jumps
+        has_failed = False  # Guessing anew at each instruction would take quadratic time.
         for address, instruction in self._instructions.items():
             if address in self._entries:
                 switches = []
-            if address not in self._frames and not _is_filler(instruction):
-                any(self._try_function(address, guess) for guess in (*switches[:1], _ENTRY))
+            if address not in self._frames and not _is_filler(instruction) and not has_failed:
+                guesses = (*switches[:1], _ENTRY)
+                has_failed = not any(self._try_function(address, guess) for guess in guesses)
+            has_failed &= falls_through(instruction) and instruction.flow_control not in CALLS
             if instruction.is_jmp_near_indirect and self._frames.get(address, _ENTRY) != _ENTRY:
                 switches.insert(0, self._frames[address])
         return self._frames

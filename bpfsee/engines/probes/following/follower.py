@@ -185,7 +185,8 @@ class Follower:
 
     def examine(self, image: Image) -> bool:
         """Whether anything had to be linked."""
-        code = self._modules.mapped_by(procfs.live_thread(image.pid) or image.pid)
+        tid = procfs.live_thread(image.pid) or image.pid
+        code = self._modules.mapped_by(tid)
         if not code:
             return False
         if code != image.code:
@@ -198,7 +199,7 @@ class Follower:
             image.code = code
             image.real_exe = image.real_exe or procfs.executable(image.pid)
             if stacks := self._trace.stacks:
-                old, image.layout = image.layout, stacks.new_layout(code)
+                old, image.layout = image.layout, stacks.new_layout(code, tid, image.layout)
                 stacks.change_layout(old, image.layout)
             self._collector.notice(image)
         image.is_examined = True

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from bpfsee import arch
 from bpfsee.errors import BpfseeError
+from bpfsee.processes import memory_limit
 
 # By path only: whatever `import bcc` finds may be PyPI's unrelated package of that name.
 _PLACES = ("/usr/lib*/python3*/*-packages", "/usr/local/lib*/python3*/*-packages")
@@ -34,5 +35,6 @@ def load_bcc() -> ModuleType:
             spec.loader.exec_module(module)
     except (OSError, ImportError, AttributeError) as error:
         del sys.modules["bcc"]
-        raise BpfseeError(f"BCC doesn't load: {error}. Reinstall {_PACKAGES}.") from None
+        damaged = f"BCC doesn't load: {error}. Reinstall {_PACKAGES}."
+        raise BpfseeError(memory_limit.explanation() or damaged) from None
     return module

@@ -1,13 +1,12 @@
 """Has BCC compile a file of bpf/. That takes half a second, so the outcome is cached."""
 
 import ast
-import atexit
-import contextlib
 import ctypes
 import mmap
 import os
 import re
-from collections.abc import Iterator, Mapping
+import signal
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,17 +15,22 @@ from numpy.lib.format import dtype_to_descr
 
 from bpfsee import arch
 from bpfsee.binaries import cache
+from bpfsee.binaries.worker import WorkerError, run_isolated
 from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import MACROS
 from bpfsee.errors import BpfseeError
+from bpfsee.linux import memfd_create
+from bpfsee.processes import memory_limit
+from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.sources import source_dir
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z0-9_]*\b")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
-_HEADERS_VARIABLE = "BCC_KERNEL_SOURCE"
+_FAILED = b"failed: "
+_MOST_COMPLAINT_BYTES = 4000
 
 _compiled: dict[str, bytes] = {}
 
@@ -49,6 +53,8 @@ class Compiled(NamedTuple):
 
 def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
     """In the C source, a name such as `task_struct__mm` is that member's offset in this kernel."""
+    if obstacle := obstacle_to_bpf():
+        raise BpfseeError(obstacle)
     text = _with_headers(source, is_header=False)
     callbacks = sorted(set(_CALLBACK.findall(text)))
     numbers = {
@@ -62,7 +68,7 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
     makers = [Path(__file__), *sorted(source_dir("bpf").glob("headers/**/*.h"))]
     key = repr((text, flags, load_bcc().__version__, [path.read_bytes() for path in makers]))
     if key not in _compiled:  # in case the cache can't be written
-        _compiled[key] = cache.cached("bpf", key, lambda: repr(_compile(text, flags)).encode())
+        _compiled[key] = cache.cached("bpf", key, lambda: _compile_apart(text, flags))
     functions, maps = ast.literal_eval(_compiled[key].decode())
     return Compiled(functions, callbacks, [MapDeclaration(*each) for each in maps])
 
@@ -75,37 +81,34 @@ def _with_headers(name: str, is_header: bool = True) -> str:
     return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if is_header else body
 
 
-@contextlib.contextmanager
-def _own_headers() -> Iterator[None]:
-    """BCC looks in the current folder first, and that may be anyone's."""
-    headers, before = source_dir("bpf") / "headers", os.environ.get(_HEADERS_VARIABLE)
-    with contextlib.ExitStack() as undo:
-        folder = os.open(".", os.O_PATH)
-        undo.callback(os.close, folder)
-        os.chdir(headers)
-        undo.callback(os.fchdir, folder)
-        os.environ[_HEADERS_VARIABLE] = str(headers)
-        if before is None:
-            undo.callback(os.environ.pop, _HEADERS_VARIABLE)
-        else:
-            undo.callback(os.environ.update, {_HEADERS_VARIABLE: before})
-        yield
+def _compile_apart(text: str, flags: list[str]) -> bytes:
+    """In a child, since BCC needs a folder and an environment of its own, and keeps its memory."""
+    try:
+        outcome = run_isolated(lambda: _compile(text, flags))
+    except WorkerError:
+        outcome = _FAILED + b"It crashed, or ran out of memory."
+    if outcome.startswith(_FAILED):
+        said = outcome.removeprefix(_FAILED).decode(errors="replace").strip()
+        raise BpfseeError(memory_limit.explanation() or f"BCC couldn't build its program:\n{said}")
+    return outcome
 
 
-def _compile(text: str, flags: list[str]) -> tuple[dict[str, bytes], list[tuple[Any, ...]]]:
+def _compile(text: str, flags: list[str]) -> bytes:
+    signal.alarm(0)  # The source is our own, and an emulated machine needs minutes.
+    os.dup2(memfd_create("complaints"), 2)
+    # BCC looks for headers in the current folder first, and that may be anyone's.
+    os.environ["BCC_KERNEL_SOURCE"] = headers = str(source_dir("bpf") / "headers")
+    os.chdir(headers)
     bcc = load_bcc()
-    with _own_headers():
-        try:
-            built = bcc.BPF(text=text.encode(), cflags=[*_WARNINGS, *flags])
-        except Exception:  # BCC raises nothing narrower, and has printed the details
-            raise BpfseeError("BCC couldn't build its program. `bpfsee doctor` says why.") from None
-    with built:
-        atexit.unregister(built.cleanup)
-        lib, module = bcc.lib, built.module
-        names = [lib.bpf_function_name(module, n) for n in range(lib.bpf_num_functions(module))]
-        tables = range(lib.bpf_num_tables(ctypes.c_void_p(module)))
-        functions = {name.decode(): built.dump_func(name) for name in names}
-        return functions, [tuple(_declaration(built, table)) for table in tables]
+    try:
+        built = bcc.BPF(text=text.encode(), cflags=[*_WARNINGS, *flags])
+    except Exception:  # BCC raises nothing narrower, and has printed the details.
+        return _FAILED + os.pread(2, _MOST_COMPLAINT_BYTES, 0)
+    lib, module = bcc.lib, built.module
+    names = [lib.bpf_function_name(module, n) for n in range(lib.bpf_num_functions(module))]
+    tables = range(lib.bpf_num_tables(ctypes.c_void_p(module)))
+    functions = {name.decode(): built.dump_func(name) for name in names}
+    return repr((functions, [tuple(_declaration(built, table)) for table in tables])).encode()
 
 
 def _declaration(built: Any, table: int) -> MapDeclaration:
