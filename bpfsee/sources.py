@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+RECORDER_NAME = "libbpfsee_record.so"  # of the copy of a recording library that a run loads
+
 
 def source_dir(name: Literal["bpf", "shim"]) -> Path:
     package = Path(__file__).resolve().parent
@@ -11,5 +13,5 @@ def source_dir(name: Literal["bpf", "shim"]) -> Path:
 
 
 def is_shim(path: str) -> bool:
-    """The fault shim as it is built, or the copy of it that a run loads."""
-    return Path(path).name in ("libbpfsee_shim.so", "libbpfsee_run.so")
+    """Whether it is one of bpfsee's preloaded libraries, as built or as a run's copy."""
+    return Path(path).name.startswith("libbpfsee_")

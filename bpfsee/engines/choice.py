@@ -1,21 +1,42 @@
 """Chooses the engine for a trace, and opens it."""
 
+import ctypes
 import importlib
+import os
 from contextlib import AbstractContextManager
 
 from bpfsee.analysis.options import R, TraceOptions
+from bpfsee.engines.probes.kernel.bcc import is_bcc_installed
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
+from bpfsee.linux import syscall
+from bpfsee.processes import procfs
 from bpfsee.processes.privileges import ensure_root
 from bpfsee.processes.target import Target
 
-ENGINES = ("probes",)
+# For each kind of options, the engine that watches a launched command without privileges.
+_UNPRIVILEGED: dict[type, str] = {}
+ENGINES = ("probes", *dict.fromkeys(_UNPRIVILEGED.values()))
+
+_TRACING_CAPABILITIES = 1 << 21 | 1 << 38  # either of CAP_SYS_ADMIN and CAP_PERFMON
+_BPF_MAP_CREATE, _LRU_HASH = 0, 9
 
 
 def choose_engine(options: TraceOptions[R], target: Target) -> str:
     """If the engine needs root, the command line starts over through sudo."""
-    if options.engine not in (None, *ENGINES):
-        raise UsageError(f"no engine {options.engine!r}. There are: {', '.join(ENGINES)}.")
+    wanted, unprivileged = options.engine, _UNPRIVILEGED.get(type(options))
+    if wanted not in (None, "probes", unprivileged):
+        known = " and ".join(filter(None, ("probes", unprivileged)))
+        raise UsageError(f"there is no engine {wanted!r} for this command. It has {known}.")
+    if wanted and wanted == unprivileged:
+        if not target.launch:
+            raise UsageError(f"the {wanted} engine watches only `-- COMMAND`. Leave --engine out.")
+        return wanted
+    if not wanted and unprivileged and target.launch and not can_use_probes():
+        reason = _obstacle_to(unprivileged, target.launch.argv)
+        if not reason or os.geteuid() == 0:  # sudo has nothing more to give root.
+            return unprivileged
+        ensure_root(f"tracing a program that {reason}")
     ensure_root("tracing with BPF")
     return "probes"
 
@@ -29,3 +50,22 @@ def open_trace(
         options, options.prepare(target)
     )
     return trace
+
+
+def can_use_probes() -> bool:
+    """Root in a container may lack the capabilities, have them in name only, or be filtered."""
+    capabilities = int(procfs.status(os.getpid(), "CapEff") or "0", 16)
+    if os.geteuid() != 0 or not capabilities & _TRACING_CAPABILITIES or not is_bcc_installed():
+        return False
+    privileged_map = (ctypes.c_uint32 * 4)(_LRU_HASH, 4, 4, 1)
+    try:
+        os.close(syscall("bpf", _BPF_MAP_CREATE, privileged_map, ctypes.sizeof(privileged_map)))
+    except OSError:
+        return False
+    return True
+
+
+def _obstacle_to(engine: str, argv: tuple[str, ...]) -> str | None:
+    from bpfsee.faults.executables import obstacle
+
+    return obstacle(argv[0]) if engine == "preload" and argv else None

@@ -8,6 +8,7 @@ from bpfsee.binaries.files import open_regular
 from bpfsee.processes.launch import caller_environment
 
 _MAX_INTERPRETERS = 4
+_INTERPRETER = 3  # PT_INTERP
 
 
 def obstacle(command: str, depth: int = 0) -> str | None:
@@ -35,12 +36,15 @@ def obstacle(command: str, depth: int = 0) -> str | None:
 
 
 def _linking(path: str) -> str | None:
-    from bpfsee.binaries.elf import ElfError, open_elf
+    """Reads only the headers: a command waits for this, and `Elf` is slow to import."""
+    from bpfsee.binaries.headers import ElfError, read_headers
 
-    with suppress(ElfError):
-        interpreter = open_elf(path).interpreter
-        if interpreter is None:
-            return "is statically linked"
-        if "musl" in interpreter:
+    with suppress(ElfError), open(open_regular(path), "rb") as file:
+        headers = read_headers(file.fileno(), path).programs
+        named = next((each for each in headers if each.type == _INTERPRETER), None)
+        if named is None:  # The loader itself can be run as a command.
+            is_loader = os.path.basename(os.path.realpath(path)).startswith(("ld-linux", "ld-2."))
+            return None if is_loader else "is statically linked"
+        if b"musl" in os.pread(file.fileno(), min(named.filesz, 4096), named.offset):
             return "is linked to musl"
     return None

@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults.janitor import janitor
@@ -21,13 +20,13 @@ from bpfsee.faults.survivors import Survivors
 from bpfsee.linux import syscall
 from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY
 from bpfsee.native.paths import built_path
+from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
 from bpfsee.processes.launch import Launch, caller_environment
 from bpfsee.processes.selection import ProcessFilter
 
 # shim/fault/rules.h has these names too.
 _SHIM_NAME, _STATE_NAME = "libbpfsee_run.so", "state"
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
-_LEAST_ROOM = 4 << 20
 _LOADING_SECONDS = 0.5  # for a program that is about to load the shim
 _RECORDING_SECONDS = 0.2
 
@@ -38,8 +37,7 @@ class RunFolder:
     def __init__(self, *, trials: bool = False, with_math: bool = False) -> None:
         library = built_path(FAULT_MATH_LIBRARY if with_math else FAULT_LIBRARY)
         self._trials = trials
-        self._folder = _place() / f"bpfsee-{os.urandom(8).hex()}"
-        self._shim = self._folder / os.urandom(12).hex() / _SHIM_NAME
+        self._shim = new_library_path(_SHIM_NAME)
         self._state_path = str(self._shim.with_name(_STATE_NAME))
         self._state: SharedState | None = None
         self._survivors = Survivors(str(self._shim))
@@ -50,11 +48,7 @@ class RunFolder:
             )
             cleanup.callback(self._remove)
             cleanup.callback(self._retire)
-            for folder in (self._folder, self._shim.parent):
-                folder.mkdir(0o700)
-                folder.chmod(0o711)
-            self._shim.write_bytes(library.read_bytes())
-            self._shim.chmod(0o755)
+            copy_library(library, self._shim)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> "RunFolder":
@@ -71,7 +65,7 @@ class RunFolder:
             self._state.prepare(plan, processes, options)
         except OSError as error:
             raise BpfseeError(
-                f"can't keep the shim's counts in {self._folder.parent}: {error.strerror}."
+                f"can't keep the shim's counts in {self._shim.parents[2]}: {error.strerror}."
             ) from None
         return self._state
 
@@ -143,34 +137,4 @@ class RunFolder:
         self._remove()
 
     def _remove(self) -> None:
-        """By name, which works with no descriptor to spare."""
-        for path in (self._state_path, self._shim):
-            with suppress(OSError):
-                os.unlink(path)
-        for folder in (self._shim.parent, self._folder):
-            with suppress(OSError):
-                folder.rmdir()
-
-
-def _place() -> Path:
-    places = filter(None, ("/dev/shm", "/tmp", os.environ.get("TMPDIR"), "/var/tmp"))
-    usable = list(filter(_can_preload_from, (Path(place).resolve() for place in places)))
-    if not usable:
-        raise BpfseeError(
-            "no place for the fault shim: /dev/shm, /tmp and /var/tmp are full, read-only or "
-            "noexec. Set TMPDIR to a folder whose path has no space or colon."
-        )
-    return max(usable, key=_is_public)
-
-
-def _can_preload_from(place: Path) -> bool:
-    if set(str(place)) & set(" :$") or not os.access(place, os.W_OK | os.X_OK):
-        return False
-    space = os.statvfs(place)
-    has_inodes = not space.f_files or space.f_favail > 8
-    roomy = space.f_bavail * space.f_frsize > _LEAST_ROOM and has_inodes
-    return roomy and not space.f_flag & os.ST_NOEXEC
-
-
-def _is_public(place: Path) -> bool:
-    return all(folder.stat().st_mode & 0o001 for folder in (place, *place.parents))
+        remove_library(self._shim, self._state_path)

@@ -29,6 +29,15 @@ FAULT_MATH_LIBRARY = Artifact(
     (*FAULT_LIBRARY.folders, "fault/math"),
     ("-Wl,--no-as-needed", "-lm"),
 )
+
+
+def recording_library(kind: str, *more_folders: str) -> Artifact:
+    """shim/record/record.h says why it has these flags."""
+    folders = ("record", f"{ARCH}/record", f"record/{kind}", *more_folders)
+    flags = ("-mgeneral-regs-only", "-fno-stack-protector", "-Wl,-z,initfirst")
+    return Artifact(f"libbpfsee_{kind}.so", f"the library that records {kind}", folders, flags)
+
+
 ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")

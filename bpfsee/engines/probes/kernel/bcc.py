@@ -18,10 +18,18 @@ _PACKAGES = (
 )
 
 
+def is_bcc_installed() -> bool:
+    return bool(_copies())
+
+
+def _copies() -> list[str]:
+    return [path for place in _PLACES for path in sorted(glob.glob(f"{place}/bcc/libbcc.py"))]
+
+
 @functools.cache
 def load_bcc() -> ModuleType:
     arch.require_support()
-    found = [path for place in _PLACES for path in sorted(glob.glob(f"{place}/bcc/libbcc.py"))]
+    found = _copies()
     if not found:
         raise BpfseeError(f"BCC is not installed. Install {_PACKAGES}.")
     spec = importlib.util.spec_from_file_location(

@@ -1,0 +1,1 @@
+"""Records from inside a launched command, through a preloaded library. It needs no privileges."""

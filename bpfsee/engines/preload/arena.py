@@ -1,0 +1,139 @@
+"""The memory that bpfsee shares with the recording library. shim/record/state.h describes it."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import resource
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from bpfsee.errors import BpfseeError
+from bpfsee.layouts import read_layouts
+from bpfsee.linux import memfd_create, syscall
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+LAYOUTS = read_layouts("shim", "record/state.h")
+NUMBERS = LAYOUTS.numbers
+CHUNK_SIZE, UNIT = NUMBERS["CHUNK_SIZE"], NUMBERS["REFERENCE_UNIT"]
+
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
+_EVERY_WAITER = 0x7FFFFFFF
+_SHARE_OF_ADDRESS_LIMIT = 8
+_LONGEST_TEXT = 8192
+
+
+class Arena:
+    """It is sparse: only the pages that are used take memory, and none counts against /dev/shm.
+
+    The traced program can write to all of it, so what is read here may be nonsense.
+    """
+
+    def __init__(self) -> None:
+        self.fd = memfd_create("bpfsee-arena")
+        try:
+            os.ftruncate(self.fd, size := _affordable_size())
+            self.memory = mmap.mmap(self.fd, size)
+            self.state = self.record(LAYOUTS.structs["state"], 0)
+        except (OSError, ValueError) as error:
+            os.close(self.fd)
+            raise BpfseeError(
+                f"can't make the memory to record in: {error}. Raise `ulimit -v` and `ulimit -f`."
+            ) from None
+        self.memory.madvise(mmap.MADV_DONTDUMP)
+        self.state.magic, self.state.tracer = NUMBERS["STATE_MAGIC"], os.getpid()
+        self.state.first_free_chunk = self.state.chunks_used = NUMBERS["FIRST_CHUNK"]
+        self.state.max_stacks = NUMBERS["STACKS_PER_LIST"] * NUMBERS["MAX_STACK_LISTS"] // 2
+        self.state.heartbeat = 1
+
+    def close(self) -> None:
+        """The mapping goes with the last record that refers to it."""
+        os.close(self.fd)
+
+    def record(self, layout: Any, reference: int) -> Any:
+        """A live view of a ctypes structure."""
+        return layout.from_buffer(self.memory, reference * UNIT)
+
+    def recorder_state(self, layout: Any) -> Any:
+        """A live view of `state->recorder`."""
+        return layout.from_buffer(self.state.recorder)
+
+    def text(self, reference: int) -> str:
+        start = reference * UNIT
+        end = self.memory.find(b"\0", start, start + _LONGEST_TEXT)
+        return os.fsdecode(self.memory[start:end]) if reference and end > 0 else ""
+
+    def view(self, dtype: Any) -> "NDArray[Any]":
+        """All of it as one array. Reading a page that was never written makes it take memory."""
+        import numpy as np
+
+        return np.frombuffer(self.memory, dtype)
+
+    def chunk_table(self) -> "NDArray[Any]":
+        """The `struct chunk` of each chunk that has ever been used."""
+        import numpy as np
+
+        table: NDArray[Any] = np.frombuffer(self.state.chunks, _chunk_dtype())
+        return table[: self.state.chunks_used]
+
+    def chunks_of(self, image_reference: int, kind: int) -> list[int]:
+        table = self.chunk_table()
+        is_wanted = (table["owner"] == image_reference) & (table["kind"] == kind)
+        return list(is_wanted.nonzero()[0].tolist())
+
+    def written_parts(self, chunk: int) -> list[tuple[int, int]]:
+        """The offsets between which a chunk has pages."""
+        parts, position, end = [], chunk * CHUNK_SIZE, (chunk + 1) * CHUNK_SIZE
+        with contextlib.suppress(OSError):  # There is no more data.
+            while position < end and (start := os.lseek(self.fd, position, os.SEEK_DATA)) < end:
+                position = min(os.lseek(self.fd, start, os.SEEK_HOLE), end)
+                parts.append((start, position))
+        return parts
+
+    def free_chunks(self, image_references: Collection[int]) -> None:
+        import numpy as np
+
+        owners = self.chunk_table()["owner"]
+        chunks = np.flatnonzero(np.isin(owners, list(image_references)))
+        for run in np.split(chunks, np.flatnonzero(np.diff(chunks) > 1) + 1) if len(chunks) else ():
+            self.memory.madvise(mmap.MADV_REMOVE, int(run[0]) * CHUNK_SIZE, len(run) * CHUNK_SIZE)
+        owners[chunks] = 0
+        self.state.first_free_chunk = NUMBERS["FIRST_CHUNK"]
+
+    def wait_for_bell(self, seconds: float) -> None:
+        """Returns early if there is news, or a signal. Look for the news afterwards."""
+        limit = (ctypes.c_long * 2)(*divmod(int(max(seconds, 0) * 1e9), 10**9))
+        with contextlib.suppress(BlockingIOError, TimeoutError, InterruptedError):
+            syscall("futex", _address_of(self.state, "bell"), _FUTEX_WAIT, 0, limit)
+        self.state.bell = 0
+
+    def ring_bell(self) -> None:
+        set_and_wake(self.state, "bell", 1)
+
+
+def set_and_wake(record: Any, field: str, value: int) -> None:
+    """Sets a field that is a futex."""
+    setattr(record, field, value)
+    syscall("futex", _address_of(record, field), _FUTEX_WAKE, _EVERY_WAITER)
+
+
+def _address_of(record: Any, field: str) -> int:
+    return int(ctypes.addressof(record) + getattr(type(record), field).offset)
+
+
+@functools.cache
+def _chunk_dtype() -> Any:
+    import numpy as np
+
+    return np.dtype(LAYOUTS.structs["chunk"])
+
+
+def _affordable_size() -> int:
+    size = NUMBERS["MAX_CHUNKS"] * CHUNK_SIZE
+    for limit, share in ((resource.RLIMIT_AS, _SHARE_OF_ADDRESS_LIMIT), (resource.RLIMIT_FSIZE, 1)):
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            size = min(size, most // share // CHUNK_SIZE * CHUNK_SIZE)
+    return size

@@ -1,0 +1,83 @@
+"""What a session asks of the part that knows one kind of trace."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic
+
+from bpfsee.analysis.options import R
+from bpfsee.engines.preload.arena import Arena
+from bpfsee.engines.preload.images import Image, Images
+from bpfsee.native.build import Artifact
+from bpfsee.processes.target import Target
+from bpfsee.results.gaps import Gaps
+
+if TYPE_CHECKING:
+    from bpfsee.engines.preload.files import Files
+    from bpfsee.engines.preload.stacks import Stacks
+
+
+@dataclass
+class Trace:
+    """`files` and `stacks` need numpy, so they are made once the command is running."""
+
+    target: Target
+    arena: Arena
+    images: Images
+    gaps: Gaps = field(default_factory=Gaps)
+    began_ns: int = 0
+    is_running: bool = True
+
+    @functools.cached_property
+    def files(self) -> "Files":
+        from bpfsee.engines.preload.files import Files
+
+        return Files(self.arena, self.gaps)
+
+    @functools.cached_property
+    def stacks(self) -> "Stacks":
+        from bpfsee.engines.preload.stacks import Stacks
+
+        return Stacks(self.arena, self.files)
+
+
+class Collector(Generic[R]):
+    """Its methods are called in the order below. Only `result` and `library` must be given."""
+
+    library: Artifact
+    max_overhead: float = 0  # in percent; past it, the trace ends early
+    trace: Trace
+
+    def prepare(self, arena: Arena) -> None:
+        """Writes the recorder's settings. The command waits for this, so import little."""
+
+    def start(self, trace: Trace) -> None:
+        """The command is running already."""
+        self.trace = trace
+
+    def began(self, image: Image) -> None:
+        """It may have ended too by now."""
+
+    def notice(self, image: Image) -> None:
+        """Its `code` has changed. This comes after `began` too."""
+
+    def waiting(self, image: Image) -> None:
+        """Its process is about to end, and is released afterwards. See `needs_last_look`."""
+
+    def ended(self, image: Image) -> None:
+        """Its chunks and stacks are freed soon after this."""
+
+    def tick(self) -> None:
+        """Comes about twenty times a second."""
+
+    def progress(self) -> str:
+        return ""
+
+    def overhead_ns(self) -> int:
+        return 0
+
+    def finish(self) -> None:
+        """The trace is over. Images that are still alive get no `ended`."""
+
+    def result(self) -> R:
+        """Everything so far. The session adds the gaps of `trace`, and those of naming stacks."""
+        raise NotImplementedError

@@ -1,0 +1,18 @@
+"""The way into this engine: a session, with the collector that the options ask for."""
+
+from typing import Any
+
+from bpfsee.analysis.options import R, TraceOptions
+from bpfsee.engines.preload.collector import Collector
+from bpfsee.engines.preload.session import Session
+from bpfsee.errors import UsageError
+from bpfsee.processes.target import Target
+
+
+def open_trace(options: TraceOptions[R], target: Target) -> Session[R]:
+    return Session(collector_for(options, target), target)
+
+
+def collector_for(options: TraceOptions[Any], target: Target) -> Collector[Any]:
+    """Imports only the collector that is used, to start sooner."""
+    raise UsageError("the preload engine can't record this.")

@@ -1,0 +1,38 @@
+"""Says what the recording library missed, and which programs it couldn't enter."""
+
+import os
+from collections.abc import Mapping
+
+from bpfsee.engines.preload.arena import NUMBERS, Arena
+from bpfsee.faults.executables import obstacle
+from bpfsee.processes.selection import ProcessFilter
+from bpfsee.results.gaps import Gaps
+
+_PROBES = "--engine probes sees them, and needs root."
+_LOSSES = {
+    "ROOM": (
+        "records were dropped, as their memory was full",
+        "Raise `ulimit -v` and `ulimit -f`.",
+    ),
+    "PROCESS": ("processes were not recorded, as there was no room", _PROBES),
+    "STACK": ("calls have no stack, as the table of stacks was full", "Raise --max-stacks."),
+    "MODULE": ("files were not followed, as a process had over 4,096 loaded", _PROBES),
+    "HOOK": (
+        "functions could not be patched, so their calls were missed",
+        f"A breakpoint, or a ban on writable code, has this effect. {_PROBES}",
+    ),
+}
+
+
+def add_losses(arena: Arena, gaps: Gaps) -> None:
+    for name, (cause, advice) in _LOSSES.items():
+        if count := arena.state.losses[NUMBERS[f"LOSS_{name}"]]:
+            gaps.add(cause, advice, count=count)
+
+
+def add_unentered(counts: Mapping[str, int], selection: ProcessFilter, gaps: Gaps) -> None:
+    for path, count in counts.items():
+        if selection.admits(path, os.path.realpath(path)):
+            reason = obstacle(path) or "ended before the library could start, or couldn't reach it"
+            cause = "the preload engine can't enter programs"
+            gaps.add(cause, _PROBES, name=f"{path} {reason}", count=count)

@@ -1,0 +1,196 @@
+"""One trace of a launched command, from its start to its last result."""
+
+import contextlib
+import time
+from collections import Counter
+from typing import Generic
+
+from bpfsee.analysis.options import R
+from bpfsee.engines.observer import Observer
+from bpfsee.engines.preload.arena import NUMBERS, Arena
+from bpfsee.engines.preload.collector import Collector, Trace
+from bpfsee.engines.preload.images import Image, Images
+from bpfsee.engines.preload.losses import add_losses, add_unentered
+from bpfsee.engines.preload.supply import Supply
+from bpfsee.faults.executables import obstacle
+from bpfsee.processes.launch import Child
+from bpfsee.processes.running import check_own_procfs
+from bpfsee.processes.target import Target
+from bpfsee.results.gaps import Gaps
+
+_TICK_NS = 50_000_000
+_NEVER = 1 << 63
+_FREE_AFTER_IMAGES = 32
+_LEAST_JUDGED_NS = 500_000_000  # the overhead of a shorter time says little
+_ARRIVAL_SECONDS = 0.2  # for a program that is loading the library as the trace ends
+
+
+class Session(Generic[R]):
+    """A context manager. The command is forked on entry, while bpfsee is still small."""
+
+    child: Child | None = None
+
+    def __init__(self, collector: Collector[R], target: Target) -> None:
+        self._collector, self._target = collector, target
+        self._ended: list[Image] = []
+        self._unentered: Counter[str] = Counter()
+        self._is_command_entered = False
+        self._command_held_ns = 0
+
+    def __enter__(self) -> "Session[R]":
+        launch = self._target.launch
+        assert launch
+        check_own_procfs()
+        with contextlib.ExitStack() as cleanup:
+            arena = cleanup.enter_context(contextlib.closing(Arena()))
+            self._collector.prepare(arena)
+            images = cleanup.enter_context(contextlib.closing(Images(arena)))
+            self._trace = Trace(self._target, arena, images)
+            self._supply = cleanup.enter_context(Supply(self._collector.library, arena))
+            cleanup.callback(self._stop)
+            self._obstacle = obstacle(launch.argv[0]) if launch.argv else None
+            # The loader of such a program would complain of the library.
+            if not any(word in (self._obstacle or "") for word in ("32-bit", "musl")):
+                launch = self._supply.preloaded(launch)
+            self.child = self._command = cleanup.enter_context(Child(launch))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def run(self, observer: Observer[R] | None = None) -> R:
+        trace = self._trace
+        self._supply.attend(trace.images.deaths.fileno(), self._command.fileno())
+        trace.began_ns = time.monotonic_ns()
+        try:
+            self._command.start()
+            self._collector.start(trace)
+            self._watch(observer or Observer())
+            wall_ns = self._wall_ns()
+            self._note_leftovers()
+            self._collector.finish()
+            trace.is_running = False
+            return self._result(wall_ns)
+        finally:
+            self._stop()
+            trace.stacks.namer.close()
+
+    def _watch(self, observer: Observer[R]) -> None:
+        began_ns, duration = self._trace.began_ns, self._target.duration
+        observer.started()
+        interval_ns = int((observer.interval or 0) * 1e9)
+        end_ns = began_ns + int(duration * 1e9) if duration else _NEVER
+        update_ns = began_ns + interval_ns if interval_ns else _NEVER
+        tick_ns = began_ns + _TICK_NS
+        while True:
+            has_command_ended = self._command.poll() is not None
+            self._catch_up()
+            waits = self._target.wait_all and self._trace.images and not self._command.interrupted
+            now_ns = time.monotonic_ns()
+            if (has_command_ended and not waits) or now_ns >= end_ns or observer.should_stop():
+                return
+            if now_ns >= tick_ns:
+                self._collector.tick()
+                observer.progress(self._collector.progress)
+                if self._is_too_dear(now_ns - began_ns):
+                    return
+                tick_ns = time.monotonic_ns() + _TICK_NS
+            if now_ns >= update_ns:
+                observer.update(self._result(now_ns - began_ns))
+                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
+            wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
+            self._trace.arena.wait_for_bell(wait_ns / 1e9)
+
+    def _catch_up(self) -> None:
+        trace, collector = self._trace, self._collector
+        begun, ended = trace.images.catch_up()
+        for image in begun:
+            self._is_command_entered |= image.pid == self._command.pid
+            trace.files.update(image)
+            image.is_reported = self._target.processes.admits(image.exe, image.real_exe, image.comm)
+            collector.began(image)
+        for image in (*trace.images, *ended):
+            if image.has_begun and image.noticed_module != image.record.last_module:
+                trace.files.update(image)
+                image.noticed_module = image.last_module
+                collector.notice(image)
+            if image.is_alive and image.has_begun and image.record.hold == NUMBERS["HOLD_WAITING"]:
+                if image.pid == self._command.pid:
+                    self._command_held_ns = image.record.held_at_ns
+                collector.waiting(image)
+                image.release()
+        for image in ended:
+            self._end(image)
+
+    def _end(self, image: Image) -> None:
+        trace = self._trace
+        image.release()
+        if not image.has_begun:
+            self._unentered[image.exe] += 1
+            return
+        self._collector.ended(image)
+        trace.stacks.forget(image)
+        trace.files.forget(image)
+        if image.pid:  # One that was never found may still be using its chunks.
+            self._ended.append(image)
+        if len(self._ended) >= _FREE_AFTER_IMAGES:
+            trace.arena.free_chunks([each.reference for each in self._ended])
+            self._ended.clear()
+
+    def _wall_ns(self) -> int:
+        """A short command may have ended while bpfsee was still getting ready."""
+        ends = [time.monotonic_ns()]
+        if not self._target.wait_all:
+            ends += filter(None, (self._supply.command_ended_ns, self._command_held_ns))
+        return max(min(ends) - self._trace.began_ns, 0)
+
+    def _is_too_dear(self, elapsed_ns: int) -> bool:
+        percent = self._collector.max_overhead
+        if not percent or elapsed_ns < _LEAST_JUDGED_NS:
+            return False
+        if self._collector.overhead_ns() <= elapsed_ns * percent / (100 + percent):
+            return False
+        cause = f"the trace ended early, as it cost over {percent:g}%"
+        self._trace.gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        return True
+
+    def _note_leftovers(self) -> None:
+        for image in self._trace.images:
+            if self._command.poll() is not None and not image.is_replaced:
+                cause = "processes outlived the command, and were traced only until it ended"
+                self._trace.gaps.add(cause, "--wait-all waits for them.", name=str(image))
+            if not image.has_begun and obstacle(image.exe):
+                self._unentered[image.exe] += 1
+        if self._obstacle or not self._is_command_entered:
+            self._unentered[self._command.executable] += 1
+
+    def _stop(self) -> None:
+        """The library is removed after this, so programs that are about to load it get the time."""
+        trace = self._trace
+        if trace.arena.state.is_over:
+            return
+        trace.arena.state.is_over = True
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        while True:
+            trace.images.catch_up()
+            for image in trace.images:
+                image.release()
+            announced = (each for each in trace.images if each.is_announced)
+            if all(obstacle(each.exe) for each in announced) or time.monotonic() > deadline:
+                return
+            time.sleep(0.001)
+
+    def _result(self, wall_ns: int) -> R:
+        trace = self._trace
+        gaps = Gaps()
+        add_unentered(self._unentered, self._target.processes, gaps)
+        add_losses(trace.arena, gaps)
+        result = self._collector.result()
+        result.target, result.wall_ns, result.engine = str(self._target), wall_ns, "preload"
+        result.exit = self._command.poll()
+        result.overhead_ns = self._collector.overhead_ns()
+        gaps.add_to(result)
+        trace.gaps.add_to(result)
+        trace.stacks.namer.add_gaps_to(result)
+        return result

@@ -1,0 +1,66 @@
+/* What the recording library knows about x86-64. */
+#pragma once
+
+#include <linux/audit.h>
+#include <signal.h>
+#include <stdint.h>
+#include <ucontext.h>
+
+#define PAGE_BYTES 4096
+#define ADDRESS_BITS 47
+#define SECCOMP_ARCH AUDIT_ARCH_X86_64
+#define ELF_MACHINE EM_X86_64
+
+/* DWARF's numbers for registers. */
+enum { DWARF_FP = 6, DWARF_SP = 7, DWARF_RETURN_ADDRESS = 16 };
+
+/* A call of a patched function, as entry.S lays it out on the stack. */
+struct call {
+    long arguments[6];
+    long result;
+    uintptr_t scratch[2];
+    uintptr_t frame_pointer, preserved[5];
+    const struct patch *patch;
+    uintptr_t return_address;
+};
+
+static inline uintptr_t caller_sp(const struct call *call) { return (uintptr_t)(call + 1); }
+
+/* detour.c */
+#define DETOUR_BYTES 96
+#define JUMP_REACH (1ul << 30)
+bool detour(struct patch *patch, size_t function_size);
+
+/* Where a signal's frame keeps the interrupted registers. The stack pointer leads to it. */
+#define CONTEXT_PC(context) (&(context)->uc_mcontext.gregs[REG_RIP])
+#define CONTEXT_SP(context) (&(context)->uc_mcontext.gregs[REG_RSP])
+#define CONTEXT_FP(context) (&(context)->uc_mcontext.gregs[REG_RBP])
+
+/* Copies the registers that can hold a pointer. There is room for 56. */
+static inline void copy_registers(uint64_t *to, const ucontext_t *context)
+{
+    for (int index = REG_R8; index < REG_RSP; index++)
+        *to++ = context->uc_mcontext.gregs[index];
+    const struct _libc_fpstate *vectors = context->uc_mcontext.fpregs;
+    if (vectors)
+        __builtin_memcpy(to, vectors->_xmm, sizeof vectors->_xmm);
+}
+
+/* glibc's record of the thread. It lies at the top of the stack, but for the main thread's. */
+#define THREAD_RECORD_BYTES 2304
+static inline uintptr_t thread_pointer(void)
+{
+    uintptr_t pointer;
+    __asm__ volatile("mov %%fs:0, %0" : "=r"(pointer));
+    return pointer;
+}
+
+static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
+{
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return number;
+}

@@ -1,0 +1,159 @@
+/* Follows a process into the programs that it starts, and keeps out of its environment.
+ *
+ * Two variables bring the library into a program, and are removed before any of its code runs:
+ * LD_PRELOAD, and either a pad or the LD_PRELOAD that the program should see. */
+#include "record.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define PRELOAD "LD_PRELOAD="
+#define OWN_PREFIX "BPFSEE_"
+#define THEIR_PRELOAD OWN_PREFIX PRELOAD
+#define PAD OWN_PREFIX "RECORDING=1"
+#define MAX_VARIABLES_ON_STACK 512 /* posix_spawn's child has a small stack */
+#define MAX_IMAGES_SEARCHED 4096
+#define MAX_INTERPRETERS 4
+
+/* Two words become free. They are made an empty entry of the auxiliary vector, which follows the
+ * environment, and which some programs find by walking past it. */
+static void restore_environment(char **environment)
+{
+    char *theirs = NULL, **kept = environment, **entry;
+    bool is_ours = false;
+    for (entry = environment; *entry; entry++) {
+        theirs = after(*entry, THEIR_PRELOAD) ? *entry + length(OWN_PREFIX) : theirs;
+        is_ours |= theirs || same(*entry, PAD);
+    }
+    for (entry = environment; is_ours && *entry; entry++) {
+        if (after(*entry, PRELOAD) && theirs)
+            *kept++ = theirs;
+        else if (!after(*entry, PRELOAD) && !after(*entry, THEIR_PRELOAD) && !same(*entry, PAD))
+            *kept++ = *entry;
+    }
+    for (char **freed = kept; is_ours && freed <= entry; freed++)
+        *freed = freed > kept && (entry - kept) % 2 == 0 ? (char *)AT_IGNORE : NULL;
+}
+
+/* Returns this program's image. It is the one that was announced, unless a program came between
+ * that the library couldn't enter. */
+struct image *arrive(char **environment)
+{
+    restore_environment(environment);
+    if (!library_path || !map_arena())
+        return NULL;
+    uint32_t pid = KERNEL(getpid, 0), next = READ(state->last_image);
+    for (unsigned searched = 0; next && searched < MAX_IMAGES_SEARCHED; searched++) {
+        struct image *image = referent(next);
+        if (image->pid == pid && READ(image->phase) == PHASE_ANNOUNCED &&
+            (!started_as || same(referent(image->exe), started_as)))
+            return image;
+        if (image->pid == pid && !image->is_nested && READ(image->phase) != PHASE_CANCELLED)
+            break;
+        next = image->previous;
+    }
+    return new_image(PHASE_ANNOUNCED, started_as ?: "");
+}
+
+enum verdict { LOADS, FOREIGN, MISSING };
+
+/* A 32-bit loader would complain of the library, and musl's would refuse to start the program. */
+static enum verdict examine(int folder, const char *path, unsigned depth)
+{
+    union {
+        Elf64_Ehdr elf;
+        char text[1024];
+    } start = {0};
+    long fd = *path ? KERNEL(openat, folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY)
+                    : folder;
+    if (fd < 0)
+        return !depth && (fd == -ENOENT || fd == -ENOTDIR) ? MISSING : LOADS;
+    KERNEL(pread64, fd, &start, sizeof start - 1, 0);
+    if (*path)
+        KERNEL(close, fd);
+    if (after(start.text, "#!") && depth < MAX_INTERPRETERS) {
+        char *name = start.text + 2, *end;
+        while (*name == ' ' || *name == '\t')
+            name++;
+        for (end = name; (unsigned char)*end > ' ';)
+            end++;
+        *end = 0;
+        return *name ? examine(AT_FDCWD, name, depth + 1) : LOADS;
+    }
+    if (!after(start.text, ELFMAG))
+        return LOADS;
+    for (size_t at = 0; at < sizeof start; at++)
+        if (after(start.text + at, "/ld-musl-"))
+            return FOREIGN;
+    bool is_native = start.elf.e_ident[EI_CLASS] == ELFCLASS64 && start.elf.e_machine == ELF_MACHINE;
+    return is_native ? LOADS : FOREIGN;
+}
+
+/* Runs the call with the two variables added. It returns only on failure. */
+static long execute_with_library(struct call *call, long *environment_argument)
+{
+    char *const *given = (char *const *)*environment_argument;
+    const char *theirs = NULL;
+    size_t count = 0, place = SIZE_MAX;
+    for (; given && given[count]; count++)
+        if (after(given[count], PRELOAD))
+            theirs = given[place = count];
+    char preload[(theirs ? length(theirs) : sizeof PRELOAD) + length(library_path) + 2];
+    char second[sizeof PAD + (theirs ? length(theirs) : 0)];
+    append(append(append(preload, theirs ?: PRELOAD), theirs ? ":" : ""), library_path);
+    append(append(second, theirs ? OWN_PREFIX : PAD), theirs ?: "");
+
+    bool is_large = count > MAX_VARIABLES_ON_STACK;
+    size_t size = (count + 3) * sizeof *given;
+    char *on_stack[is_large ? 1 : count + 3], **changed = on_stack;
+    if (is_large)
+        changed = (char **)KERNEL(mmap, 0, size, PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if ((long)changed < 0)
+        return call_original(call);
+    memcpy(changed, given, count * sizeof *given);
+    changed[theirs ? place : count++] = preload;
+    changed[count++] = second;
+    changed[count] = NULL;
+    *environment_argument = (long)changed;
+    long result = call_original(call);
+    *environment_argument = (long)given;
+    if (is_large)
+        KERNEL(munmap, changed, size);
+    return result;
+}
+
+/* Every way of starting a program in libc ends in one of these calls. This may run in a vfork
+ * child, so it changes none of the process's own variables. */
+enum form { BY_PATH, BY_FOLDER_AND_PATH, BY_DESCRIPTOR };
+static enum handling on_exec(struct call *call)
+{
+    enum form form = call->patch->detail;
+    long *given = call->arguments;
+    int folder = form == BY_PATH ? AT_FDCWD : given[0];
+    const char *path = form == BY_DESCRIPTOR ? "" : (const char *)given[form == BY_FOLDER_AND_PATH];
+    enum verdict verdict = READ(state->is_over) || !path ? MISSING : examine(folder, path, 0);
+    if (verdict == MISSING)
+        return JUMP_ON;
+    struct image *image = new_image(PHASE_ANNOUNCED, path);
+    atomic_thread_fence(memory_order_seq_cst); /* bpfsee keeps the library for what it has seen. */
+    if (image && verdict == LOADS && !READ(state->is_over) &&
+        KERNEL(faccessat, AT_FDCWD, library_path, R_OK) == 0)
+        call->result = execute_with_library(call, &given[form == BY_FOLDER_AND_PATH ? 3 : 2]);
+    else
+        call->result = call_original(call);
+    if (image)
+        PUBLISH(image->phase, PHASE_CANCELLED);
+    return RETURN;
+}
+
+void follow_programs(struct module *libc)
+{
+    static const struct hook hooks[] = {
+        {"execve", on_exec, BY_PATH},
+        {"execveat", on_exec, BY_FOLDER_AND_PATH},
+        {"fexecve", on_exec, BY_DESCRIPTOR},
+    };
+    hook_functions(libc, hooks, COUNT(hooks));
+}

@@ -1,0 +1,212 @@
+/* Walks a thread's stack, and keeps one record of each distinct stack.
+ *
+ * A record lists the words that its walk read. So a stack that is met again is known by comparing
+ * those words, which is several times quicker than a walk. A memo guesses which record to compare,
+ * from the caller and the stack pointer. If a word differs, that word leads to the next guess. */
+#include "record.h"
+
+#define INDEX_BITS 16
+#define MEMO_BITS 18
+#define FIRST_MEMO_BITS 10
+#define MAX_GUESSES 12
+#define LARGEST_FRAME (1ul << 28)
+#define LARGEST_MAIN_STACK (1ul << 27) /* the kernel keeps so much free for it */
+
+extern void *__libc_stack_end;
+
+static struct {
+    _Atomic uint32_t memo_growth; /* The memo starts small, since each page costs a fault. */
+    _Atomic uint32_t guesses_made;
+    _Atomic uint64_t memo[1 << MEMO_BITS]; /* half of a key, and a stack's reference */
+    _Atomic uint32_t index[1 << INDEX_BITS];
+} PAGE_ALIGNED known;
+
+struct walk {
+    uintptr_t origin;      /* the slot of the first return address */
+    struct check *checks;  /* NULL while they are only counted */
+    unsigned count, limit;
+    uint64_t hash;
+    bool is_whole, is_replayable;
+};
+
+void start_stacks(void) { wipe_on_fork(&known, sizeof known); }
+
+static uintptr_t read_word(struct walk *walk, uintptr_t slot, bool is_relative)
+{
+    uintptr_t word = *(const uintptr_t *)slot;
+    long offset = slot - walk->origin;
+    walk->is_replayable &= offset == (int32_t)offset;
+    if (walk->checks && walk->count < walk->limit)
+        walk->checks[walk->count] =
+            (struct check){offset, -is_relative, is_relative ? word - walk->origin : word};
+    walk->count++;
+    return word;
+}
+
+/* Returns the top of the stack that holds `sp`, or 0 if that isn't known, as for a fiber's. */
+COLD static uintptr_t top_of_stack(uintptr_t sp)
+{
+    uintptr_t main_top = (uintptr_t)__libc_stack_end, thread = thread_pointer();
+    if (main_top - sp < LARGEST_MAIN_STACK)
+        return main_top;
+    /* glibc notes a stack's address and size side by side, at no fixed place. */
+    for (const uintptr_t *word = (void *)thread; word < (uintptr_t *)(thread + THREAD_RECORD_BYTES) - 1; word++)
+        if (word[1] < word[0] && word[0] <= sp && sp < thread && word[0] + word[1] - thread < 4 * PAGE_BYTES)
+            return thread;
+    return 0;
+}
+
+static void unwind(struct walk *walk, uintptr_t fp_slot)
+{
+    uintptr_t sp = walk->origin + 8, pc_slot = walk->origin;
+    uintptr_t top = UINTPTR_MAX; /* Once a frame is guessed, every read is checked against it. */
+    bool is_interrupted = false;
+    for (unsigned depth = 0; depth < MAX_DEPTH; depth++) {
+        uintptr_t pc = read_word(walk, pc_slot, false);
+        walk->hash = mix(walk->hash, pc);
+        struct rule rule = rule_at(pc - !is_interrupted);
+        if ((walk->is_whole = rule.base == BASE_OUTERMOST))
+            return;
+        if ((is_interrupted = rule.base == BASE_SIGNAL)) {
+            const ucontext_t *context = (const ucontext_t *)sp;
+            if (top != UINTPTR_MAX && sp + sizeof *context > top)
+                return;
+            walk->is_replayable = false;
+            pc_slot = (uintptr_t)CONTEXT_PC(context);
+            fp_slot = (uintptr_t)CONTEXT_FP(context);
+            sp = *CONTEXT_SP(context);
+            continue;
+        }
+        if (rule.base == BASE_UNKNOWN) { /* Generated code mostly keeps a frame pointer. */
+            uintptr_t fp = *(const uintptr_t *)fp_slot;
+            if (module_at(pc - 1) || fp < sp || !(top = top_of_stack(sp)))
+                return;
+            walk->is_replayable = false;
+            rule = (struct rule){BASE_FP, 2, 2};
+        }
+        uintptr_t base = sp + 8 * rule.offset;
+        if (rule.base != BASE_SP) {
+            uintptr_t fp = read_word(walk, fp_slot, true);
+            if (fp - sp > LARGEST_FRAME || fp > top)
+                return;
+            bool is_stored = rule.base == BASE_BEHIND_FP;
+            base = is_stored ? read_word(walk, fp - 8 * rule.offset, true) : fp + 8 * rule.offset;
+            fp_slot = is_stored ? fp : fp_slot;
+        }
+        if (base <= sp || base - sp > LARGEST_FRAME || base > top || base % 8)
+            return;
+        fp_slot = rule.fp_slot ? base - 8 * rule.fp_slot : fp_slot;
+        sp = base;
+        pc_slot = base - 8;
+    }
+}
+
+static bool give_number(struct image *image, struct stack *stack)
+{
+    stack->number = ADD(image->stack_count, 1) + 1;
+    _Atomic uint32_t *place = &image->stack_lists[stack->number / STACKS_PER_LIST];
+    uint32_t list = READ(*place);
+    if (!list) {
+        uint32_t fresh = reference_to(take_chunk(CHUNK_STACK_LIST, 0));
+        list = EXCHANGE(*place, list, fresh) ? fresh : list;
+    }
+    if (list)
+        PUBLISH(((_Atomic uint32_t *)referent(list))[stack->number % STACKS_PER_LIST],
+                reference_to(stack));
+    return list;
+}
+
+/* A new stack is walked twice, to spare the room for its frames on the thread's own stack. Two
+ * threads may each record the same one, which does no harm. */
+__attribute__((noinline)) static const struct stack *find_or_record(uintptr_t origin,
+                                                                    uintptr_t fp_slot, uint64_t label)
+{
+    uint32_t epoch = PEEK(module_epoch);
+    struct walk walk = {.origin = origin, .hash = mix(label, epoch), .is_replayable = true};
+    unwind(&walk, fp_slot);
+    _Atomic uint32_t *chain = &known.index[walk.hash >> (64 - INDEX_BITS)];
+    for (uint32_t next = READ(*chain); next;) {
+        const struct stack *stack = referent(next);
+        if (stack->hash == walk.hash)
+            return stack;
+        next = stack->next;
+    }
+
+    struct image *image = this_image();
+    if (!image || PEEK(image->stack_count) >= state->max_stacks) {
+        lose(LOSS_STACK);
+        return NULL;
+    }
+    struct stack *stack = allocate(sizeof *stack + walk.count * sizeof(struct check));
+    if (!stack)
+        return NULL;
+    *stack = (struct stack){walk.hash, label, 0, 0, epoch, walk.count, walk.is_whole, walk.is_replayable};
+    walk = (struct walk){.origin = origin, .checks = (struct check *)(stack + 1), .limit = walk.count};
+    unwind(&walk, fp_slot);
+    if (!give_number(image, stack))
+        return NULL;
+    stack->next = PEEK(*chain);
+    while (!EXCHANGE(*chain, stack->next, reference_to(stack)))
+        continue;
+    return stack;
+}
+
+/* Returns 0 if the thread has this stack now, or else a digest of the first word that differs.
+ * The words are read in the walk's order, so none is read that a walk wouldn't read. */
+static inline uint64_t difference(const struct stack *stack, uintptr_t origin)
+{
+    const struct check *check = (const struct check *)(stack + 1), *end = check + stack->check_count;
+    for (; check < end; check++) {
+        uintptr_t word = *(const uintptr_t *)(origin + check->offset) - (origin & check->is_relative);
+        if (unlikely(word != check->value))
+            return (word + ((uint64_t)check->offset << ADDRESS_BITS)) | 1ull << 63;
+    }
+    return 0;
+}
+
+static inline _Atomic uint64_t *memos_for(uint64_t key)
+{
+    return &known.memo[key & ((1u << (FIRST_MEMO_BITS + PEEK(known.memo_growth))) - 2)];
+}
+
+static void memorise(uint64_t key, const struct stack *stack)
+{
+    _Atomic uint64_t *pair = memos_for(key);
+    uint64_t first = READ(pair[0]);
+    if (first >> 32 != key >> 32)
+        PUBLISH(pair[1], first);
+    PUBLISH(pair[0], key >> 32 << 32 | reference_to(stack));
+    uint32_t bits = FIRST_MEMO_BITS + PEEK(known.memo_growth);
+    if (bits < MEMO_BITS && ADD(known.guesses_made, 1) > (1u << bits) / 2) {
+        known.memo_growth = bits + 2 - FIRST_MEMO_BITS;
+        known.guesses_made = 0;
+    }
+}
+
+const struct stack *stack_at(const uintptr_t *return_slot, const uintptr_t *frame_pointer,
+                             uint64_t label)
+{
+    uintptr_t origin = (uintptr_t)return_slot;
+    uint32_t epoch = PEEK(module_epoch);
+    uint64_t key = mix(*return_slot + label + epoch, origin << 16);
+    for (unsigned guesses = 1;; guesses++) {
+        _Atomic uint64_t *pair = memos_for(key);
+        uint64_t memo = READ(pair[0]);
+        if (memo >> 32 != key >> 32)
+            memo = READ(pair[1]);
+        const struct stack *stack = referent(memo);
+        if (memo >> 32 != key >> 32 || !memo || stack->label != label || stack->epoch != epoch)
+            break;
+        uint64_t differing = difference(stack, origin);
+        if (likely(!differing))
+            return stack;
+        if (guesses == MAX_GUESSES)
+            break;
+        key = mix(key, differing);
+    }
+    const struct stack *stack = find_or_record(origin, (uintptr_t)frame_pointer, label);
+    /* A frame whose size varies, by alloca, matches its record only at the first size. */
+    if (stack && stack->is_replayable && !difference(stack, origin))
+        memorise(key, stack);
+    return stack;
+}
