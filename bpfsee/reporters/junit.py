@@ -9,13 +9,16 @@ from xml.etree.ElementTree import SubElement
 from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats, verdict_of
-from bpfsee.reporters.problems import Problem, as_text, problems_of
+from bpfsee.reporters.problems import MOST_LISTED, Problem, as_text, problems_of
 from bpfsee.reporters.sources import project_root
 from bpfsee.results.common import Result
 
 
 def render(result: Result, view: View) -> bytes:
-    problems, name = problems_of(result), f"bpfsee.{result.kind}"
+    problems, name = (
+        problems_of(result, MOST_LISTED if view.stacks else None),
+        f"bpfsee.{result.kind}",
+    )
     outcomes = Counter(map(_outcome, problems))
     document = ElementTree.Element("testsuites")
     suite = SubElement(

@@ -1,9 +1,10 @@
 """A result as the list of problems that a CI system shows: the common ground of JUnit and SARIF."""
 
 import hashlib
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bpfsee.quoting import safe, shell_line
@@ -17,6 +18,7 @@ from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeakSite, LeaksResult
 from bpfsee.results.toolchain import is_own
 
+MOST_LISTED = 1000  # a CI system refuses a file with many more
 RULES = {
     "lost": "Nothing points to these heap blocks any more.",
     "indirect": "Only lost blocks point to these heap blocks.",
@@ -25,6 +27,7 @@ RULES = {
     "wrong-output": "The program gives a wrong result, yet reports success.",
     "leak": "The program loses heap blocks when a call fails.",
     "abort": "The program aborts when a call fails, which it may choose to do.",
+    "more": "There are more problems than were listed.",
     "incomplete": "Not everything was checked, so there may be more.",
 }
 
@@ -60,8 +63,11 @@ class Problem:
         return hashlib.sha256(ascii((self.rule, self.cause, names)).encode()).hexdigest()[:32]
 
 
-def problems_of(result: Result) -> list[Problem]:
-    """The worst first. What wasn't checked is a problem too, so that it can't pass for clean."""
+def problems_of(result: Result, most: int | None = None) -> list[Problem]:
+    """The worst first. What wasn't checked is a problem too, so that it can't pass for clean.
+
+    Those past `most` are summed up in one.
+    """
     if isinstance(result, LeaksResult):
         problems = list(_leaks(result))
         is_checked = result.is_covered and not result.totals.unknown.blocks
@@ -73,6 +79,9 @@ def problems_of(result: Result) -> list[Problem]:
     else:
         return []
     problems.sort(key=lambda problem: not problem.fails)
+    if most and (rest := problems[most:]):
+        message = f"{counted(len(rest), 'more problem')} left out (--top 0 lists all)"
+        problems[most:] = [replace(rest[0], rule="more", message=message, replay="", cause="")]
     if not is_checked or (is_gated and not any(problem.fails for problem in problems)):
         gaps = (f"{gap.cause.rstrip('.')}. {gap.advice}".rstrip() for gap in result.gaps)
         message = " ".join((f"{verdict_of(result).text}.", *gaps))
@@ -91,7 +100,7 @@ def _leaks(result: LeaksResult) -> Iterator[Problem]:
         first, blocks = sites[0], sum(site.blocks for site in sites)
         how = "lost" if first.state == "lost" else "indirectly lost"
         amount = f"{counted(_bytes(sites), 'byte')} in {counted(blocks, 'block')}"
-        program = Path(first.exe).name
+        program = posixpath.basename(first.exe)
         message = f"{amount} {how} in {program}"
         yield Problem(rule=first.state, message=message, stack=first.stack, cause=program)
 
@@ -102,7 +111,7 @@ def _bytes(sites: list[LeakSite]) -> int:
 
 def _findings(result: HuntResult) -> Iterator[Problem]:
     for finding in result.findings:
-        others = {"allocated at": finding.leaked_at}
+        others = {"allocated at": finding.leaked_at, "ended at": finding.crash_stack}
         yield Problem(
             rule=finding.outcome,
             message=f"{finding.outcome}, when {finding.fault}: {finding.detail}",

@@ -1,17 +1,18 @@
 """SARIF 2.1.0, for code scanning. Each problem is a result at the user's own line."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from bpfsee import __version__
 from bpfsee.quoting import safe
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts import caveats
-from bpfsee.reporters.problems import RULES, Problem, problems_of
+from bpfsee.reporters.problems import MOST_LISTED, RULES, Problem, problems_of
 from bpfsee.reporters.sources import path_in_project, project_root, source_text
 from bpfsee.reporters.text import frame_name
 from bpfsee.results.common import Frame, Result, Stack
@@ -22,7 +23,7 @@ _Object = dict[str, Any]
 
 
 def render(result: Result, view: View) -> bytes:
-    problems, root = problems_of(result), project_root()
+    problems, root = problems_of(result, MOST_LISTED if view.stacks else None), project_root()
     rules = [
         {"id": rule, "shortDescription": {"text": RULES[rule]}}
         for rule in dict.fromkeys(problem.rule for problem in problems)
@@ -42,7 +43,7 @@ def render(result: Result, view: View) -> bytes:
         "results": [_result(each, root) for each in problems if each.rule != "incomplete"],
     }
     document = {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
-    return json.dumps(document, indent=1).encode() + b"\n"
+    return msgspec.json.encode(document) + b"\n"
 
 
 def _notice(text: str, is_error: bool = False) -> _Object:

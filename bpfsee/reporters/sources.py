@@ -45,10 +45,13 @@ def project_root() -> Path:
 
 def path_in_project(frame: Frame, root: Path) -> str | None:
     """A file that the compiler named without its folder counts if the project has it."""
-    if not frame.file:
-        return None
-    path = root / frame.file
-    if not os.path.isabs(frame.file) and not os.path.exists(path):
+    return _in_project(frame.file, root) if frame.file else None
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _in_project(file: str, root: Path) -> str | None:
+    path = root / file
+    if not os.path.isabs(file) and not os.path.exists(path):
         return None
     for spelling in (os.path.normpath, os.path.realpath):
         with contextlib.suppress(ValueError):

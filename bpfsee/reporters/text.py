@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Callable
 
 from bpfsee.results.common import Frame
 from bpfsee.wording import counted as counted
@@ -88,6 +89,6 @@ def frame_place(frame: Frame) -> str:
     return module_name(frame) if frame.function else ""
 
 
-def frame_text(frame: Frame) -> str:
-    place = frame_place(frame)
+def frame_text(frame: Frame, place_of: Callable[[Frame], str] = frame_place) -> str:
+    place = place_of(frame)
     return f"{frame_name(frame)} ({place})" if place else frame_name(frame)

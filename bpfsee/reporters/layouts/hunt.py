@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from bpfsee.quoting import shell_line
 from bpfsee.reporters import document as doc
+from bpfsee.reporters.sources import nearby_place
 from bpfsee.reporters.text import counted, frame_text
 from bpfsee.results.common import Stack
 from bpfsee.results.hunt import Finding, HuntResult, Observation
@@ -108,7 +109,7 @@ def _asides(heading: str, asides: Sequence[Observation], view: doc.View) -> Iter
 
 def _brief_place(stack: Stack) -> str:
     frames = tuple(filter(is_own, stack)) or stack
-    return " ← ".join(map(frame_text, frames[:_ASIDE_FRAMES]))
+    return " ← ".join(frame_text(frame, nearby_place) for frame in frames[:_ASIDE_FRAMES])
 
 
 def _alike(observation: Observation) -> str:

@@ -77,6 +77,13 @@ def test_a_fingerprint_outlives_moved_lines():
     assert fingerprint("f", "main", line=1) != fingerprint("g", "main", line=1)
 
 
+def test_a_flood_of_leaks_is_summed_up_past_a_thousand():
+    sites = [made_up.leak("lost", 1, 8, made_up.stack(f"f{i}")) for i in range(1005)]
+    *listed, last = run_of(made_up.leaks_of(sites))["results"]
+    assert (len(listed), last["level"]) == (1000, "error")
+    assert last["message"]["text"].startswith("5 more problems")
+
+
 def test_only_a_checked_run_passes():
     clean = made_up.leaks_of([], target="./app")
     assert cases_of(clean) == {"./app": []}
@@ -118,7 +125,7 @@ def test_one_run_writes_several_formats_and_says_its_verdict(bpfsee, leaky, proj
     ran = bpfsee("report", "-", *outputs, input=encode(leaky).decode(), cwd=project)
     assert ran.stderr == "bpfsee: Leaked 16 bytes in 2 blocks; see main (src/my app.c:2)\n"
     starts = [(project / name).read_text()[:4] for name in names]
-    assert starts == ["<?xm", '{\n "', "# Kn", '{"sc', "Leak"]
+    assert starts == ["<?xm", '{"$s', "# Kn", '{"sc', "Leak"]
 
 
 @pytest.mark.parametrize(
