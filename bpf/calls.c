@@ -425,15 +425,13 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         };
 }
 
-/* Whether a sample fell on a probe's trap. Interrupts are off for the last part of a trap, so a
- * sample from there arrives at the next instruction of the program. */
-static __always_inline bool is_in_trap(struct trap *trap, struct pt_regs *sampled,
-                                       struct pt_regs *user)
+/* Whether a thread is on its way back from a probe. Interrupts are off for the last part of that,
+ * so a sample from there arrives at the next instruction of the program. */
+static __always_inline bool is_leaving(struct trap *trap, struct pt_regs *user)
 {
     u64 pc = user->REG_PC;
     bool follows = pc == trap->next || pc == trap->target || pc == trap->returns_to;
-    return (follows && bpf_ktime_get_ns() - trap->at_ns < LONGEST_WAY_BACK_NS) ||
-           is_at_breakpoint(sampled, user);
+    return follows && bpf_ktime_get_ns() - trap->at_ns < LONGEST_WAY_BACK_NS;
 }
 
 /* A call that has ended has its slot below the stack pointer, or another call's address there. */
@@ -453,16 +451,22 @@ static __always_inline void charge(struct total_key *key)
 int on_sample(struct pt_regs *ctx)
 {
     void *task = bpf_get_current_task_btf();
-    struct thread *t = current_thread(get_control());
-    if (!t || t->process.waiting || !kernel_field(u64, task, task_struct__mm))
+    struct control *c = get_control();
+    if (!c || !c->armed || !kernel_field(u64, task, task_struct__mm))
         return 0;
-    struct thread_state *s = &t->state;
+    /* This may interrupt a probe that is enrolling the thread, so it must not enrol one itself. */
+    u32 pid = current_pid(c);
+    struct process *p = processes.lookup(&pid);
+    struct thread *t = known_thread();
     struct pt_regs *user = (struct pt_regs *)bpf_task_pt_regs(task);
-    struct total_key key = {t->process.image, WHOLE_RUN};
-    if (is_in_trap(&s->trap, ctx, user))
+    if (!p || p->waiting || is_at_breakpoint(ctx, user) || (t && is_leaving(&t->state.trap, user)))
         return 0;
+    struct total_key key = {p->image, WHOLE_RUN};
     charge(&key);
+    if (!t)
+        return 0;
 
+    struct thread_state *s = &t->state;
     u64 sp = user->REG_SP;
     struct exitless_call *last = &s->exitless;
     key = last->key;

@@ -20,12 +20,10 @@ PERIOD_NS = 250 * US
 
 
 def analyse(sampled_ns, options=None, **functions):
-    """A function without timed calls is one that samples alone time."""
     run, gaps = RunRecord(PERIOD_NS, sampled_ns), Gaps()
     for name, counters in functions.items():
         record = run.function(Owner(), "libc.so.6", [name])
         record.add(counters, (Frame("main"),))
-        record.samples_cover_untimed = not counters.timed_calls and name != "exit"
     result = counted_result(run, options or CallsOptions(), gaps)
     gaps.add_to(result)
     return result, {row.names[0]: row for row in result.functions}
@@ -42,7 +40,7 @@ def test_a_share_is_of_the_whole_run():
     result, rows = analyse(
         100 * MS,
         memset=timed(1, MS, long_calls=1, sampled_timed_ns=MS),
-        strlen=Counters(10**6, sampled_untimed_ns=60 * MS),
+        strlen=Counters(10**6, sampled_calls=10**6, sampled_untimed_ns=60 * MS),
     )
     assert [row.names for row in result.functions] == [["strlen"], ["memset"]]
     assert (rows["strlen"].share, rows["strlen"].timing) == (0.6, "estimate")
@@ -64,7 +62,7 @@ def test_noise_of_short_calls_gives_way_to_samples_and_keeps_a_wait():
 
 
 def test_what_has_no_time_has_no_share():
-    chance = Counters(5, sampled_untimed_ns=PERIOD_NS)
+    chance = Counters(5, sampled_calls=5, sampled_untimed_ns=PERIOD_NS)
     _, rows = analyse(MS, strlen=chance, getpid=timed(5, 100), exit=Counters(1))
     assert {name: (row.timing, row.total_ns, row.share) for name, row in rows.items()} == {
         "strlen": ("too-short", None, None),

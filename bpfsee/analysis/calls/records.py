@@ -17,6 +17,7 @@ class Counters(NamedTuple):
     doubtful_calls: int = 0  # not in `calls`, as they may be the library's own
     bytes: int = 0
     timed_calls: int = 0
+    sampled_calls: int = 0  # other calls, whose time the samples stand for
     long_calls: int = 0  # timed calls that stand out from the noise of timing them
     nested_calls: int = 0  # timed calls inside which other calls were traced
     raw_ns: int = 0  # between the two readings of the clock
@@ -44,7 +45,6 @@ class FunctionRecord:
     callers: dict[Stack, Counters] = field(default_factory=dict)
     bars: Counter[int] = field(default_factory=Counter)  # see analysis/histograms.py
     has_bytes: bool = False
-    samples_cover_untimed: bool = False  # otherwise the time of an untimed call is unknown
     is_lower_bound: bool = False
     may_have_own_jumps: bool = False
 

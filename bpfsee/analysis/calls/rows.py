@@ -64,7 +64,7 @@ def _counted_row(callee: Callee, record: FunctionRecord) -> FunctionRow:
 def _fill_time(row: FunctionRow, record: FunctionRecord, period_ns: int) -> Source | None:
     """Returns where the time came from, or None if the row has none."""
     counters = record.counters
-    covered = counters.calls if record.samples_cover_untimed else counters.timed_calls
+    covered = counters.timed_calls + counters.sampled_calls
     row.timed_calls = min(covered, counters.calls)
     source = best_source(counters, period_ns)
     row.timing = timing_of(source, counters, period_ns) if covered else "unsafe"
@@ -97,11 +97,12 @@ def _add_gaps(record: FunctionRecord, name: str, gaps: Gaps) -> None:
             name=name,
             incomplete=False,
         )
-    if 0 < counters.timed_calls < counters.calls and not record.samples_cover_untimed:
+    covered = counters.timed_calls + counters.sampled_calls
+    if 0 < covered < counters.calls:
         gaps.add(
             "calls are counted, but missing from their function's time and returned bytes",
             "They hadn't returned, or left by longjmp, an exception or a jump to unknown code.",
             name=name,
-            count=counters.calls - counters.timed_calls,
+            count=counters.calls - covered,
             incomplete=False,
         )

@@ -215,7 +215,6 @@ class CallsCollector(Collector[CallsResult]):
             record = run.function(owner, library.module.name, self._choice.label(library, function))
             volume = volume_in(library, function)
             record.has_bytes = bool(volume and not (volume.result and options.count_only))
-            record.samples_cover_untimed = counted.is_sampled
             record.may_have_own_jumps = function.in_tables and misses_jumpers
             record.is_lower_bound |= counted.is_lifted or owner in late or drops_events
             return record
@@ -225,8 +224,9 @@ class CallsCollector(Collector[CallsResult]):
         for owner, (number, *caller), fields in totals:
             if number == _WHOLE_RUN:
                 run.sampled_ns += fields["sampled_untimed_ns"]
-            else:
-                record_of(owner, number).add(Counters(**fields), callers.get(tuple(caller)))
+                continue
+            fields["sampled_calls"] = fields["calls"] if self._counted[number].is_sampled else 0
+            record_of(owner, number).add(Counters(**fields), callers.get(tuple(caller)))
         for owner, (number, bar), counters in self._bars.rows():
             record_of(owner, number).bars[bar] += counters["count"]
         self._samples = run.sampled_ns // run.period_ns
