@@ -82,6 +82,31 @@ static __always_inline void note_killed_thread(struct thread *t)
     keep_registers(t->process.image, t->tid, &last, is_by_signal);
 }
 
+struct peeked {
+    u32 pid, tid;
+    struct last_registers last;
+};
+
+BPF_ARRAY(peeked_layout, struct peeked, 1); /* only tells Python the layout */
+
+/* Writes a thread's registers as they were when it entered the kernel, so it needs no stop. */
+int peek_at_thread(struct task_visit *visit)
+{
+    void *task = *(void *volatile *)&visit->task;
+    struct control *c = get_control();
+    if (!task || !c)
+        return 0;
+    struct peeked peeked = {pid_of(task, c), number_of(task, c), {.was_killed = true}};
+    if (!processes.lookup(&peeked.pid))
+        return 0;
+    void *regs = (void *)bpf_task_pt_regs(task);
+    peeked.last.sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, REG_SP));
+    peeked.last.thread_pointer = kernel_field(u64, task, THREAD_POINTER_OFFSET);
+    bpf_probe_read_kernel(peeked.last.values, sizeof peeked.last.values, regs);
+    bpf_seq_write(*visit->meta, &peeked, sizeof peeked);
+    return 0;
+}
+
 /* On sys_exit, and only once such an allocator has been seen. */
 int on_mapped(struct bpf_raw_tracepoint_args *ctx)
 {

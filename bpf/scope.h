@@ -59,6 +59,12 @@ BPF_ARRAY(event_layout, struct event, 1); /* only tells Python the layout */
 BPF_CGROUP_ARRAY(cgroup, 1);
 #endif
 
+/* What a function gets when bpfsee runs it on every thread. */
+struct task_visit {
+    void **meta; /* whose first member is the output */
+    void *task;
+};
+
 /* A task's number in bpfsee's PID namespace, or 0 if it has none there. */
 static __always_inline u32 number_of(void *task, struct control *c)
 {

@@ -42,11 +42,6 @@ static __always_inline u64 stack_of_other(void *task, u32 image)
 }
 #endif
 
-struct task_visit {
-    void **meta; /* whose first member is the output */
-    void *task;
-};
-
 /* Writes a thread's pending rows, and the call that it is in. It may be running meanwhile. */
 int report_thread(struct task_visit *visit)
 {

@@ -15,16 +15,27 @@ import tempfile
 import numpy as np
 import pytest
 
+from bpfsee.analysis.heap import capture
 from bpfsee.analysis.heap.graph import STATES
-from bpfsee.analysis.heap.memory import ProcessMemory, ScanError
+from bpfsee.analysis.heap.memory import CopiedMemory, ScanError
+from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
 from bpfsee.analysis.heap.scan import classify
-from bpfsee.analysis.heap.snapshot import snapshot
 from bpfsee.analysis.heap.stacks import ThreadRoots
 
 PTRACE_GETREGS, PTRACE_DETACH, PTRACE_SEIZE = 12, 17, 0x4206
 WAIT_ALL = 0x40000000
 RSP, FS_BASE = 19, 21
 HOOKED = ["malloc", "calloc", "realloc", "free"]
+
+
+@pytest.fixture(params=["copied", "streamed"])
+def either_way(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr(capture, "MOST_COPIED_BYTES", 0)
+
+
+def snapshot(process):
+    return CopiedMemory.of(LiveMemory(process))
 
 
 def roots_of(thread):
@@ -56,10 +67,10 @@ def verdict(command, preload="", is_seen=None):
             live = [r for r in latest.values() if r[1] >= 0 and (not is_seen or is_seen(r[1]))]
             addresses, sizes, _ = np.array(live, np.uint64).reshape(-1, 3).T
             threads = [roots_of(int(each)) for each in os.listdir(f"/proc/{child.pid}/task")]
-            with ProcessMemory(child.pid) as memory:
-                states = classify(
-                    snapshot(memory), addresses, sizes, threads, whole_history=not is_seen
-                )
+            held = capture.capture_held(child.pid, threads)
+            found = classify(held, addresses, sizes, whole_history=not is_seen)
+            states = found.states
+            assert found.doubts == []
     return {
         name: collections.Counter(sizes[states == index].tolist())
         for index, name in enumerate(STATES)
@@ -108,13 +119,13 @@ def test_every_state_is_valgrinds(build, logger, flags):
     assert 0 < possible - total_bytes(found)[2] < 400
 
 
-def test_a_static_program(build):
+def test_a_static_program(build, either_way):
     hooks = build("heap_log.c", "-c", "-DWRAPPED")
     wraps = [f"-Wl,--wrap={name}" for name in HOOKED]
     assert_states_match_sizes(verdict([build("heap_shapes.cpp", "-static", hooks, *wraps)]))
 
 
-def test_older_blocks_are_roots_but_freed_ones_are_not(build, logger):
+def test_older_blocks_are_roots_but_freed_ones_are_not(build, logger, either_way):
     unseen = {1001, 4001, 1 << 20, 64, 200, 5000}
     found = verdict([build("heap_shapes.cpp")], logger, lambda size: size not in unseen)
     assert set(found["reachable"]) >= {2001, 2002, 4002, 2005}
@@ -171,11 +182,6 @@ def test_untouched_pages_are_neither_copied_nor_faulted_in(monkeypatch, has_ioct
         assert [image.word(address + (page << 12)) for page in (0, 1, 3998)] == [7, 0, 7]
 
 
-def test_a_snapshot_gives_up_at_its_deadline():
-    with ProcessMemory(os.getpid()) as memory, pytest.raises(ScanError, match="took over"):
-        snapshot(memory, max_seconds=0)
-
-
 def test_after_the_main_thread_has_exited():
     script = """
 import os
@@ -190,30 +196,6 @@ ctypes.CDLL(None).syscall(60, 0)
 """
     with python_child(script) as (child, address), ProcessMemory(child.pid) as memory:
         assert snapshot(memory).word(address) == 42
-
-
-def test_memory_that_outlives_its_process():
-    script = """
-libc = ctypes.CDLL(None)
-stack = ctypes.create_string_buffer(1 << 16)
-top = ctypes.c_void_p(ctypes.addressof(stack) + (1 << 15))
-print(libc.clone(libc.sleep, top, 0x100 | 17, 30))  # CLONE_VM
-time.sleep(60)
-"""
-    with python_child(script) as (child, holder):
-        try:
-            memory = ProcessMemory(child.pid)
-            before = [m for m in memory.mappings() if m.path != "[vsyscall]"]
-            child.kill()
-            child.wait()
-            try:
-                after = memory.mappings()
-            except ScanError:
-                pytest.skip("this kernel has no PROCMAP_QUERY")
-            assert after == before
-            assert len(snapshot(memory).words) > 100_000
-        finally:
-            os.kill(holder, 9)
 
 
 def test_memory_that_is_gone():

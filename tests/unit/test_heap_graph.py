@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from bpfsee.analysis.heap import scan
+from bpfsee.analysis.heap import graph
+from bpfsee.analysis.heap.capture import Capture, View
 from bpfsee.analysis.heap.graph import INDIRECT, LOST, POSSIBLE, REACHABLE
+from bpfsee.analysis.heap.memory import CopiedMemory
 from bpfsee.analysis.heap.scan import classify
-from bpfsee.analysis.heap.snapshot import Snapshot
 from bpfsee.analysis.heap.stacks import ThreadRoots
 from bpfsee.processes.mappings import Mapping
 
@@ -43,15 +44,17 @@ def reference(blocks, memory, roots):
 def verdict(blocks, memory, slots, registers=(), **options):
     end = BASE + slots * SLOT
     words = np.array([memory.get(at, 0) for at in range(BASE, end, 8)], np.int64)
-    image = Snapshot([Mapping(BASE, end, "rw-p", 0, 0, 0, "")], [(BASE, end)], words)
+    image = CopiedMemory([Mapping(BASE, end, "rw-p", 0, 0, 0, "")], [(BASE, end)], words)
     addresses, sizes = np.array(list(blocks.items()), np.uint64).T
     options = {"whole_history": True, **options}
-    return classify(image, addresses, sizes, [ThreadRoots(0, registers, 0)], **options).tolist()
+    capture = Capture(View(image, [ThreadRoots(0, registers, 0)]))
+    return classify(capture, addresses, sizes, **options).states.tolist()
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_heaps(monkeypatch, seed):
-    monkeypatch.setattr(scan, "_WORDS_PER_STEP", 1000)
+    monkeypatch.setattr("bpfsee.analysis.heap.memory.WINDOW_WORDS", 512)
+    monkeypatch.setattr(graph, "_STEP", 100)
     rng = random.Random(seed)
     slots = rng.choice([3, 10, 60, 3000])
     starts = rng.sample(range(BASE, BASE + slots * SLOT, SLOT), slots)
@@ -78,4 +81,4 @@ def test_an_allocators_memory_is_a_root_only_if_it_may_hold_older_blocks():
 def test_a_pointer_into_the_middle_leaves_a_doubt():
     blocks = {BASE + SLOT: 32, BASE: 32}
     registers = [BASE + 16, BASE + SLOT + 16, 2**64 - 1]
-    assert verdict(blocks, {}, 2, registers, other_roots=[BASE + SLOT]) == [REACHABLE, POSSIBLE]
+    assert verdict(blocks, {}, 2, registers, in_use=lambda: [BASE + SLOT]) == [REACHABLE, POSSIBLE]

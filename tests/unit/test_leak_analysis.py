@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from bpfsee.analysis.heap.snapshot import Snapshot
+from bpfsee.analysis.heap.capture import Capture, View
+from bpfsee.analysis.heap.memory import CopiedMemory
 from bpfsee.analysis.leaks import allocators
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
-from bpfsee.analysis.leaks.records import Blocks, Capture, Counts, Holding, Origin, Remains, Volume
+from bpfsee.analysis.leaks.records import Blocks, Counts, Holding, Origin, Remains, Volume
 from bpfsee.binaries.address_space import UnreadFile
 from bpfsee.binaries.modules import Modules
 from bpfsee.binaries.namer import Namer, WalkedStack
@@ -65,7 +66,7 @@ def capture(pointers):
     for source, target in pointers.items():
         words[source // 8] = MEMORY + target
     page = Mapping(MEMORY, MEMORY + 4096, "rw-p", 0, 0, 0, "")
-    return Capture(Snapshot([page], [page[:2]], words), [], False)
+    return Capture(View(CopiedMemory([page], [page[:2]], words), []))
 
 
 def states_of(result):

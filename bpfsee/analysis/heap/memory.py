@@ -1,182 +1,206 @@
-"""Another process's address space, through /proc."""
+"""The memory that a scan reads, whether it is a process's, a copy or a core file's."""
 
-import contextlib
-import ctypes
-import fcntl
-import os
-import struct
+import abc
+import bisect
+import mmap
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bpfsee.binaries.files import open_regular
 from bpfsee.errors import BpfseeError
-from bpfsee.processes.keeper import copy_from
-from bpfsee.processes.mappings import Mapping, parse_maps
+from bpfsee.processes.mappings import Mapping
 
-PAGE = 4096
+# Addresses and words are signed throughout, since numpy mixes uint64 with int into floats.
+Numbers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Range = tuple[int, int]
 
-_PROCMAP_QUERY = 0xC0686611  # Linux 6.11
-_QUERY = struct.Struct("9Q4I2Q")
-_COVERING_OR_NEXT = 0x10
+PAGE = mmap.PAGESIZE
+WINDOW_WORDS = 1 << 17  # A window of this size stays in the processor's cache.
 
-_PAGEMAP_SCAN = 0xC0606610  # Linux 6.7
-_SCAN = struct.Struct("12Q")
-_IS_FILE, _IS_PRESENT, _IS_SWAPPED, _IS_ZERO = 4, 8, 16, 32
-_REGIONS_PER_SCAN = 512
-_PAGES_PER_READ = 1 << 18
+_GATHER_WORDS = 1 << 15  # Scattered words within such a span are fetched by one read.
+_FIXED_ADDRESSES_END = 1 << 31
+_DEVICES = ("/dev/", "/sys/", "/proc/", "anon_inode:", "socket:", "/dmabuf:", "[v", "[uprobes")
+_SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "[anon_shmem:")
+_PLAIN_MEMORY = ("/dev/zero", "/dev/shm/", "/dev/hugepages/", "anon_inode:[io_uring]")
 
 
 class ScanError(BpfseeError):
     """The process's memory could not be examined, so its blocks have no verdict."""
 
 
-class ScanTimeoutError(ScanError):
-    pass
+class Memory(abc.ABC):
+    """The pages in `ranges` are those that the process has written. All others read as zero.
+
+    A word's index is its position when the ranges are laid end to end.
+    """
+
+    def __init__(self, mappings: list[Mapping], ranges: list[Range]) -> None:
+        self.mappings = mappings
+        self.ranges = ranges
+        self.skipped_bytes = 0  # shared memory that was left out of the ranges
+        self._mapping_starts = [mapping.start for mapping in mappings]
+        self._starts, self._ends = np.array([(0, 0), *ranges], np.int64).T.copy()
+        stops = np.cumsum((self._ends - self._starts) >> 3)
+        self._firsts = np.append(0, stops[:-1])
+        self._lists = [array.tolist() for array in (self._starts, self._ends, self._firsts)]
+        self.word_count = int(stops[-1])
+
+    @abc.abstractmethod
+    def read_into(self, address: int, buffer: memoryview) -> None:
+        """Fills the buffer from within one of the ranges."""
+
+    @abc.abstractmethod
+    def constants(self, address: int, size: int) -> bytes:
+        """Reads a file's mapping, which may lie outside the ranges. It may give fewer bytes."""
+
+    def window(self, first: int, stop: int) -> Numbers:
+        """The words from one index to another."""
+        starts, ends, firsts = self._lists
+        words = np.empty(max(min(stop, self.word_count) - first, 0), np.int64)
+        rest = words.data.cast("B")
+        run = bisect.bisect_right(firsts, first) - 1
+        address = starts[run] + 8 * (first - firsts[run])
+        while rest:
+            size = min(ends[run] - address, len(rest))
+            self.read_into(address, rest[:size])
+            if rest := rest[size:]:
+                run += 1
+                address = starts[run]
+        return words
+
+    def windows(self) -> Iterator[tuple[int, Numbers]]:
+        """All words in order, with the index of each window's first. Windows hold whole pages."""
+        for first in range(0, self.word_count, WINDOW_WORDS):
+            yield first, self.window(first, first + WINDOW_WORDS)
+
+    def words(self, address: int, count: int) -> Numbers:
+        starts, ends, firsts = self._lists
+        run = bisect.bisect_right(starts, address) - 1
+        if run >= 0 and address + 8 * count <= ends[run]:
+            first = firsts[run] + (address - starts[run] >> 3)
+            return self.window(first, first + count)
+        words = np.zeros(count, np.int64)
+        end = address + 8 * count
+        for each in range(max(run, 1), bisect.bisect_left(starts, end)):
+            low, high = max(starts[each], address & -8), min(ends[each], end & -8)
+            if low < high:
+                at = low - (address & -8) >> 3
+                words[at : at + (high - low >> 3)] = self.words(low, high - low >> 3)
+        return words
+
+    def array(self, address: int, count: int) -> list[int]:
+        return list(self.words(address, count).tolist())
+
+    def word(self, address: int) -> int:
+        return int(self.words(address, 1)[0])
+
+    def gather(self, addresses: Numbers) -> Numbers:
+        """The word at each address, in an array of the same shape."""
+        run = np.maximum(self._starts.searchsorted(addresses, "right") - 1, 0)
+        is_held = (addresses >= 0) & (addresses < self._ends[run])
+        indexes = self._firsts[run] + ((addresses - self._starts[run]) >> 3)
+        words = np.zeros(addresses.shape, np.int64)
+        words[is_held] = self.take(indexes[is_held])
+        return words
+
+    def rows(self, addresses: Numbers, count: int) -> Numbers:
+        """A row of `count` words from each address."""
+        return self.gather(addresses[:, None] + 8 * np.arange(count))
+
+    def take(self, indexes: Numbers) -> Numbers:
+        """The word at each index."""
+        words = np.empty(len(indexes), np.int64)
+        if len(indexes):
+            order = np.argsort(indexes, kind="stable")
+            indexes = indexes[order]
+            cuts = (np.flatnonzero(np.diff(indexes // _GATHER_WORDS)) + 1).tolist()
+            for low, high in zip([0, *cuts], [*cuts, len(indexes)], strict=True):
+                first, last = int(indexes[low]), int(indexes[high - 1])
+                words[order[low:high]] = self.window(first, last + 1)[indexes[low:high] - first]
+        return words
+
+    def index_of(self, addresses: Numbers) -> Numbers:
+        """How many words lie below each address."""
+        run = np.maximum(self._starts.searchsorted(addresses, "right") - 1, 0)
+        inside = np.clip(addresses, 0, self._ends[run]) - self._starts[run]
+        return np.asarray(self._firsts[run] + (inside >> 3))
+
+    def address_of(self, indexes: Numbers) -> Numbers:
+        run = self._firsts.searchsorted(indexes, "right") - 1
+        return np.asarray(self._starts[run] + ((indexes - self._firsts[run]) << 3))
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        index = bisect.bisect_right(self._mapping_starts, address) - 1
+        return self.mappings[index] if index >= 0 and address < self.mappings[index].end else None
 
 
-class ProcessMemory:
-    """Bound to the address space that the process has now, for as long as that exists."""
+class CopiedMemory(Memory):
+    """It stays as it was, whatever becomes of the process."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.stopped_thread = 0  # one that surely has this address space, if any
-        self._descriptors: list[int] = []
-        self._regions = (ctypes.c_uint64 * (3 * _REGIONS_PER_SCAN))()
-        try:
-            if not self._open(f"/proc/{pid}"):  # the main thread has exited
-                tasks = f"/proc/{pid}/task"
-                if not any(self._open(f"{tasks}/{task}") for task in os.listdir(tasks)):
-                    raise ScanError(f"process {pid} has exited.")
-        except OSError as error:
-            self.close()
-            raise ScanError(f"can't read the memory of process {pid}: {error.strerror}.") from None
-        self._mem, self._maps, self._pagemap = self._descriptors
+    def __init__(self, mappings: list[Mapping], ranges: list[Range], words: Numbers) -> None:
+        super().__init__(mappings, ranges)
+        self._words = words
+        self._constants: dict[Mapping | None, bytes] = {}
 
-    def __enter__(self) -> "ProcessMemory":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-        self._mem = self._maps = self._pagemap = -1
-
-    __del__ = close
-
-    def mappings(self) -> list[Mapping]:
-        try:
-            try:
-                os.lseek(self._maps, 0, os.SEEK_SET)
-                text = b"".join(iter(lambda: os.read(self._maps, 1 << 16), b""))
-                mappings = parse_maps(text)
-            except ProcessLookupError:  # the task was reaped, but its memory may be held
-                mappings = list(self._query_mappings())
-        except OSError:
-            mappings = []
-        if not mappings:
-            raise ScanError(f"the memory of process {self.pid} is gone.")
-        return mappings
-
-    def read(self, address: int, size: int) -> bytes:
-        """Fewer bytes come back where readable memory ends."""
-        try:
-            return os.pread(self._mem, size, address)
-        except (OSError, OverflowError):
-            return b""
+    @classmethod
+    def of(cls, source: Memory) -> "CopiedMemory":
+        copy = cls(source.mappings, source.ranges, source.window(0, source.word_count))
+        copy.skipped_bytes = source.skipped_bytes
+        for mapping in filter(_may_hold_unrelocated_vtables, source.mappings):
+            copy._constants[mapping] = source.constants(mapping.start, mapping.end - mapping.start)
+        return copy
 
     def read_into(self, address: int, buffer: memoryview) -> None:
-        """Pages that can't be read, such as guards, are left as they are in the buffer."""
-        if self.stopped_thread:  # twice as quick, but it stops at the first protected page
-            start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-            count = copy_from(self.stopped_thread, address, start, len(buffer))
-            address, buffer = address + count, buffer[count:]
-        while buffer:
-            try:
-                count = os.preadv(self._mem, [buffer], address)
-            except OSError:
-                count = PAGE
-            if not count:
-                raise ScanError(f"the memory of process {self.pid} went during the scan.")
-            address, buffer = address + count, buffer[count:]
+        buffer[:] = self.words(address, len(buffer) // 8).tobytes()
 
-    def touched(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        """The ranges that can hold anything that the process wrote. Some may be empty."""
-        try:
-            yield from self._scan_pages(mapping)
-        except OSError:
-            yield from self._read_pagemap(mapping)
+    def constants(self, address: int, size: int) -> bytes:
+        mapping = self.mapping_at(address)
+        first = address - mapping.start if mapping else 0
+        return self._constants.get(mapping, b"")[first : first + size]
 
-    def stored(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        """The ranges of a shared mapping that aren't holes, whether or not they are resident."""
-        link = f"/proc/{self.pid}/map_files/{mapping.start:x}-{mapping.end:x}"
-        try:
-            fd = open_regular(link)
-        except OSError:  # the process has ended, so nothing minds if its holes are filled
-            yield mapping.start, mapping.end
-            return
-        position, bias = mapping.offset, mapping.start - mapping.offset
-        try:
-            while (first := os.lseek(fd, position, os.SEEK_DATA)) + bias < mapping.end:
-                position = os.lseek(fd, first, os.SEEK_HOLE) + PAGE - 1 & -PAGE
-                yield bias + (first & -PAGE), min(bias + position, mapping.end)
-        except OSError:  # there is no more data
-            return
-        finally:
-            os.close(fd)
+    def window(self, first: int, stop: int) -> Numbers:
+        return self._words[first:stop]
 
-    def _open(self, folder: str) -> bool:
-        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-            for name in ("mem", "maps", "pagemap"):
-                self._descriptors.append(os.open(f"{folder}/{name}", os.O_RDONLY))
-            if os.read(self._descriptors[1], 1):
-                return True
-        self.close()
-        return False
+    def take(self, indexes: Numbers) -> Numbers:
+        return self._words[indexes]
 
-    def _query_mappings(self) -> Iterator[Mapping]:
-        name = ctypes.create_string_buffer(PAGE + 64)
-        end = 0
-        while True:
-            name[0] = b"\0"
-            wanted = (_QUERY.size, _COVERING_OR_NEXT, end)
-            query = _QUERY.pack(*wanted, *[0] * 8, len(name), 0, ctypes.addressof(name), 0)
-            try:
-                answer = _QUERY.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, query))
-            except FileNotFoundError:
-                return
-            start, end, flags, _, offset, inode, major, minor = answer[3:11]
-            perms = "".join(
-                pair[flags >> bit & 1] for bit, pair in enumerate(("-r", "-w", "-x", "ps"))
-            )
-            device = os.makedev(major, minor)
-            yield Mapping(start, end, perms, offset, device, inode, os.fsdecode(name.value))
 
-    def _scan_pages(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        unwanted = _IS_ZERO | (_IS_FILE if mapping.perms[3] == "p" else 0)
-        output = (ctypes.addressof(self._regions), _REGIONS_PER_SCAN, 0)
-        categories = (unwanted, unwanted, _IS_PRESENT | _IS_SWAPPED, 0)
-        start = mapping.start
-        while start < mapping.end:
-            scan = bytearray(_SCAN.pack(_SCAN.size, 0, start, mapping.end, 0, *output, *categories))
-            count = fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, scan)
-            found = self._regions[: 3 * count]
-            yield from zip(found[0::3], found[1::3], strict=True)
-            start = found[-2] if count == _REGIONS_PER_SCAN else mapping.end
+def are_inside(ranges: Numbers | list[Range], addresses: Numbers) -> Mask:
+    """`ranges` has rows of a start and an end, which may overlap and come in any order."""
+    rows = np.asarray(ranges, np.int64).reshape(-1, 2)
+    opened, closed = np.sort(rows[rows[:, 0] < rows[:, 1]], axis=0, kind="stable").T
+    return np.asarray(
+        opened.searchsorted(addresses, "right") > closed.searchsorted(addresses, "right")
+    )
 
-    def _read_pagemap(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        for start in range(mapping.start, mapping.end, _PAGES_PER_READ * PAGE):
-            count = min((mapping.end - start) // PAGE, _PAGES_PER_READ)
-            try:
-                entries = np.frombuffer(os.pread(self._pagemap, 8 * count, start // PAGE * 8), "u1")
-            except OSError as error:
-                raise ScanError(f"can't read the pages of process {self.pid}: {error}.") from None
-            flags = entries[7::8]  # present, swapped and file are the top three bits
-            wanted = flags >= 0x40
-            if mapping.perms[3] == "p":
-                wanted &= flags & 0x20 == 0
-            edges = start + PAGE * np.flatnonzero(np.diff(wanted, prepend=False, append=False))
-            yield from zip(edges[0::2].tolist(), edges[1::2].tolist(), strict=True)
-            yield start, start  # lets the caller watch its deadline in an empty reservation
+
+def size_of(ranges: list[Range]) -> int:
+    return sum(end - start for start, end in ranges)
+
+
+def may_hold_pointers(mapping: Mapping) -> bool:
+    """Memory may have been written before it was protected, as a static program's RELRO is."""
+    if mapping.perms[3] == "s" and "bpfsee" in mapping.path.rpartition("/")[2]:
+        return False  # An engine's table of blocks would make every leak reachable.
+    if mapping.perms[1] == "w":
+        return is_plain(mapping)
+    if mapping.perms[3] == "s":
+        return mapping.path.startswith(_SHARED_MEMORY)
+    return is_plain(mapping) and not (mapping.inode and mapping.perms[2] == "x")
+
+
+def is_plain(mapping: Mapping) -> bool:
+    """Whether it isn't a device's memory, where reading can have effects."""
+    return mapping.path.startswith(_PLAIN_MEMORY) or not mapping.path.startswith(_DEVICES)
+
+
+def _may_hold_unrelocated_vtables(mapping: Mapping) -> bool:
+    """The loader never writes those of a program with fixed addresses.
+
+    Some linkers put constants with the code, in the file's first segment.
+    """
+    is_constant = mapping.perms == "r--p" or (mapping.perms == "r-xp" and not mapping.offset)
+    is_fixed = bool(mapping.inode) and mapping.end <= _FIXED_ADDRESSES_END
+    return is_constant and is_fixed and is_plain(mapping)

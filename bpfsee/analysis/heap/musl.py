@@ -1,10 +1,8 @@
 """What in musl's heap is no root: free slots, and the unused ends of known blocks' slots."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bpfsee.analysis.heap.memory import PAGE
-from bpfsee.analysis.heap.snapshot import Numbers, Snapshot
+from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers
 
 # A page of `struct meta`, each of which describes one group of equal slots
 _METAS_PER_PAGE, _FIRST_META, _META_BYTES = 101, 24, 40
@@ -19,14 +17,19 @@ _STRIDES = _UNIT * np.array(
 )
 
 
-def unused_ranges(image: Snapshot, starts: Numbers) -> Numbers:
-    """Rows of a start and an end. `starts` are the known blocks, by address."""
-    words_per_page = PAGE // 8
-    pages = np.flatnonzero(image.words[2::words_per_page] == _METAS_PER_PAGE) * words_per_page
+def meta_pages(first: int, words: Numbers) -> Numbers:
+    """The indexes of the pages in a window that may hold musl's records."""
+    return first + np.flatnonzero(words[2 :: PAGE // 8] == _METAS_PER_PAGE) * (PAGE // 8)
+
+
+def unused_ranges(memory: Memory, pages: Numbers, starts: Numbers) -> Numbers:
+    """Rows of a start and an end. `starts` are the known blocks, in order."""
+    if not len(pages):
+        return np.empty((0, 2), np.int64)
     offsets = _FIRST_META + _META_BYTES * np.arange(_METAS_PER_PAGE)
-    metas = (image.address_of(pages)[:, None] + offsets).ravel()
-    metas = metas[image.gather(image.gather(metas + _GROUP)) == metas]
-    groups, masks, shapes = (image.gather(metas + at) for at in (_GROUP, _MASKS, _SHAPE))
+    metas = (memory.address_of(pages)[:, None] + offsets).ravel()
+    metas = metas[memory.gather(memory.gather(metas + _GROUP)) == metas]
+    groups, masks, shapes = (memory.gather(metas + at) for at in (_GROUP, _MASKS, _SHAPE))
     last_slots, mapped_pages = shapes & 31, shapes >> 12
     strides = np.where(
         (last_slots == 0) & (mapped_pages > 0),
@@ -42,5 +45,5 @@ def unused_ranges(image: Snapshot, starts: Numbers) -> Numbers:
     return np.asarray(slots[is_free | is_known])
 
 
-def _holds_any(slots: Numbers, addresses: Numbers) -> NDArray[np.bool_]:
+def _holds_any(slots: Numbers, addresses: Numbers) -> Mask:
     return np.asarray(addresses.searchsorted(slots[:, 0]) < addresses.searchsorted(slots[:, 1]))

@@ -1,106 +1,160 @@
-"""The verdict on a process's unfreed blocks, from a snapshot of its memory."""
+"""The verdict on the blocks that an engine saw a process allocate, and not free."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.analysis.heap import chunks, musl
-from bpfsee.analysis.heap.graph import (
-    ROOT,
-    Pointers,
-    States,
-    judge,
-)
+from bpfsee.analysis.heap import doubts, musl, stacks
+from bpfsee.analysis.heap.capture import Capture, View, scan_errors
+from bpfsee.analysis.heap.doubts import Doubt
+from bpfsee.analysis.heap.glibc.survey import survey
+from bpfsee.analysis.heap.graph import INDIRECT, REACHABLE, Graph, Indexes, States, judge
 from bpfsee.analysis.heap.interior import InteriorPointers
-from bpfsee.analysis.heap.snapshot import Numbers, Range, Snapshot
-from bpfsee.analysis.heap.stacks import ThreadRoots, dead_stack_ranges, tls_tables
+from bpfsee.analysis.heap.memory import Mask, Numbers, Range, are_inside
+from bpfsee.analysis.heap.pointers import Blocks, PointerFinder, Roots
+from bpfsee.results.gaps import Gaps
 
-_WORDS_PER_STEP = 1 << 20
+_QUIET_PASSES = 2  # In so many passes in a row, none of the lost blocks may turn up.
+_MOST_PASSES = 12
+
+_NONE = np.empty(0, np.int32)
+
+# Gives the addresses of blocks that are known to be in use, as those freed since the capture are.
+InUse = Callable[[], Sequence[int] | NDArray[Any]]
 
 
+@dataclass
+class Verdict:
+    states: States  # for each block, an index into graph.STATES
+    # The sources and targets of the pointers from blocks that aren't reachable
+    lost_pointers: tuple[Indexes, Indexes] = (_NONE, _NONE)
+    doubts: list[Doubt] = field(default_factory=list)
+
+    def add_gaps_to(self, gaps: Gaps, name: str) -> None:
+        for doubt in self.doubts:
+            gaps.add(doubt.cause, doubt.advice, name=name, incomplete=doubt.is_grave)
+
+
+class Findings(NamedTuple):
+    """What one pass over all the memory gives."""
+
+    graph: Graph
+    roots: Roots  # but for those in the dead parts of stacks
+    finder: PointerFinder
+    tcbs: list[int]
+    musl_pages: Numbers
+
+    def targets_of(self, values: Sequence[int] | NDArray[Any]) -> Indexes:
+        if not isinstance(values, np.ndarray):
+            values = np.array([value % 2**64 for value in values], np.uint64)
+        return self.finder.resolve(values.astype(np.int64))[1]
+
+
+@scan_errors()
 def classify(
-    image: Snapshot,
+    capture: Capture,
     addresses: NDArray[Any],
     sizes: NDArray[Any],
-    threads: Sequence[ThreadRoots],
     *,
     whole_history: bool,
     allocator_ranges: Sequence[Range] | None = None,
-    other_roots: Sequence[int] = (),
-) -> States:
-    """For each block, in the order given, an index into graph.STATES.
+    in_use: InUse = tuple,
+) -> Verdict:
+    """Blocks are numbered in the order given. Raises ScanError.
 
-    `whole_history` says that no block is older than the trace. `allocator_ranges` is the memory
-    that an allocator other than glibc's has mapped. `other_roots` are pointers from outside memory.
+    `whole_history` says that the process has no other blocks. `allocator_ranges` is the memory of
+    an allocator other than glibc's and musl's, as far as it is known, or None if there is none.
     """
     states = np.empty(len(addresses), np.uint8)
     if not len(states):
-        return states
-    order = np.argsort(addresses)
-    starts, lengths = addresses[order].astype(np.int64), sizes[order].astype(np.int64)
-    unused = list(dead_stack_ranges(image, threads))
+        return Verdict(states)
+    order = np.argsort(addresses).astype(np.int32)
+    blocks = Blocks(addresses[order].astype(np.int64), sizes[order].astype(np.int64))
+    with capture.view() as view:
+        whole_history &= view.is_paused  # Threads that run go on allocating.
+        verdict, damaged = _judge(view, blocks, whole_history, allocator_ranges, in_use)
+    verdict.doubts += doubts.about_damage(view, damaged)
+    verdict.doubts += confirm(capture, view, blocks, verdict.states, in_use)
+    states[order] = verdict.states
+    sources, targets = verdict.lost_pointers
+    return Verdict(states, (order[sources], order[targets]), verdict.doubts)
+
+
+def find_pointers(view: View, blocks: Blocks) -> Findings:
+    memory = view.memory
+    finder = PointerFinder(memory, blocks, InteriorPointers(memory, *blocks))
+    tcbs, musl_pages = [], [np.empty(0, np.int64)]
+    for first, words in memory.windows():
+        finder.take(first, words)
+        tcbs += stacks.control_blocks(memory, first, words)
+        musl_pages.append(musl.meta_pages(first, words))
+    graph, (places, targets) = finder.finish()
+    is_live = ~are_inside([*stacks.dead_stack_ranges(memory, view.threads, tcbs)], places)
+    roots = Roots(places[is_live], targets[is_live])
+    return Findings(graph, roots, finder, tcbs, np.concatenate(musl_pages))
+
+
+def confirm(
+    capture: Capture, view: View, blocks: Blocks, states: States, in_use: InUse = tuple
+) -> list[Doubt]:
+    """Corrects the `states` that the view gave, if threads ran, and returns the doubts that stay.
+
+    A pointer that moves can be missed by a pass. But a lost block never gets a pointer back and
+    never changes, so further passes look for the lost blocks alone, until no more turn up.
+    """
+    suspects = np.flatnonzero(states <= INDIRECT)
+    contents, quiet_passes, passes = None, _QUIET_PASSES if view.is_still else 0, 1
+    while len(suspects) and quiet_passes < _QUIET_PASSES and passes < _MOST_PASSES:
+        chosen = Blocks(blocks.starts[suspects], blocks.sizes[suspects], blocks.are_rounded)
+        with capture.view() as later:
+            earlier, contents = contents, later.memory.rows(chosen.starts, 2)
+            contents[chosen.sizes[:, None] < [8, 16]] = 0
+            changed = chosen.starts[: 0 if earlier is None else None]
+            if earlier is not None:
+                changed = changed[(contents != earlier).any(axis=1)]
+            found = _judge(later, chosen, False, None, in_use, changed)[0].states
+        states[suspects] = found
+        are_lost = found <= INDIRECT
+        quiet_passes = quiet_passes + 1 if are_lost.all() else 0
+        suspects, contents, passes = suspects[are_lost], contents[are_lost], passes + 1
+    is_settled = not len(suspects) or quiet_passes >= _QUIET_PASSES
+    return doubts.about(view, len(suspects) > 0, is_settled)
+
+
+def _judge(
+    view: View,
+    blocks: Blocks,
+    whole_history: bool,
+    allocator_ranges: Sequence[Range] | None,
+    in_use: InUse,
+    changed: Numbers | Indexes = _NONE,
+) -> tuple[Verdict, list[Range]]:
+    """Makes one pass. It also returns where the heap seemed damaged."""
+    memory, starts = view.memory, blocks.starts
+    findings = find_pointers(view, blocks)
+    graph, (places, targets) = findings.graph, findings.roots
+    are_in_use: Mask = np.isin(starts, np.append(np.asarray(in_use(), np.int64), changed))
+    glibc = survey(memory, starts, are_in_use, places, whole_history)
+    musl_slots = musl.unused_ranges(memory, findings.musl_pages, starts[~are_in_use])
+    are_unused = glibc.are_unused | are_inside(musl_slots, places)
     if whole_history:
-        unused += allocator_ranges or ()
-    no_roots = [
-        np.array(unused, np.int64).reshape(-1, 2),
-        *chunks.allocator_ranges(image, starts, lengths, whole_history),
-        musl.unused_ranges(image, starts),
-    ]
-    finder = _PointerFinder(image, starts, lengths)
-    registers = [value for thread in threads for value in thread.registers]
-    held = (*registers, *tls_tables(image, threads), *other_roots)
-    roots = np.array([value % 2**64 for value in held], np.uint64)
-    pointers = finder.find(roots.view(np.int64), np.concatenate(no_roots))
-    states[order] = judge(len(order), pointers)
-    return states
+        are_unused |= are_inside([*(allocator_ranges or ())], places)
+    held = [value for thread in view.threads for value in thread.registers]
+    held += [*view.held_by_kernel, *stacks.tls_tables(memory, view.threads, findings.tcbs)]
+    freed = np.flatnonzero(are_in_use | glibc.are_freed).astype(np.int32)
+    roots = np.concatenate([targets[~are_unused], findings.targets_of(held), freed])
+    states = judge(graph, [(roots, np.full(len(roots), REACHABLE, np.uint8))])
 
-
-class _PointerFinder:
-    def __init__(self, image: Snapshot, starts: Numbers, sizes: Numbers) -> None:
-        self._image = image
-        self._starts = starts
-        self._sizes = sizes
-        self._interior = InteriorPointers(image)
-
-    def find(self, registers: Numbers, no_roots: Numbers) -> Pointers:
-        held = self._resolve(registers, np.full(len(registers), ROOT))
-        parts = zip(held, *self._in_memory(no_roots), strict=True)
-        return Pointers(*map(np.concatenate, parts))
-
-    def _in_memory(self, no_roots: Numbers) -> Iterator[Pointers]:
-        image, starts = self._image, self._starts
-        first_words = image.index_of(starts + 7)
-        stop_words = image.index_of(starts + self._sizes)
-        no_roots = no_roots[no_roots[:, 0] < no_roots[:, 1]]
-        opened = np.sort(image.index_of(no_roots[:, 0]), kind="stable")
-        closed = np.sort(image.index_of(no_roots[:, 1]), kind="stable")
-        lowest, highest = starts[0], starts[-1] + self._sizes[-1]
-        for first in range(0, len(image.words), _WORDS_PER_STEP):
-            words = image.words[first : first + _WORDS_PER_STEP]
-            places = first + np.flatnonzero((words >= lowest) & (words <= highest))
-            sources = first_words.searchsorted(places, "right") - 1
-            sources[places >= stop_words[sources]] = ROOT
-            counts = sources != ROOT
-            outside = places[~counts]
-            # A word is in no range if as many have closed before it as have opened.
-            counts[~counts] = opened.searchsorted(outside, "right") == closed.searchsorted(
-                outside, "right"
-            )
-            yield self._resolve(image.words[places[counts]], sources[counts])
-
-    def _resolve(self, values: Numbers, sources: Numbers) -> Pointers:
-        by_value = np.argsort(values)  # searching in order spares the processor's cache
-        targets = np.empty(len(values), np.int32)
-        targets[by_value] = self._starts.searchsorted(values[by_value], "right") - 1
-        starts, sizes = self._starts[targets], self._sizes[targets]
-        offsets = values - starts
-        hits = (targets >= 0) & ((offsets < sizes) | (offsets == 0)) & (targets != sources)
-        is_full = offsets == 0
-        unsure = np.flatnonzero(hits & ~is_full)
-        if len(unsure):
-            is_full[unsure] = self._interior.are_references(
-                values[unsure], starts[unsure], sizes[unsure]
-            )
-        return Pointers(sources[hits].astype(np.int32), targets[hits], is_full[hits])
+    verdict = Verdict(states)
+    if batches := [*graph.pointers_from(np.flatnonzero(states < REACHABLE).astype(np.int32))]:
+        sources, targets = map(np.concatenate, zip(*batches, strict=True))
+        verdict.lost_pointers = sources, targets
+    if allocator_ranges is None:
+        are_known = glibc.are_glibcs | are_in_use | are_inside(musl_slots, starts)
+        verdict.doubts += [doubts.UNKNOWN_LAYOUT] * (not are_known.all())
+    elif not whole_history:
+        verdict.doubts.append(doubts.FOREIGN_ALLOCATOR)
+    return verdict, glibc.damaged

@@ -1,4 +1,4 @@
-"""Threads in a snapshot: the parts of their stacks that hold only leftovers, and their storage."""
+"""Threads in memory: the parts of their stacks that hold only leftovers, and their storage."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bpfsee.analysis.heap.snapshot import Range, Snapshot
-
-_RED_ZONE = 128
+from bpfsee.analysis.heap.memory import Memory, Numbers, Range
+from bpfsee.arch import registers
 
 # glibc's thread control block (TCB), which sits at the top of a thread's stack
 _TCB_BYTES = 2304
@@ -24,51 +23,56 @@ class ThreadRoots(NamedTuple):
     registers: Sequence[int]
     thread_pointer: int
     interrupted: bool = False  # stopped at any instruction, so data may lie just below sp
+    tid: int = 0
 
 
-def dead_stack_ranges(image: Snapshot, threads: Sequence[ThreadRoots]) -> Iterator[Range]:
+def dead_stack_ranges(
+    memory: Memory, threads: Sequence[ThreadRoots], tcbs: list[int]
+) -> Iterator[Range]:
     for thread in threads:
-        top = thread.sp - _RED_ZONE * thread.interrupted
-        mapping = image.mapping_at(thread.sp)
+        top = thread.sp - registers.RED_ZONE_BYTES * thread.interrupted
+        mapping = memory.mapping_at(thread.sp)
         if mapping and mapping.path == "[stack]":
             yield mapping.start, top
-        elif (base := _stack_base(image, thread.thread_pointer)) and top < thread.thread_pointer:
+        elif (base := _stack_base(memory, thread.thread_pointer)) and top < thread.thread_pointer:
             yield base, top  # empty if the thread is on a coroutine's or a signal stack
     running = {thread.thread_pointer for thread in threads}
-    for tcb in _control_blocks(image):
-        tid = image.word(tcb + _TID) & 0xFFFFFFFF
-        if tcb not in running and tid in (0, _JOINED) and (base := _stack_base(image, tcb)):
+    for tcb in tcbs:
+        tid = memory.word(tcb + _TID) & 0xFFFFFFFF
+        if tcb not in running and tid in (0, _JOINED) and (base := _stack_base(memory, tcb)):
             yield base, tcb
-            is_detached = image.array(tcb, _TCB_BYTES // 8).count(tcb) > 2  # its own joiner
+            is_detached = memory.array(tcb, _TCB_BYTES // 8).count(tcb) > 2  # its own joiner
             if tid == _JOINED or is_detached:  # nobody can get at its argument or result now
                 yield tcb + _DTV + 8, tcb + _TCB_BYTES
 
 
-def tls_tables(image: Snapshot, threads: Sequence[ThreadRoots]) -> list[int]:
+def tls_tables(memory: Memory, threads: Sequence[ThreadRoots], tcbs: list[int]) -> list[int]:
     """The start of each thread's table of thread-local storage, which glibc holds by its inside."""
-    tcbs = {*_control_blocks(image), *(thread.thread_pointer for thread in threads)}
-    return [image.word(tcb + _DTV) - _DTV_HEADER_BYTES for tcb in tcbs]
+    every = {*tcbs, *(thread.thread_pointer for thread in threads)}
+    return [memory.word(tcb + _DTV) - _DTV_HEADER_BYTES for tcb in every]
 
 
-def _stack_base(image: Snapshot, tcb: int) -> int | None:
+def _stack_base(memory: Memory, tcb: int) -> int | None:
     """glibc and musl both note the stack's address and size side by side, at no fixed place.
 
     The mapping can't tell: it may have merged with its neighbours.
     """
-    if image.mapping_at(tcb) is None:
+    if memory.mapping_at(tcb) is None:
         return None
-    for base, size in itertools.pairwise(image.array(tcb, _TCB_BYTES // 8)):
+    for base, size in itertools.pairwise(memory.array(tcb, _TCB_BYTES // 8)):
         if size < base < tcb - 4096 and 0 < base + size - tcb < _MAX_BYTES_ABOVE_TCB:
             return base
     return None
 
 
-def _control_blocks(image: Snapshot) -> list[int]:
-    """Those that are still in one of glibc's lists of stacks."""
+def control_blocks(memory: Memory, first: int, words: Numbers) -> list[int]:
+    """Those in a window that are still in one of glibc's lists of stacks."""
     step = _TCB_ALIGNMENT // 8
-    first, self_ = image.words[::step], image.words[_SELF // 8 :: step]
-    indexes = np.flatnonzero((first == self_) & (first > 0)) * step
-    found = image.words[indexes]
-    found = found[found == image.address_of(indexes)]
-    is_listed = image.gather(image.gather(found + _LIST) + 8) == found + _LIST
+    heads, selves = words[::step], words[_SELF // 8 :: step]
+    indexes = np.flatnonzero((heads == selves) & (heads > 0)) * step
+    found = words[indexes]
+    found = found[found == memory.address_of(first + indexes)]
+    if not len(found):
+        return []
+    is_listed = memory.gather(memory.gather(found + _LIST) + 8) == found + _LIST
     return list(found[is_listed].tolist())

@@ -10,7 +10,7 @@ from bpfsee.analysis.leaks.ownership import Ownership
 from bpfsee.analysis.leaks.records import Counts, Holding, Process, Remains, StackTable
 from bpfsee.analysis.leaks.report import Report
 from bpfsee.analysis.leaks.suppressions import Suppressions
-from bpfsee.analysis.leaks.verdicts import Unfreed, judge, pooled
+from bpfsee.analysis.leaks.verdicts import Unfreed, judge, note_unscanned, pooled
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.names import demangle
 from bpfsee.processes.privileges import as_caller
@@ -59,12 +59,13 @@ class LeakAnalysis:
         return not is_reported or self._coverage.notice(process)
 
     def note_unscanned(self, process: Process, reason: str) -> None:
-        cause = "processes were not scanned, so their blocks have no verdict"
-        self.gaps.add(cause, f"{reason[0].upper()}{reason[1:]}", name=process.comm)
+        note_unscanned(self.gaps, process, reason)
 
     def add(self, remains: Remains, stacks: StackTable) -> None:
         """Judges a process's blocks. A heap that exec discards is not added, as in valgrind."""
         self._unfreed += judge(remains, stacks, self.gaps)
+        if remains.capture:
+            remains.capture.close()
 
     def pool_past_processes(self) -> None:
         """For a trace that may go on for ever."""

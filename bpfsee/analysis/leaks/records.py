@@ -1,13 +1,13 @@
 """What an engine hands to the analysis of leaks. Nothing here says how it was recorded."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from bpfsee.analysis.heap.snapshot import Snapshot
-from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.capture import Capture
+from bpfsee.analysis.heap.scan import InUse
 from bpfsee.binaries.modules import MappedCode, Module
 from bpfsee.binaries.namer import Namer, WalkedStack
 
@@ -73,27 +73,19 @@ class Descriptor(NamedTuple):
 
 
 @dataclass
-class Capture:
-    """A process's memory and registers, at the one moment when its blocks can be judged."""
-
-    memory: Snapshot
-    threads: list[ThreadRoots]
-    is_reallocating: bool  # then a block's content is in memory that is no block
-    held_by_kernel: list[int] = field(default_factory=list)
-
-
-@dataclass
 class Remains:
     """What a process still had when it ended, or when the trace did."""
 
     process: Process
     blocks: Blocks
     capture: Capture | None = None  # without one, the blocks get no verdict
-    has_whole_history: bool = False  # it was watched from its exec, and no event was lost
+    # It was watched from its exec to its capture, no event was lost, and no thread is in realloc.
+    has_whole_history: bool = False
     regions: Sequence[Region] = ()  # oldest first
     descriptors: Sequence[Descriptor] = ()
     # For each thread that ended and was neither joined nor detached, the stack that created it.
     unjoined_threads: Sequence[int] = ()
+    freed_since: InUse = tuple  # It is asked during the scan of a process that runs on.
 
 
 class Holding(NamedTuple):

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bpfsee.analysis.heap.memory import PAGE
-from bpfsee.analysis.heap.snapshot import Range
+from bpfsee.analysis.heap.memory import PAGE, Range
 from bpfsee.analysis.leaks.allocators import has_foreign_allocator, is_allocator_library
 from bpfsee.analysis.leaks.records import Process, Region, StackTable
 from bpfsee.binaries.address_space import Place
@@ -19,9 +18,9 @@ _MAPPERS = re.compile(r"(?:os|je)_pages_map|unix_mmap|_mi_prim_alloc|SysAllocato
 
 def allocator_ranges(
     process: Process, mappings: Sequence[Mapping], regions: Sequence[Region], stacks: StackTable
-) -> list[Range]:
+) -> list[Range] | None:
     if not any(map(has_foreign_allocator, process.modules)):
-        return []
+        return None
     # A static program's first thread has its variables at the start of the brk heap.
     is_static = any(module.is_static_program for module in process.modules)
     heaps = [mapping.start for mapping in mappings if mapping.path == "[heap]" and not is_static]

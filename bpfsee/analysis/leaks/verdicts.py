@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.analysis.heap.graph import STATES
+from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.heap.scan import classify
-from bpfsee.analysis.leaks.allocators import has_foreign_allocator, is_allocator_library
+from bpfsee.analysis.leaks.allocators import is_allocator_library
 from bpfsee.analysis.leaks.records import Blocks, Origin, Process, Remains, StackTable
 from bpfsee.analysis.leaks.regions import allocator_ranges
 from bpfsee.results.gaps import Gaps
@@ -39,37 +40,30 @@ def judge(remains: Remains, stacks: StackTable, gaps: Gaps) -> list[Unfreed]:
 
 def _states(remains: Remains, stacks: StackTable, gaps: Gaps) -> NDArray[Any]:
     process, blocks, capture = remains.process, remains.blocks, remains.capture
+    unknown = np.full(len(blocks.addresses), _STATES.index("unknown"), np.uint8)
     if capture is None:
-        return np.full(len(blocks.addresses), _STATES.index("unknown"), np.uint8)
-    is_whole = remains.has_whole_history and not capture.is_reallocating
-    states = classify(
-        capture.memory,
-        blocks.addresses,
-        blocks.sizes,
-        capture.threads,
-        whole_history=is_whole,
-        allocator_ranges=allocator_ranges(
-            process, capture.memory.mappings, remains.regions, stacks
-        ),
-        other_roots=[*capture.held_by_kernel, *_known_in_use(process, blocks, stacks)],
-    )
-    if not is_whole and any(map(has_foreign_allocator, process.modules)):
-        gaps.add(
-            "lost blocks may count as reachable, as an allocator's own pointers are roots",
-            "A thread was in the middle of realloc."
-            if remains.has_whole_history
-            else "Its memory is known only when it is watched from the program's start.",
-            name=process.comm,
-            incomplete=False,
+        return unknown
+    in_use = _known_in_use(process, blocks, stacks)
+    ranges = allocator_ranges(process, capture.memory.mappings, remains.regions, stacks)
+    try:
+        verdict = classify(
+            capture,
+            blocks.addresses,
+            blocks.sizes,
+            whole_history=remains.has_whole_history,
+            allocator_ranges=ranges,
+            in_use=lambda: [*in_use, *remains.freed_since()],
         )
-    if capture.memory.skipped_bytes and (states != _STATES.index("reachable")).any():
-        gaps.add(
-            "blocks may be held from shared memory that was too large to scan",
-            "Of large shared mappings, only the pages that a process has in use are scanned.",
-            name=process.comm,
-            incomplete=False,
-        )
-    return states
+    except ScanError as error:
+        note_unscanned(gaps, process, str(error))
+        return unknown
+    verdict.add_gaps_to(gaps, process.comm)
+    return verdict.states
+
+
+def note_unscanned(gaps: Gaps, process: Process, reason: str) -> None:
+    cause = "processes were not scanned, so their blocks have no verdict"
+    gaps.add(cause, f"{reason[0].upper()}{reason[1:]}", name=process.comm)
 
 
 def _known_in_use(process: Process, blocks: Blocks, stacks: StackTable) -> list[int]:

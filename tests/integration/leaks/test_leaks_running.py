@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import subprocess
-import sys
 import time
 
 import pytest
@@ -59,16 +58,26 @@ def test_intervals_and_growth_without_a_scan(bpfsee, build_with):
     assert ["lose_and_hoard" in stack for stack in growing[:2]] == [True, True]
 
 
-def test_a_pause_gives_up_at_its_limit(leaks):
-    script = "import time\nheld = [b'x' * (400 << 20)]\nprint()\n"
-    script += "while True: held.append(bytes(1000)); time.sleep(0.01)"
-    with running(sys.executable, "-uc", script) as process:
+def test_a_large_process_is_judged_without_a_pause_and_counted_for_the_time_given(leaks, build):
+    with running(build("heap_restless.c"), 400) as process:
         process.stdout.readline()
-        result = leaks("-p", process.pid, "-d", 0.3, "--max-pause", 0.01)
+        result = leaks("-p", process.pid, "-d", 1)
         assert process.poll() is None
-    assert not result["complete"]
-    assert {site["state"] for site in result["sites"]} == {"unknown"}
-    assert "were not scanned" in result.gap_text
+    assert result["complete"]
+    assert "without a pause" in result.gap_text
+    assert result["pause_ns"] < 0.5e9
+    assert result.sizes("lost", "indirect").keys() == {1001}
+    # It loses a block every 10 ms, and catches up after a delay.
+    assert 0 < result.sizes("lost")[1001] <= result["wall_ns"] / 10e6 + 15
+
+
+def test_a_blocked_write_is_whole_and_its_threads_registers_are_seen(leaks, build):
+    with running(build("heap_blocked.c"), "write", "late") as process:
+        result = leaks("-p", process.pid, "-d", 1, *PATIENT)
+        assert len(process.stdout.read()) == 1 << 20
+    assert (result["complete"], result["gaps"]) == (True, [])
+    assert result.sizes("lost").keys() == {1001}
+    assert 4001 in result.sizes("reachable")
 
 
 def test_redis_under_load(leaks, tmp_path):

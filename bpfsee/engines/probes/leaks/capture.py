@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.analysis.heap.memory import ProcessMemory, ScanError
-from bpfsee.analysis.heap.snapshot import Numbers, room_for, snapshot
+from bpfsee.analysis.heap.capture import Capture, capture_held, capture_running
+from bpfsee.analysis.heap.memory import ScanError
+from bpfsee.analysis.heap.process import ProcessMemory
 from bpfsee.analysis.heap.stacks import ThreadRoots
-from bpfsee.analysis.leaks.records import Capture
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.priority import go_first
 from bpfsee.engines.probes.kernel.program import Program
@@ -35,8 +35,8 @@ class Capturer:
         self._kept: dict[Image, tuple[ProcessMemory, MemoryKeeper]] = {}
         # Starting one takes longer than keeping does.
         self._threads = ThreadPoolExecutor(_MOST_KEPT, initializer=go_first)
-        self.longest_pause_ns: int | None = None
-        self.paused_ns = 0
+        self._program = program
+        self._pauses_ns: list[list[int]] = []
 
     def keep_memory(self, image: Image) -> None:
         """In case a signal kills it."""
@@ -63,49 +63,50 @@ class Capturer:
 
     def at_exit(self, image: Image, tid: int, release: Callable[[], None]) -> Capture:
         """Its thread `tid` is held at _exit."""
-        with ProcessMemory(image.pid) as memory:
-            memory.stopped_thread = tid
-            if procfs.threads(image.pid) == [tid]:
-                return self._capture(image, memory, self._noted(image, tid))
-            limit = _LONGEST_EXIT_PAUSE_SECONDS
-            with ptrace.paused(image.pid, limit, self._holds.delete, but=tid) as others:
-                roots = self._noted(image, tid) + self._stopped(image, others, but=tid)
-                capture = self._capture(image, memory, roots)
+        if procfs.threads(image.pid) == [tid]:
+            return self._capture(image, image.pid, self._noted(image, tid))
+        limit = _LONGEST_EXIT_PAUSE_SECONDS
+        with ptrace.paused(image.pid, limit, self._holds.delete, but=tid) as others:
+            roots = self._noted(image, tid) + self._stopped(image, others, but=tid)
+            capture = self._capture(image, image.pid, roots)
+            if not capture.needs_process:
                 # They stay stopped until its exit kills them, so none can allocate or notice.
                 self.let_go(image)
                 release()
                 _wait_until(lambda: not procfs.has_memory(tid))
         return capture
 
-    def running(self, image: Image, limit_seconds: float) -> Capture:
+    def running(self, image: Image, max_pause: float) -> Capture:
         try:
-            with ProcessMemory(image.pid) as memory:
-                return self._while_paused(image, memory, limit_seconds)
+            capture = capture_running(
+                image.pid,
+                max_pause,
+                peek=lambda: self._peek(image),
+                before_copy=lambda: self._accounts.close(image),
+            )
         except ScanError:
             if procfs.live_thread(image.pid):
                 raise
             return self.after_death(image)
+        self._pauses_ns.append(capture.pauses_ns)  # The list grows while a stream is scanned.
+        return capture
 
-    def _while_paused(self, image: Image, memory: ProcessMemory, limit_seconds: float) -> Capture:
-        tid = procfs.live_thread(image.pid) or image.pid
-        polls = procfs.epoll_descriptors(tid)
-        room = room_for(_written_bytes(tid) * 9 // 8)
-        began = time.monotonic()
-        try:
-            with ptrace.paused(image.pid, limit_seconds, self._holds.delete) as threads:
-                if not threads:
-                    raise ScanError(f"process {image.pid} has exited.")
-                # An event loop may keep its only pointer to a connection with the kernel.
-                held = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
-                seconds = max(began + limit_seconds - time.monotonic(), 0)
-                memory.stopped_thread = threads[0].tid
-                capture = self._capture(image, memory, self._stopped(image, threads), seconds, room)
-                capture.held_by_kernel = held
-                return capture
-        finally:
-            pause_ns = int((time.monotonic() - began) * 1e9)
-            self.longest_pause_ns = max(self.longest_pause_ns or 0, pause_ns)
-            self.paused_ns += pause_ns
+    @property
+    def pauses_ns(self) -> list[int]:
+        return [pause for pauses in self._pauses_ns for pause in pauses]
+
+    def _peek(self, image: Image) -> dict[int, ThreadRoots]:
+        """The registers with which each thread last entered the kernel."""
+        layout = self._program["peeked_layout"].value
+        rows = np.frombuffer(self._program.visit_tasks("peek_at_thread"), layout)
+        threads = {
+            int(row["tid"]): _roots_of(row["last"]) for row in rows[rows["pid"] == image.pid]
+        }
+        if not procfs.has_memory(image.pid):  # The main thread has exited.
+            threads.pop(image.pid, None)
+            for noted in self._noted(image, image.pid):
+                threads[image.pid] = noted
+        return {tid: roots._replace(tid=tid) for tid, roots in threads.items()}
 
     def after_death(self, image: Image) -> Capture:
         if image not in self._kept:
@@ -140,21 +141,10 @@ class Capturer:
         return roots if has_main else roots + self._noted(image, image.pid)
 
     def _capture(
-        self,
-        image: Image,
-        memory: ProcessMemory,
-        threads: list[ThreadRoots],
-        seconds: float = np.inf,
-        room: Numbers | None = None,
+        self, image: Image, process: int | ProcessMemory, threads: list[ThreadRoots]
     ) -> Capture:
-        copy = snapshot(memory, seconds, room)
         self._accounts.close(image)  # no thread is running to change it
-        return Capture(copy, threads, self._accounts.is_reallocating(image))
-
-
-def _written_bytes(tid: int) -> int:
-    sizes = (procfs.status(tid, field) for field in ("RssAnon", "RssShmem", "VmSwap"))
-    return sum(int(size.removesuffix("kB") or 0) for size in sizes) << 10
+        return capture_held(process, threads)
 
 
 def _roots_of(last: Any) -> ThreadRoots:

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 
-from bpfsee.analysis.heap.memory import ScanError, ScanTimeoutError
+from bpfsee.analysis.heap.capture import Capture
+from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.leaks.allocators import has_foreign_allocator
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
-from bpfsee.analysis.leaks.records import Capture
 from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
@@ -112,19 +113,26 @@ class LeaksCollector(Collector[LeaksResult]):
         self._cases.settle_if_due()
 
     def overhead_ns(self) -> int:
-        return self._capturer.paused_ns
+        return sum(self._capturer.pauses_ns)
 
     def progress(self) -> str:
         return f"{self._accounts.live_bytes():,} bytes in use"
 
     def finish(self) -> None:
-        limit = self._options.max_pause
-        for image in self.trace.images:
+        """Counting ends now, however long the scans take."""
+        # Another allocator's memory is known only if no block is missed before the pause.
+        images = sorted(self.trace.images, key=self._counts_until_paused, reverse=True)
+        for image in itertools.filterfalse(self._counts_until_paused, images):
+            self._accounts.close(image)
+            self._has_unseen_blocks.add(image)
+        for image in images:
             if self._cases.is_crowded():  # their copies could fill our memory
                 self._cases.settle(make_room=True)
-            self._close(image, functools.partial(self._capturer.running, image, limit))
-        if self._capturer.longest_pause_ns is not None:
+            limit = self._options.max_pause
+            self._close(image, functools.partial(self._capturer.running, image, limit), runs=True)
+        if self._options.scan and images:
             time.sleep(_GRACE_SECONDS)
+            self._cases.settle(make_room=False)  # while the probes still show what is freed
 
     def close(self) -> None:
         self._cleanup.close()
@@ -136,7 +144,7 @@ class LeaksCollector(Collector[LeaksResult]):
         live = self._accounts.holdings() if self._counts_live and trace.is_running else ()
         unjudged = [holding for holding in live if holding.process not in self._closed]
         result = self._analysis.result(self._accounts.counts(), trace.stacks, unjudged)
-        result.pause_ns = self._capturer.longest_pause_ns
+        result.pause_ns = max(self._capturer.pauses_ns, default=None)
         return result
 
     def _watch_mappings(self, image: Image) -> None:
@@ -145,7 +153,22 @@ class LeaksCollector(Collector[LeaksResult]):
             self._watches_mappings = True
             self.trace.program.attach_tracepoint("sys_exit", "on_mapped")
 
-    def _close(self, image: Image, capture: Callable[[], Capture], can_retry: bool = False) -> None:
+    def _has_whole_history(self, image: Image) -> bool:
+        return image.origin == Event.EXEC and not (
+            image.is_late or image in self._has_unseen_blocks or self.trace.drops_events
+        )
+
+    def _counts_until_paused(self, image: Image) -> bool:
+        is_foreign = any(map(has_foreign_allocator, image.modules))
+        return self._options.scan and is_foreign and self._has_whole_history(image)
+
+    def _close(
+        self,
+        image: Image,
+        capture: Callable[[], Capture],
+        can_retry: bool = False,
+        runs: bool = False,
+    ) -> None:
         """Queues an image's blocks for their verdict, once."""
         if image in self._closed:
             return
@@ -160,12 +183,17 @@ class LeaksCollector(Collector[LeaksResult]):
             except (ScanError, PauseError) as error:
                 if can_retry:  # once it is dead, nothing has to be paused
                     return
-                remedy = " Raise --max-pause." if isinstance(error, ScanTimeoutError) else ""
-                self._analysis.note_unscanned(image, f"{str(error).rstrip('.')}.{remedy}")
-        case.has_whole_history = image.origin == Event.EXEC and not (
-            image.is_late or image in self._has_unseen_blocks or self.trace.drops_events
+                self._analysis.note_unscanned(image, f"{str(error).rstrip('.')}.")
+            self._accounts.close(image)
+        is_streamed = bool(case.capture and case.capture.needs_process)
+        # After its first pause, a process allocates unseen.
+        has_run_on = runs and (is_streamed or bool(case.capture and case.capture.pauses_ns[1:]))
+        case.has_whole_history = self._has_whole_history(image) and not (
+            has_run_on or self._accounts.is_reallocating(image)
         )
         self._closed.add(image)
-        self._capturer.let_go(image)
-        if blocks or self._watches_mappings:
+        if case.capture or blocks or self._watches_mappings:
             self._cases.add(case)
+        if is_streamed and not runs:  # It can be read only while it is held.
+            self._cases.settle(make_room=True)
+        self._capturer.let_go(image)

@@ -1,17 +1,18 @@
 """Takes what finished images have left out of the kernel's tables, and hands it to the analysis."""
 
+import functools
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
+from bpfsee.analysis.heap.capture import MOST_COPIED_BYTES, Capture
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
-from bpfsee.analysis.leaks.records import Blocks, Capture, Region, Remains
+from bpfsee.analysis.leaks.records import Blocks, Region, Remains
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
 
-_MOST_WAITING_BYTES = 256 << 20
 _MOST_WAITING_BLOCKS = 50_000
 _MOST_WAITING_IMAGES = 200
 
@@ -41,9 +42,9 @@ class Cases:
 
     def is_crowded(self) -> bool:
         waiting = self._waiting
-        copied = sum(case.capture.memory.words.nbytes for case in waiting if case.capture)
+        copied = sum(case.capture.copied_bytes for case in waiting if case.capture)
         return (
-            copied > _MOST_WAITING_BYTES
+            copied > MOST_COPIED_BYTES
             or sum(case.blocks for case in waiting) > _MOST_WAITING_BLOCKS
             or len(waiting) > _MOST_WAITING_IMAGES
         )
@@ -63,11 +64,19 @@ class Cases:
             case = self._waiting.pop()
             own = [_rows_of(case.image, rows) for rows in contents]
             if case.is_reported:
-                self._analysis.add(_remains(case, *own), self._stacks)
+                remains = _remains(case, *own)
+                if case.capture and case.capture.needs_process:
+                    remains.freed_since = functools.partial(self._freed_since_closing, case.image)
+                self._analysis.add(remains, self._stacks)
             if make_room:
                 for table, (keys, _) in zip(tables, own, strict=True):
                     table.delete_many(keys)
         self._due = time.monotonic() + max(10 * (time.monotonic() - began), 0.5)
+
+    def _freed_since_closing(self, image: Image) -> NDArray[Any]:
+        keys, values = _rows_of(image, self._trace.program["blocks"].items())
+        freed: NDArray[Any] = keys["address"][values["was_in_use"] > 0]
+        return freed
 
 
 def _rows_of(image: Image, rows: _Rows) -> _Rows:

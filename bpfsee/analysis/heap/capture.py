@@ -1,0 +1,219 @@
+"""Gets at a process's memory and threads, with as little delay to the process as can be.
+
+A small process is copied, and can go on at once. A larger one is read as a stream.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bpfsee.analysis.heap.memory import CopiedMemory, Memory, ScanError
+from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
+from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.processes import procfs
+from bpfsee.processes.pausing import Activity, Pause, StoppedThread, have_slept
+
+MOST_COPIED_BYTES = 64 << 20
+
+_SLOWEST_SCAN = 100 << 20  # bytes a second, in a heap that is full of pointers
+_MOST_STACK_BYTES = 64 << 10  # of each thread, that are copied along with its registers
+_SETTLE_SECONDS = 0.002  # for threads that were let go to fall asleep again
+
+# Gives the registers of a process's threads as they were on last entering the kernel, by thread.
+Peek = Callable[[], Mapping[int, ThreadRoots]]
+
+
+@dataclass
+class View:
+    """A process's memory, with the roots that lie outside it."""
+
+    memory: Memory
+    threads: list[ThreadRoots]
+    held_by_kernel: list[int] = field(default_factory=list)
+    is_paused: bool = True
+    is_still: bool = True  # No thread ran while it was read. This is known only afterwards.
+    may_be_in_malloc: bool = False  # so that a heap can look damaged
+    unseen_registers: str = ""  # why those of some thread are missing
+
+
+class Capture:
+    """If it `needs_process`, the process must stay as it was handed over until the scan is done."""
+
+    def __init__(self, view: View, process: ProcessMemory | None = None) -> None:
+        self._view, self._process = view, process
+        self.pauses_ns: list[int] = []
+
+    @property
+    def needs_process(self) -> bool:
+        return self._process is not None
+
+    @property
+    def copied_bytes(self) -> int:
+        return 0 if self.needs_process else 8 * self._view.memory.word_count
+
+    @property
+    def memory(self) -> Memory:
+        """As it was at first."""
+        return self._view.memory
+
+    @contextlib.contextmanager
+    def view(self) -> Iterator[View]:
+        """For one pass over the memory."""
+        yield self._view
+        if self._process:
+            self._process.mappings()  # This raises if the process was killed meanwhile.
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+
+@contextlib.contextmanager
+def scan_errors() -> Iterator[None]:
+    """Turns the ways in which a scan can fail into ScanError."""
+    try:
+        yield
+    except MemoryError:
+        raise ScanError("the scan ran out of memory.") from None
+    except OSError as error:
+        raise ScanError(f"the scan failed: {error.strerror}.") from None
+
+
+@scan_errors()
+def capture_held(process: int | ProcessMemory, threads: list[ThreadRoots]) -> Capture:
+    """For a process that is ending, and of which no thread can run."""
+    opened = ProcessMemory(process) if isinstance(process, int) else process
+    memory = LiveMemory(opened, is_ending=True)
+    view = View(memory, threads, may_be_in_malloc=any(each.interrupted for each in threads))
+    if not _is_small(memory):
+        return Capture(view, opened)
+    with opened:
+        return Capture(replace(view, memory=CopiedMemory.of(memory)))
+
+
+@scan_errors()
+def capture_running(
+    pid: int,
+    max_pause: float,
+    held: Mapping[int, ThreadRoots] | None = None,
+    peek: Peek | None = None,
+    before_copy: Callable[[], object] = tuple,
+) -> Capture:
+    """For a process whose threads run, but for those in `held`, which wait for us at its exit.
+
+    With `peek`, a thread that sleeps needs no stop. `before_copy` is called during each pause in
+    which a copy is tried.
+    """
+    running = _RunningCapture(ProcessMemory(pid), max_pause, held or {}, peek)
+    copy = running.copy(before_copy)
+    if copy is None:
+        return running
+    running.close()
+    capture = Capture(copy)
+    capture.pauses_ns = running.pauses_ns
+    return capture
+
+
+class _RunningCapture(Capture):
+    def __init__(
+        self,
+        process: ProcessMemory,
+        max_pause: float,
+        held: Mapping[int, ThreadRoots],
+        peek: Peek | None,
+    ) -> None:
+        super().__init__(View(LiveMemory(process, bool(held)), []), process)
+        self._opened, self._max_pause, self._held, self._peek = process, max_pause, held, peek
+        self._may_pause_throughout = 8 * self.memory.word_count < max_pause * _SLOWEST_SCAN
+
+    def copy(self, before_copy: Callable[[], object]) -> View | None:
+        """Returns None if the process is too large, or a thread ran meanwhile."""
+        for spares_sleepers in (True, False) if self._peek else (False,):
+            if not _is_small(self.memory):
+                break
+            with self._paused(spares_sleepers) as (pause, view):
+                before_copy()
+                memory = LiveMemory(self._opened, bool(self._held))
+                if pause.is_unbroken() and _is_small(memory):
+                    view.memory = CopiedMemory.of(memory)
+                    if pause.is_unbroken():
+                        return view
+        self._may_pause_throughout &= not _is_small(self.memory)  # That has just failed.
+        return None
+
+    @contextlib.contextmanager
+    def view(self) -> Iterator[View]:
+        if self._may_pause_throughout:
+            self._may_pause_throughout = False
+            with self._paused(spares_sleepers=False) as (pause, view):
+                view.memory = LiveMemory(self._opened, bool(self._held))
+                yield view
+                view.is_paused = view.is_still = pause.is_unbroken()
+        else:
+            with self._paused(spares_sleepers=bool(self._peek)) as (pause, view):
+                view.threads = [*map(self._with_stack, view.threads)]
+            time.sleep(_SETTLE_SECONDS)
+            tids = filter(procfs.has_memory, procfs.threads(self._opened.pid))
+            activities = {tid: Activity.of(tid) for tid in tids if tid not in self._held}
+            places = {thread.tid: thread.sp for thread in view.threads}
+            have_stayed = all(places.get(tid) in (0, now.sp) for tid, now in activities.items())
+            view.memory = LiveMemory(self._opened, bool(self._held))
+            view.is_paused = False
+            yield view
+            view.is_still = have_stayed and have_slept(activities)
+        view.may_be_in_malloc |= not view.is_still
+        self._opened.mappings()  # This raises if the process has ended, or runs another program.
+
+    @contextlib.contextmanager
+    def _paused(self, spares_sleepers: bool) -> Iterator[tuple[Pause, View]]:
+        pid = self._opened.pid
+        tid = procfs.live_thread(pid) or pid
+        polls = procfs.epoll_descriptors(tid)
+        pause = Pause(pid, self._max_pause, self._held, spares_sleepers)
+        try:
+            with pause:
+                view = View(self.memory, [*self._held.values(), *map(_roots_of, pause.stopped)])
+                view.may_be_in_malloc = any(t.registers.syscall_number < 0 for t in pause.stopped)
+                self._add_unstopped(view, pause)
+                # An event loop may keep its only pointer to a connection with the kernel.
+                view.held_by_kernel = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
+                yield pause, view
+        finally:
+            self.pauses_ns.append(pause.duration_ns)
+
+    def _add_unstopped(self, view: View, pause: Pause) -> None:
+        peeked = self._peek() if self._peek else {}
+        for tid, activity in pause.left_alone.items():
+            # Without a stack pointer, its whole stack is a root. That often has what its
+            # registers hold, as left there by earlier calls.
+            view.threads.append(peeked.get(tid) or ThreadRoots(0, activity.arguments, 0, tid=tid))
+            if tid not in peeked:
+                view.unseen_registers = pause.refusal or "a stop could have cut a write short"
+        main = self._opened.pid
+        if main in peeked and all(thread.tid != main for thread in view.threads):
+            view.threads.append(peeked[main])  # It has exited, and its stack is dead.
+
+    def _with_stack(self, thread: ThreadRoots) -> ThreadRoots:
+        """Pointers move between registers and the innermost frames, so both are taken at once."""
+        stack = self.memory.mapping_at(thread.sp)
+        if stack is None or not (
+            stack.path == "[stack]" or thread.sp < thread.thread_pointer < stack.end
+        ):
+            return thread
+        top = stack.end if stack.path == "[stack]" else thread.thread_pointer
+        data = self._opened.read(thread.sp & -8, min(top - (thread.sp & -8), _MOST_STACK_BYTES))
+        words = np.frombuffer(data, np.int64, len(data) // 8)
+        return thread._replace(registers=[*thread.registers, *words[words > 0].tolist()])
+
+
+def _is_small(memory: Memory) -> bool:
+    return 8 * memory.word_count <= MOST_COPIED_BYTES
+
+
+def _roots_of(thread: StoppedThread) -> ThreadRoots:
+    general = thread.registers
+    values = [*general.values, *thread.vector_registers]
+    return ThreadRoots(general.sp, values, general.thread_pointer, True, thread.tid)

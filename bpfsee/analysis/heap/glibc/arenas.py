@@ -1,0 +1,166 @@
+"""Finds glibc's arenas and their heaps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bpfsee.analysis.heap.glibc.chunks import (
+    HEADER,
+    MIN_CHUNK,
+    PREVIOUS_IN_USE,
+    SIZE_BITS,
+    Heap,
+    is_fence_at,
+    run_from,
+)
+from bpfsee.analysis.heap.memory import PAGE, WINDOW_WORDS, Memory, Numbers, Range, are_inside
+
+# struct malloc_state, measured from its array of bins
+_BIN_COUNT = 127
+_TOP = -16
+_NEXT = 16 * _BIN_COUNT + 16
+_SYSTEM_MEM = _NEXT + 24
+_END = _SYSTEM_MEM + 16
+_BINS_OFFSETS = {112: 10, 24: 0}  # from the arena's start -> the number of fast bins ahead of them
+_IS_SCATTERED = 2 << 32  # in its first word: the main arena uses mmap, and not only brk
+
+# A heap's alignment is its largest size: 64 MB, or with glibc.malloc.hugetlb=2, four huge pages.
+_HEAP_ALIGNMENTS = (64 << 20, 8 << 20, 4 << 30)
+_MAX_ARENAS = _MAX_HEAPS = 1 << 16
+
+
+class Arena(NamedTuple):
+    state: Range  # Its pointers are to chunk headers, which overlap the blocks before them.
+    fast_bins: list[int]
+    heaps: list[Heap]
+    is_main: bool
+    system_bytes: int  # the size of its heaps, by its own account
+
+
+def find_arenas(memory: Memory) -> list[Arena]:
+    arenas: list[Arena] = []
+    for main_bins in _main_bins_candidates(memory):
+        for offset, fast_count in _BINS_OFFSETS.items():
+            for arena in reversed(_ring(memory, main_bins - offset, offset)):
+                bins = arena + offset
+                top, system_bytes = memory.word(bins + _TOP), memory.word(bins + _SYSTEM_MEM)
+                if bins != main_bins:
+                    heaps = _mapped_heaps(memory, arena, bins + _END, top)
+                elif memory.word(arena) & _IS_SCATTERED:
+                    heaps = _scattered_heaps(memory, top, heaps_of(arenas))
+                else:
+                    heaps = _brk_heap(memory, top, system_bytes)
+                fast_bins = memory.array(bins + _TOP - 8 * fast_count, fast_count)
+                state = (arena, bins + _END)
+                arenas.append(Arena(state, fast_bins, [*heaps], bins == main_bins, system_bytes))
+    return arenas
+
+
+def heaps_of(arenas: list[Arena]) -> list[Heap]:
+    """In order. Of two that overlap, which only damage can cause, the first is kept."""
+    heaps: list[Heap] = []
+    for heap in sorted(heap for arena in arenas for heap in arena.heaps):
+        if not heaps or heaps[-1].end <= heap.start:
+            heaps.append(heap)
+    return heaps
+
+
+def spans_of(heaps: list[Heap]) -> list[Range]:
+    return [(heap.start, heap.end) for heap in heaps]
+
+
+def pages_outside(memory: Memory, heaps: list[Heap]) -> Numbers:
+    """The written pages of private, anonymous memory that lie in none of the heaps."""
+    pages = memory.address_of(np.arange(0, memory.word_count, PAGE // 8))
+    anonymous = [
+        (mapping.start, mapping.end)
+        for mapping in memory.mappings
+        if mapping.perms == "rw-p" and (not mapping.inode or "anon_hugepage" in mapping.path)
+    ]
+    return np.asarray(pages[are_inside(anonymous, pages) & ~are_inside(spans_of(heaps), pages)])
+
+
+def _main_bins_candidates(memory: Memory) -> Iterator[int]:
+    """An empty bin is two pointers to 16 bytes before itself, and the last bin is always empty."""
+    data = [(m.start, m.end) for m in memory.mappings if m.inode and m.perms == "rw-p"]
+    empty: set[int] = set()
+    for low, high in memory.index_of(np.array(data, np.int64).reshape(-1, 2)).tolist():
+        for first in range(low, high, WINDOW_WORDS):
+            words = memory.window(first, min(first + WINDOW_WORDS + 1, high))
+            if len(pairs := np.flatnonzero((words[:-1] == words[1:]) & (words[1:] > 0))):
+                addresses = memory.address_of(first + pairs)
+                empty.update(addresses[words[pairs] == addresses - 16].tolist())
+    for last in sorted(empty):
+        bins = last - 16 * (_BIN_COUNT - 1)
+        if last + 16 not in empty and memory.words(bins, 2 * _BIN_COUNT).all():
+            yield bins
+
+
+def _ring(memory: Memory, main: int, bins_offset: int) -> list[int]:
+    """All arenas, or none if their list doesn't lead back to `main`."""
+    arenas = [main]
+    while (following := memory.word(arenas[-1] + bins_offset + _NEXT)) != main:
+        owner = memory.word(following & -PAGE)  # An arena follows the header of its first heap.
+        if not following or owner != following or len(arenas) > _MAX_ARENAS:
+            return []
+        arenas.append(following)
+    return arenas
+
+
+def _end_of_top(memory: Memory, top: int) -> int:
+    """The top chunk's size is wrong for a moment while malloc cuts a chunk from it."""
+    end = top + (memory.word(top + 8) & SIZE_BITS)
+    if top < end and end % PAGE == 0 and memory.mapping_at(end - 1):
+        return end
+    mapping = memory.mapping_at(top)
+    return mapping.end if mapping else 0
+
+
+def _brk_heap(memory: Memory, top: int, system_bytes: int) -> Iterator[Heap]:
+    """It needn't fill the brk area: a static program's thread-local storage comes first."""
+    end = _end_of_top(memory, top)
+    start = end - system_bytes
+    if start <= top < end and memory.mapping_at(start):
+        yield Heap(start, start + 15 & -16, top, end, has_top=True)
+
+
+def _scattered_heaps(memory: Memory, top: int, others: list[Heap]) -> Iterator[Heap]:
+    """glibc keeps no list of these. Each starts a page, and leads to a fence or the top chunk."""
+    pages = pages_outside(memory, others)
+    before, heads = memory.rows(pages, 2).T
+    may_start = (before == 0) & (heads & 15 == PREVIOUS_IN_USE) & (heads >= MIN_CHUNK)
+    end = 0
+    for start in pages[may_start].tolist():
+        if start < end:
+            continue
+        position, limit = start, top if start <= top else memory.ranges[-1][1]
+        while position < limit and len((chunks := run_from(memory, position, limit)).starts):
+            position = int(chunks.starts[-1] + chunks.sizes[-1])
+        if position == top:
+            end = _end_of_top(memory, top)
+            yield Heap(start, start, top, end, has_top=True)
+        elif is_fence_at(memory, position) and -position % PAGE <= 3 * HEADER:
+            end = position + -position % PAGE
+            yield Heap(start, start, position + HEADER, end, has_top=False)
+
+
+def _mapped_heaps(memory: Memory, arena: int, arena_end: int, top: int) -> Iterator[Heap]:
+    starts = (top & -alignment for alignment in _HEAP_ALIGNMENTS)
+    heap = next((each for each in starts if _holds(memory, each, arena, top)), 0)
+    header_bytes = arena % PAGE
+    for _ in range(_MAX_HEAPS):
+        if not _holds(memory, heap, arena, heap):
+            return
+        _, previous, size = memory.array(heap, 3)
+        first_chunk = (heap + header_bytes if previous else arena_end) + 15 & -16
+        end = heap + size
+        has_top = heap < top < end
+        yield Heap(heap, first_chunk, top if has_top else end - HEADER, end, has_top)
+        heap = previous
+
+
+def _holds(memory: Memory, heap: int, arena: int, address: int) -> bool:
+    """Whether there is a heap of the arena's at `heap`, and the address lies in it."""
+    owner, _, size = memory.array(heap, 3)
+    return owner == arena and address < heap + size and bool(memory.mapping_at(heap + size - 1))

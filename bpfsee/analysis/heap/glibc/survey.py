@@ -1,0 +1,89 @@
+"""What glibc's heaps say about the blocks that an engine saw, and about the pointers to them.
+
+A chunk that the engine never saw stays a root unless it is shown to be free. It may be older
+than the trace, or a paused thread may be in the middle of reallocating it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bpfsee.analysis.heap.glibc.arenas import Arena, find_arenas, heaps_of, spans_of
+from bpfsee.analysis.heap.glibc.chunks import HEADER, IS_MAPPED, Heap, Walk
+from bpfsee.analysis.heap.glibc.free_lists import FreeLists
+from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, Range, are_inside
+
+
+class Survey(NamedTuple):
+    are_unused: Mask  # for each place: it is malloc's own, free, or past the end of a block
+    are_glibcs: Mask  # for each block
+    are_freed: Mask  # for each block
+    damaged: list[Range]
+
+
+def survey(
+    memory: Memory, starts: Numbers, may_be_reused: Mask, places: Numbers, whole_history: bool
+) -> Survey:
+    """`starts` are the known blocks and `places` are words outside them, both in order."""
+    arenas = find_arenas(memory)
+    heaps = heaps_of(arenas)
+    walk, free_lists = Walk(memory, heaps), FreeLists(memory, arenas)
+    holders, block_holders = _Holders(places), _Holders(starts)
+    for chunks in walk:
+        free_lists.take(chunks)
+        for each in (holders, block_holders):
+            each.take(*chunks)
+    cached = free_lists.finish()
+    are_unused = are_inside(own_ranges(arenas), places) | holders.are_free(cached)
+    are_unused |= np.isin(holders.chunks + HEADER, starts[~may_be_reused])
+    if whole_history:
+        unknown = np.flatnonzero(~are_unused & (holders.chunks > 0))
+        are_unused[unknown] = _look_cached(memory, holders.chunks[unknown], heaps)
+    are_glibcs = are_inside(spans_of(heaps), starts)
+    are_glibcs[~are_glibcs] = _are_mapped(memory, starts[~are_glibcs])
+    return Survey(are_unused, are_glibcs, block_holders.are_free(cached), walk.damaged)
+
+
+def own_ranges(arenas: list[Arena]) -> list[Range]:
+    """malloc's records, and the top chunks."""
+    heaps = heaps_of(arenas)
+    return [
+        *(arena.state for arena in arenas),
+        *((heap.start, heap.first_chunk) for heap in heaps),
+        *((heap.chunks_end + 8, heap.end) for heap in heaps),
+    ]
+
+
+class _Holders:
+    """Finds the chunk that holds each of some addresses, or 0, as the chunks go by."""
+
+    def __init__(self, addresses: Numbers) -> None:
+        self._addresses = addresses
+        self.chunks = np.zeros(len(addresses), np.int64)
+        self._are_free = np.zeros(len(addresses), bool)
+
+    def take(self, starts: Numbers, sizes: Numbers, are_free: Mask) -> None:
+        if len(starts):  # A chunk's data runs on into the first word of the next.
+            bounds = [starts[0] + 8, starts[-1] + sizes[-1] + 8]
+            inside = slice(*self._addresses.searchsorted(bounds))
+            found = starts.searchsorted(self._addresses[inside] - 8, "right") - 1
+            self.chunks[inside], self._are_free[inside] = starts[found], are_free[found]
+
+    def are_free(self, cached: Numbers) -> Mask:
+        return np.asarray(self._are_free | np.isin(self.chunks, cached))
+
+
+def _are_mapped(memory: Memory, starts: Numbers) -> Mask:
+    """The header of a chunk with a mapping of its own says how far in it lies."""
+    offsets, heads = memory.rows(starts - HEADER, 2).T
+    offsets &= -2  # The lowest bit marks huge pages.
+    return np.asarray((heads & 7 == IS_MAPPED) & ((starts - HEADER - offsets) % PAGE == 0))
+
+
+def _look_cached(memory: Memory, chunks: Numbers, heaps: list[Heap]) -> Mask:
+    """Whether a chunk starts with a scrambled link, as those in any kind of cache do.
+
+    So does an older block that never set its first word, so this needs the whole history.
+    """
+    links = memory.gather(chunks + HEADER) ^ (chunks + HEADER) >> 12
+    return np.asarray((links == 0) | are_inside(spans_of(heaps), links) & (links % 16 == 0))

@@ -1,0 +1,153 @@
+"""Finds the pointers to blocks, one window of memory at a time."""
+
+import array
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.analysis.heap.graph import Graph, Indexes
+from bpfsee.analysis.heap.interior import InteriorPointers
+from bpfsee.analysis.heap.memory import PAGE, Memory, Numbers, ScanError
+
+_MOST_POINTERS = (1 << 31) - 1
+_FEW_BLOCKS = 1 << 14  # A search among so few stays in the processor's cache.
+_SIEVE_PAGES = 1 << 22
+_SIEVE_FROM_WORDS = 1 << 22
+
+
+class Blocks(NamedTuple):
+    """Sorted by address."""
+
+    starts: Numbers
+    sizes: NDArray[Any]
+    are_rounded: bool = False  # The sizes are those of glibc's chunks, not those asked for.
+
+
+class Roots(NamedTuple):
+    """The pointers to blocks that lie in no block. Some turn out to lie in unused memory."""
+
+    places: Numbers  # their addresses, in order
+    targets: Indexes  # as in a Graph
+
+
+class Column:
+    """An array that grows without being copied."""
+
+    def __init__(self, code: str) -> None:
+        self._values = array.array(code)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def extend(self, values: NDArray[Any]) -> None:
+        self._values.frombytes(values.astype(self._values.typecode, copy=False).tobytes())
+
+    def finish(self) -> NDArray[Any]:
+        return np.frombuffer(self._values, self._values.typecode)
+
+
+class PointerFinder:
+    """Give it every window in order, and then call `finish()`."""
+
+    def __init__(self, memory: Memory, blocks: Blocks, interior: InteriorPointers) -> None:
+        self._memory, self._blocks, self._interior = memory, blocks, interior
+        self._lowest = int(blocks.starts[0])
+        self._span = int(blocks.starts[-1]) + int(blocks.sizes[-1]) - self._lowest
+        is_sparse = len(blocks.starts) * PAGE < 8 * memory.word_count >= 8 * _SIEVE_FROM_WORDS
+        self._sieve = _pages_of(blocks) if is_sparse else None
+        self._counts = np.zeros(len(blocks.starts) + 1, np.int32)
+        self._targets, self._root_targets, self._root_places = Column("i"), Column("i"), Column("q")
+
+    def take(self, first: int, words: Numbers) -> None:
+        found = np.flatnonzero((words - self._lowest).view(np.uint64) <= self._span)
+        if self._sieve is not None:
+            found = found[self._sieve[words[found] // PAGE & _SIEVE_PAGES - 1]]
+        if not len(found):
+            return
+        values = words[found]
+        places = self._memory.address_of(first + found)
+        sources = self._blocks_holding(places)
+        if self._blocks.are_rounded:
+            is_kept = ~self._are_stale_links(values, places, sources)
+            values, places, sources = values[is_kept], places[is_kept], sources[is_kept]
+        hits, targets = self.resolve(values)
+        places, sources = places[hits], sources[hits]
+        is_root = sources < 0
+        self._root_places.extend(places[is_root])
+        self._root_targets.extend(targets[is_root])
+        is_edge = ~is_root & (targets != sources) & (targets != sources + len(self._blocks.starts))
+        sources = sources[is_edge]
+        if len(sources):
+            self._targets.extend(targets[is_edge])
+            self._counts[sources[0] + 1 : sources[-1] + 2] += np.bincount(sources - sources[0])
+        if len(self._targets) > _MOST_POINTERS:
+            raise ScanError(f"the heap holds over {_MOST_POINTERS:,} pointers.")
+
+    def finish(self) -> tuple[Graph, Roots]:
+        firsts = np.cumsum(self._counts, out=self._counts)
+        roots = Roots(self._root_places.finish(), self._root_targets.finish())
+        return Graph(firsts, self._targets.finish()), roots
+
+    def resolve(self, values: Numbers) -> tuple[Numbers, Indexes]:
+        """Returns the positions of the values that point to blocks, in order, and their targets."""
+        starts, sizes, _ = self._blocks
+        nearest = _search(starts, values)
+        offsets = values - starts[nearest]
+        is_hit = (offsets >= 0) & ((offsets < sizes[nearest]) | (offsets == 0))
+        hits = np.flatnonzero(is_hit)
+        targets, offsets = nearest[hits].astype(np.int32), offsets[hits]
+        if len(inner := np.flatnonzero(offsets)):
+            are_whole = self._interior.are_references(targets[inner], offsets[inner])
+            targets[inner[~are_whole]] += len(starts)
+        past, arrays = self._interior.empty_arrays(values)
+        if len(past):
+            # Another block may start where the array ends, and then either may be meant.
+            arrays[is_hit[past]] += len(starts)
+            at = hits.searchsorted(past)
+            hits, targets = np.insert(hits, at, past), np.insert(targets, at, arrays)
+        return hits, targets
+
+    def _blocks_holding(self, places: Numbers) -> Numbers:
+        """For each address, the block that holds the whole word there, or else -1."""
+        starts, sizes, _ = self._blocks
+        low, high = starts.searchsorted(places[[0, -1]], "right").tolist()
+        nearest = starts[low:high].searchsorted(places, "right") + (low - 1)
+        nearest[places + 8 > starts[nearest] + sizes[nearest]] = -1
+        return np.asarray(nearest)
+
+    def _are_stale_links(self, values: Numbers, places: Numbers, sources: Numbers) -> Any:
+        """A chunk from a bin still starts with links to the headers of other chunks.
+
+        A header overlaps the last word of the block before it, which isn't meant.
+        """
+        starts, sizes, _ = self._blocks
+        are_stale = (sources >= 0) & (places - starts[sources] < 32) & (values % 16 == 0)
+        links = values[are_stale]
+        nearest = _search(starts, links)
+        are_stale[are_stale] = links == starts[nearest] + sizes[nearest] - 8
+        return are_stale
+
+
+def _search(starts: Numbers, values: Numbers) -> Numbers:
+    """The last block that starts at or below each value, or else the first."""
+    if len(starts) <= _FEW_BLOCKS:
+        return np.maximum(starts.searchsorted(values, "right") - 1, 0)
+    order = np.argsort(values)  # Searching in order spares the processor's cache.
+    nearest = np.empty(len(values), np.int64)
+    nearest[order] = starts.searchsorted(values[order], "right")
+    return np.maximum(nearest - 1, 0)
+
+
+def _pages_of(blocks: Blocks) -> NDArray[np.bool_]:
+    """Marks the pages that blocks touch, by the low bits of their numbers.
+
+    Most pointers in a large process lead to older blocks, and this sifts those out quickly.
+    """
+    sieve = np.zeros(_SIEVE_PAGES, bool)
+    firsts, lasts = blocks.starts // PAGE, (blocks.starts + blocks.sizes) // PAGE
+    sieve[firsts % _SIEVE_PAGES] = sieve[lasts % _SIEVE_PAGES] = True
+    is_long = lasts > firsts + 1
+    for first, last in zip(firsts[is_long].tolist(), lasts[is_long].tolist(), strict=True):
+        sieve[np.arange(first, min(last, first + _SIEVE_PAGES)) % _SIEVE_PAGES] = True
+    return sieve
