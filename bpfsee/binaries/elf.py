@@ -156,6 +156,12 @@ class Elf(OpenFile):
         return list(self._unless_damaged(self.symbol_table.functions))
 
     @cached_property
+    def function_names(self) -> frozenset[str]:
+        """Of `exports` and `symbols`, without the cost of listing those."""
+        tables = (self.dynamic_symbol_table, self.symbol_table)
+        return frozenset().union(*(self._unless_damaged(each.function_names) for each in tables))
+
+    @cached_property
     def relocations(self) -> list[Relocation]:
         return self.relocations_of(list(RelocationKind))
 

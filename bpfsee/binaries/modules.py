@@ -6,7 +6,7 @@ import errno
 import functools
 import mmap
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ class Module:
     def is_loader(self) -> bool:
         elf = self.elf
         stands_alone = not elf.interpreter and not elf.needed
-        return stands_alone and any(each.name == "_dl_debug_state" for each in elf.exports)
+        return stands_alone and bool(elf.dynamic_symbol_table.addresses_of("_dl_debug_state"))
 
     @functools.cached_property
     def has_c_library(self) -> bool:
@@ -66,18 +66,19 @@ class Module:
 
     def addresses_of(self, name: str) -> list[int]:
         """Of a function, exported or not, in all its versions."""
-        return self._functions.get(name, [])
+        if name not in self._addresses:
+            tables = (self.elf.dynamic_symbol_table, self.elf.symbol_table)
+            found = (address for table in tables for address in table.addresses_of(name))
+            self._addresses[name] = list(dict.fromkeys(found))
+        return self._addresses[name]
 
     @property
-    def function_names(self) -> KeysView[str]:
-        return self._functions.keys()
+    def function_names(self) -> frozenset[str]:
+        return self.elf.function_names
 
     @functools.cached_property
-    def _functions(self) -> dict[str, list[int]]:
-        functions: dict[str, list[int]] = {}
-        for name, address, _, _ in dict.fromkeys([*self.elf.exports, *self.elf.symbols]):
-            functions.setdefault(name, []).append(address)
-        return functions
+    def _addresses(self) -> dict[str, list[int]]:
+        return {}
 
     def close(self) -> None:
         if "plans" in vars(self):

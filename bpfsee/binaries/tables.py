@@ -1,6 +1,7 @@
 """ELF's symbol and relocation tables, viewed whole with numpy: a call for each entry is slow."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -59,6 +60,16 @@ class Strings:
         end = self._data.find(0, offset, offset + _MAX_NAME_BYTES)
         return self._data[offset:end].decode(errors="replace") if end >= 0 else ""
 
+    def beginnings(self, offsets: NDArray[Any]) -> NDArray[Any]:
+        """The first eight bytes at each offset, as a number."""
+        padded = self._data + bytes(8)
+        overlapping = np.ndarray(len(self._data) + 1, "<u8", padded, strides=(1,))
+        beginnings: NDArray[Any] = overlapping[np.minimum(offsets, len(self._data))]
+        return beginnings
+
+    def is_name(self, offset: int, name: bytes) -> bool:
+        return self._data.startswith((name + b"\0", name + b"@"), offset)
+
 
 class SymbolTable:
     def __init__(self, entries: bytes, names: Strings, path: str) -> None:
@@ -83,6 +94,23 @@ class SymbolTable:
             Symbol(names[name], address, size, info & 0xF == _STT_GNU_IFUNC)
             for name, info, _, _, address, size in entries.tolist()
         ]
+
+    def function_names(self) -> Iterable[str]:
+        return self._names_at(self.function_entries()["name"]).values()
+
+    def addresses_of(self, name: str) -> list[int]:
+        """Of a function. It decodes no names, since a large program has hundreds of thousands."""
+        entries, beginnings = self._functions_and_beginnings
+        wanted = name.encode()
+        mask, beginning = (1 << 8 * len(wanted[:8])) - 1, int.from_bytes(wanted[:8], "little")
+        alike = entries[beginnings & np.uint64(mask) == np.uint64(beginning)]
+        pairs = zip(alike["name"].tolist(), alike["address"].tolist(), strict=True)
+        return [address for offset, address in pairs if self._names.is_name(offset, wanted)]
+
+    @cached_property
+    def _functions_and_beginnings(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        entries = self.function_entries()
+        return entries, self._names.beginnings(entries["name"])
 
     def undefined(self) -> frozenset[str]:
         offsets = self.entries["name"][self.entries["section"] == 0]

@@ -74,3 +74,11 @@ def test_a_file_that_was_replaced_is_a_gap_and_gives_no_wrong_names(build, tmp_p
 def test_our_own_library_is_hidden_and_an_unread_file_keeps_its_name():
     places = [(UnreadFile("/tmp/libbpfsee_shim.so"), 9), (UnreadFile("/lib/libx.so"), 15)]
     assert Namer().name(places, False) == ((Frame(module="libx.so", offset=16),), True)
+
+
+def test_a_function_is_found_by_its_whole_name_in_all_its_versions():
+    libc = Modules(Gaps()).of_path("/usr/lib/x86_64-linux-gnu/libc.so.6")
+    for name in ("memcpy", "exit", "exi", "pthread_cond_wait", "pthread_cond", "stdout", ""):
+        expected = {each.address for each in libc.elf.exports if each.name == name}
+        assert sorted(libc.addresses_of(name)) == sorted(expected)
+    assert len(libc.addresses_of("pthread_cond_wait")) == 2
