@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic
 
+from bpfsee import arch
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.engines.choice import choose_engine, open_trace
 from bpfsee.engines.observer import Observer
@@ -49,6 +50,7 @@ def start(
 ) -> Iterator[Run[R]]:
     if faults and not target.launch:
         raise UsageError("faults can be injected only into `-- COMMAND`.")
+    arch.require_support()
     engine = choose_engine(options, target)
     with contextlib.ExitStack() as cleanup:
         faulted_run = None

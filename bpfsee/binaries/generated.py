@@ -35,6 +35,7 @@ class GeneratedCode:
         self.tid, self.runtime = tid, runtime
         self.pid = int((procfs.status(tid, "NStgid").split() or [str(tid)])[-1])  # its own number
         self.has_names = False  # Once `look_up` has found any.
+        self.is_map_too_long = False
         self._found: dict[int, perf_map.Found | None] = {}
         fields = procfs.stat(tid)
         self._began = _wall_clock(int((fields or procfs.stat(os.getpid()))[_START_FIELD]))
@@ -62,9 +63,12 @@ class GeneratedCode:
         """Reads the map anew for those that have no name yet, since it may have grown."""
         missing = sorted(address for address in set(addresses) if not self._found.get(address))
         self._found |= dict.fromkeys(missing)
-        if missing:
-            with contextlib.suppress(OSError), open(self._open_map(), "rb") as file:
-                self._found |= perf_map.look_up(file, missing, self._earlier_bytes)
+        if missing and not self.is_map_too_long:
+            try:
+                with open(self._open_map(), "rb") as file:
+                    self._found |= perf_map.look_up(file, missing, self._earlier_bytes)
+            except OSError as error:
+                self.is_map_too_long = isinstance(error, TimeoutError)
         if self._parent and (inherited := [each for each in missing if not self._found[each]]):
             self._parent.look_up(inherited)
             self._found |= {address: self._parent.found_at(address) for address in inherited}

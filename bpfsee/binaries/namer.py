@@ -113,6 +113,8 @@ class Namer:
         if found and found.was_replaced:
             cause = "places in generated code held several functions during the trace"
             self._note_flaw(cause, "Their frames have the latest one's name.", (code, address))
+        elif code.is_map_too_long and not found:
+            self._note_flaw("perf maps were too long to read", "Their code has no names.", code)
         elif runtime and not code.has_names:
             cause = f"places in code that {runtime.name} generated have no names"
             self._note_flaw(cause, runtime.for_names, (code, address))

@@ -4,6 +4,7 @@ import functools
 import os
 from pathlib import Path
 
+from bpfsee import arch
 from bpfsee.errors import BpfseeError
 from bpfsee.native.build import Artifact, BuildError, build, is_current
 from bpfsee.sources import source_dir
@@ -11,6 +12,7 @@ from bpfsee.sources import source_dir
 
 @functools.cache
 def built_path(artifact: Artifact) -> Path:
+    arch.require_support()
     shim = source_dir("shim")
     built = shim / artifact.name
     if is_current(artifact, built, shim):

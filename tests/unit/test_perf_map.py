@@ -58,3 +58,9 @@ def test_a_map_is_used_only_if_the_process_can_have_written_it(flaw, tmp_path):
     namer.add_gaps_to(result)
     assert frame.function == ("[generated code]" if flaw else "f")
     assert ["-X perf" in gap.advice for gap in result.gaps] == [True] * bool(flaw)
+
+
+def test_a_map_without_end_is_given_up(monkeypatch):
+    monkeypatch.setattr(perf_map, "MAX_SECONDS", 0.05)
+    with open("/dev/zero", "rb") as endless, pytest.raises(TimeoutError):
+        perf_map.look_up(endless, [1], 0)

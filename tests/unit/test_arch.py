@@ -1,0 +1,41 @@
+"""Only arch/ knows a CPU, and one that has no folder there gets a clear refusal."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bpfsee import arch
+
+ROOT = Path(__file__).parents[2]
+SAVED = ROOT / "tests/unit/reporting/saved/leaks.json"
+ON_ARM = """
+import os, sys
+real = os.uname()
+os.uname = lambda: os.uname_result((*real[:4], "aarch64"))
+sys.modules["iced_x86"] = None
+import bpfsee.api, bpfsee.__main__
+bpfsee.__main__.main()
+"""
+
+
+def on_arm(*arguments):
+    command = [sys.executable, "-c", ON_ARM, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("subcommand", ["calls", "leaks", "syscalls", "fault", "hunt"])
+def test_another_cpu_is_refused_by_name(subcommand):
+    ran = on_arm(subcommand, "--", "true")
+    assert ran.returncode == 125
+    assert "this one is aarch64" in ran.stderr.splitlines()[-1]
+
+
+def test_a_saved_result_is_reported_on_another_cpu():
+    ran = on_arm("report", SAVED)
+    assert (ran.stdout[:6], ran.stderr) == ("Leaked", "")
+
+
+def test_every_module_in_the_table_is_there():
+    assert all(getattr(arch, name).__doc__ for name in arch.MODULES)
