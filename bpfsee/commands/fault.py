@@ -32,6 +32,7 @@ Examples:
 @click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
 @click.option("--wait-all", is_flag=True, help="Go on until the descendants have ended too.")
 @click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
+@click.option("--gdb", is_flag=True, help="Stop in gdb at the first --fail or --cut fault.")
 @click.option("--shim-path", is_flag=True, help="Print the library's path, for LD_PRELOAD.")
 @output_options("fault")
 @command_argument("argv", metavar="-- CMD [ARGS]...")
@@ -41,6 +42,7 @@ def command(
     skip_process: tuple[str, ...],
     wait_all: bool,
     user: str | None,
+    gdb: bool,
     shim_path: bool,
     output: OutputOptions,
     argv: tuple[str, ...],
@@ -65,7 +67,12 @@ def command(
     processes = ProcessFilter(process, skip_process)
     with output.open(launched=True) as sink:
         result = run_fault(
-            Launch(argv, user), faults, processes=processes, wait_all=wait_all, on_result=sink.write
+            Launch(argv, user),
+            faults,
+            processes=processes,
+            wait_all=wait_all,
+            gdb=gdb,
+            on_result=sink.write,
         )
     assert result.exit is not None
     pass_on(result.exit)

@@ -30,7 +30,12 @@ class FaultedRun:
     """`launch` is the command with its faults. Call `finish` once that has ended."""
 
     def __init__(
-        self, plan: FaultPlan, launch: Launch, processes: ProcessFilter, cleanup: ExitStack
+        self,
+        plan: FaultPlan,
+        launch: Launch,
+        processes: ProcessFilter,
+        cleanup: ExitStack,
+        options: int,
     ) -> None:
         self._plan, self._processes, self._argv = plan, processes, launch.argv
         self._stdout = 1 if launch.stdout is None else launch.stdout
@@ -38,40 +43,40 @@ class FaultedRun:
         self._log = open_log(plan.log) if plan.log else None
         if self._log:
             cleanup.callback(self._log.close)
-        self._folder = cleanup.enter_context(RunFolder(with_math="inexact-math" in plan.quirks))
-        self._state = self._folder.new_state(
-            plan, processes, layout.Option.TRIAL if plan.replay else 0
+        self.folder = cleanup.enter_context(RunFolder(with_math="inexact-math" in plan.quirks))
+        self.state = self.folder.new_state(
+            plan, processes, options | (layout.Option.TRIAL if plan.replay else 0)
         )
         if plan.setup:
             _set_up(plan.setup, launch)
-        self.launch = self._folder.with_faults(self._with_streams(launch, cleanup))
+        self.launch = self.folder.with_faults(self._with_streams(launch, cleanup))
 
     def wait_for_survivors(self, interrupted: Callable[[], bool]) -> None:
         while not interrupted() and (pids := self._survivors()):
-            while not interrupted() and any(map(self._folder.is_running, pids)):
+            while not interrupted() and any(map(self.folder.is_running, pids)):
                 time.sleep(_POLL_SECONDS)
 
     def finish(self, exit_: Exit | None, wall_ns: int = 0) -> FaultResult:
         """Ends the faults, and sums them up. Raises NothingReachedError if it was needed."""
         survivors = self._survivors()
-        self._state.end_faults()
+        self.state.end_faults()
         if survivors:  # a program that is starting would miss the shim, and its loader complain
             self._await_starts()
         gaps = self._pass_output_on()
-        if not self._state.totals().images and (self._plan.watched or not self._plan.stdout_full):
+        if not self.state.totals().images and (self._plan.watched or not self._plan.stdout_full):
             raise NothingReachedError(self._argv[0])
-        result = summary.summarize(self._plan, self._processes, self._state, exit_)
+        result = summary.summarize(self._plan, self._processes, self.state, exit_)
         result.target, result.wall_ns = shell_line(self._argv), wall_ns
         result.replay = summary.replay("fault", self._plan, self._processes, self._argv)
         result.gaps += gaps
         if self._plan.watched:
-            result.gaps += unreached_gaps(self._state, self._argv[0])
+            result.gaps += unreached_gaps(self.state, self._argv[0])
         if survivors and exit_:
             cause = f"processes outlived the command: PID {', '.join(map(str, survivors[:10]))}"
             advice = "Their faults have stopped. --wait-all waits for them."
             result.gaps.append(Gap(cause, len(survivors), advice))
         if self._log:
-            result.gaps += write_log(self._state, self._log)
+            result.gaps += write_log(self.state, self._log)
         result.complete = not result.gaps
         return result
 
@@ -82,16 +87,16 @@ class FaultedRun:
         traced.complete &= faults.complete
         traced.notes += summary.as_notes(faults, self._plan)
         if traced.kind == "syscalls":
-            traced.notes.append(summary.own_syscalls(self._state))
+            traced.notes.append(summary.own_syscalls(self.state))
 
     def _survivors(self) -> list[int]:
         """The descendants that still run."""
         self._await_starts()
-        return self._folder.survivors()
+        return self.folder.survivors()
 
     def _await_starts(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while self._state.is_starting() and time.monotonic() < deadline:
+        while self.state.is_starting() and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def _with_streams(self, launch: Launch, cleanup: ExitStack) -> Launch:
@@ -122,10 +127,10 @@ class FaultedRun:
 
 @contextmanager
 def faulted(
-    plan: FaultPlan, launch: Launch, processes: ProcessFilter | None = None
+    plan: FaultPlan, launch: Launch, processes: ProcessFilter | None = None, options: int = 0
 ) -> Iterator[FaultedRun]:
     with ExitStack() as cleanup:
-        yield FaultedRun(plan, launch, processes or ProcessFilter(), cleanup)
+        yield FaultedRun(plan, launch, processes or ProcessFilter(), cleanup, options)
 
 
 def run_fault(
@@ -134,6 +139,7 @@ def run_fault(
     *,
     processes: ProcessFilter | None = None,
     wait_all: bool = False,
+    gdb: bool = False,
     on_result: Callable[[FaultResult], object] = lambda result: None,
 ) -> FaultResult:
     """Runs the command under the plan, which is short I/O with a new seed unless one is given.
@@ -141,9 +147,19 @@ def run_fault(
     A foreground launch takes bpfsee's signals until `on_result` returns, so none cuts that short.
     """
     launch = command if isinstance(command, Launch) else Launch(tuple(command), foreground=False)
-    with faulted(plan or FaultPlan(), launch, processes) as run, Child(run.launch) as child:
+    plan = plan or FaultPlan()
+    with ExitStack() as cleanup:
+        debugger, options = None, 0
+        if gdb:
+            from bpfsee.faults.debugger import Debugger
+
+            debugger, options = Debugger(plan, launch, cleanup), layout.Option.DEBUG
+        run = cleanup.enter_context(faulted(plan, launch, processes, options))
+        child = cleanup.enter_context(Child(run.launch))
         started = time.monotonic_ns()
         child.start()
+        if debugger:
+            debugger.attend(child, run.folder, run.state)
         exit_ = child.wait()
         if wait_all:
             run.wait_for_survivors(lambda: child.interrupted)

@@ -70,6 +70,10 @@ class SharedState:
     def end_faults(self) -> None:
         self._raise_flag(layout.Totals.over.offset)
 
+    def end_waiting(self) -> None:
+        """Lets a thread go on that still waits for a debugger."""
+        os.pwrite(self._fd, b"\0", State.totals.offset + layout.Totals.awaits_debugger.offset)
+
     def doom(self) -> None:
         """From now on, a process that joins the run kills itself."""
         self._raise_flag(layout.Totals.doomed.offset)

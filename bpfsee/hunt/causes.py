@@ -39,4 +39,4 @@ def outside_libc(stack: RawStack) -> Frames:
 
 
 def _is_libc(frame: tuple[str, int]) -> bool:
-    return frame[0].rpartition("/")[2].startswith(("libc.so", "ld-linux"))
+    return frame[0].rpartition("/")[2].startswith(("libc.so", "ld-linux", "libstdc++"))

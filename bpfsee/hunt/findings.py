@@ -16,6 +16,7 @@ from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.hunt.trials import Trial
 from bpfsee.results.common import Stack
 from bpfsee.results.hunt import Finding, HuntResult, Notice, NoticeKind, Outcome
+from bpfsee.results.toolchain import own_frames
 from bpfsee.wording import counted
 
 if TYPE_CHECKING:
@@ -59,14 +60,16 @@ class Findings:
                 )
 
     def write_into(self, result: HuntResult) -> None:
-        # Merged again by source line, since a compiler may emit one call several times.
+        # Merged again by source line, since a compiler or a standard library may make one call in
+        # several places.
         listed: dict[Hashable, Finding | Notice] = {}
         for entry in self._entries.values():
             stack = self._namer.stack(entry.where) if entry.where else ()
             if entry.judgement.kind == "wrong-output" and _loads_a_locale(entry, stack):
                 entry.judgement = Judgement("optional-file", entry.judgement.detail)
             died_at = self._namer.stack(entry.judgement.death) if entry.judgement.death else ()
-            lines = tuple((f.module, f.file, f.line or f.offset) for f in stack + died_at[:1])
+            frames = (own_frames(stack) or stack) + own_frames(died_at)[:1]
+            lines = tuple((f.module, f.file, f.line or f.offset) for f in frames)
             key = (entry.judgement.kind, _function(entry), lines)
             if key in listed:
                 listed[key].alike += entry.alike + 1

@@ -15,6 +15,7 @@ REASONS = {
     "terminal": "a terminal gives whole lines",
     "pseudo-file": "files in /proc, /sys and the like go whole",
     "atomic-write": "pipe writes up to 4,096 bytes are atomic",
+    "pipe-size": "the program has asked what the pipe holds, and writes no more",
     "pipe-word": "an int or a pointer on the program's own pipe arrives whole",
     "self-pipe": "the program's own non-blocking pipe carries whole records",
     "waitall": "MSG_WAITALL or SO_RCVLOWAT asked for all of it",

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from bpfsee.results.common import Frame
+from bpfsee.results.common import Frame, Stack
 
 ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign")
 
@@ -30,3 +30,10 @@ def is_own(frame: Frame) -> bool:
     if name in ALLOCATORS or name.startswith("operator new") or is_from_toolchain(frame):
         return False
     return not posixpath.basename(frame.module or "").startswith(("libc.so", "libstdc++"))
+
+
+def own_frames(stack: Stack) -> Stack:
+    """Also leaves out the libc of a static program: it has no lines, where the rest has."""
+    own = tuple(filter(is_own, stack))
+    with_lines = {frame.module for frame in own if frame.file}
+    return tuple(frame for frame in own if frame.file or frame.module not in with_lines)

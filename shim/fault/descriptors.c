@@ -104,6 +104,7 @@ __attribute__((noinline)) static struct descriptor examine(int fd)
     mode_t mode = status.st_mode;
     found.known = true;
     found.promised = cached->promised;
+    found.measured = cached->measured;
     found.in_epoll = cached->in_epoll;
     found.whole = promise_of(fd, mode);
     found.traits = S_ISFIFO(mode) ? ON_PIPE : S_ISSOCK(mode) ? ON_SOCKET : 0;
@@ -145,6 +146,11 @@ static enum outcome promise_to(int fd, const struct call *call, bool recheck)
         return HUNG_UP;
     if (!(descriptor.traits & ON_PIPE) || state->plan.options & SMALL_PIPE_WRITES)
         return PASSED;
+    if (writes && descriptor.measured) { /* A write that has room never waits, so nothing cuts it. */
+        descriptors[fd].measured = false;
+        if ((long)call->size <= OWN(OWN_FCNTL, ON_DESCRIPTOR(fcntl, fd, F_GETPIPE_SZ)))
+            return PIPE_SIZE;
+    }
     if (writes && call->size <= PIPE_BUF)
         return ATOMIC_WRITE;
     /* What a program writes to itself atomically arrives whole: a child's errno, a thread's
@@ -218,6 +224,12 @@ void mark(int fd, enum outcome whole)
             descriptors[other].known = false;
     if (whole == EDGE_TRIGGERED)
         examine(fd); /* so that arming it again is free */
+}
+
+void note_pipe_size(int fd)
+{
+    if (in_table(fd))
+        descriptors[fd].measured = true;
 }
 
 void note_epoll(int fd)

@@ -50,6 +50,7 @@ struct descriptor {
     bool known;
     uint8_t whole, traits;
     bool promised : 1; /* The program has been told what the next read will give. */
+    bool measured : 1; /* The program has been told how much this pipe holds. */
     bool in_epoll : 1;
     enum { UNMATCHED, AIMED_AT, NOT_AIMED_AT } path : 2;
 };
@@ -144,6 +145,7 @@ void forget(int fd);
 void forget_from(unsigned first);
 void promise(int fd);
 void mark(int fd, enum outcome whole);
+void note_pipe_size(int fd);
 void note_epoll(int fd);
 void note_pair(const int *fds, enum outcome whole);
 void note_flags(int fd, long flags);

@@ -25,8 +25,8 @@ enum function {
 enum outcome {
     PASSED, SHORTENED, FAILED, SURPRISED,
     ONE_BYTE, LESS_THERE, DATAGRAM, EVENT_FD, DEVICE, TERMINAL, PSEUDO_FILE, ATOMIC_WRITE,
-    PIPE_WORD, SELF_PIPE, WAITALL, PEEKED, EDGE_TRIGGERED, HUNG_UP, DIRECT_IO, ANCILLARY,
-    UNKNOWN_FD, OTHER_PATH, OUTCOMES
+    PIPE_SIZE, PIPE_WORD, SELF_PIPE, WAITALL, PEEKED, EDGE_TRIGGERED, HUNG_UP, DIRECT_IO,
+    ANCILLARY, UNKNOWN_FD, OTHER_PATH, OUTCOMES
 };
 
 enum quirk {
@@ -106,8 +106,8 @@ struct totals {
     uint32_t command_loaded, images, skipped_images, supervised_images;
     uint32_t pids, pids_dropped, forks_under_way;
     uint32_t starts_unrecorded, stacks, deaths, sites, sites_dropped, partly_junked, output_found;
-    int32_t debugged_tid;     /* the thread that waits for a debugger */
-    uint64_t release_address; /* of the byte that the debugger sets to let it go on */
+    uint32_t awaits_debugger; /* The thread of the first stack waits while this is set. */
+    uint64_t release_address; /* of the byte that the debugger sets to make it trap */
 };
 
 /* A program that was started, and that neither the shim nor the supervisor has reached yet. */

@@ -262,6 +262,8 @@ void note_result(long number, const long *arguments, long result)
             forget(result);
         else if (second == F_SETFL)
             note_flags(first, ARGUMENT(3));
+        else if (second == F_GETPIPE_SZ || second == F_SETPIPE_SZ)
+            note_pipe_size(first);
         return;
     case SYS_ioctl:
         if (second == FIONREAD && int_at(ARGUMENT(3)) > 0)

@@ -125,7 +125,11 @@ def test_what_linux_promises_stays_whole(transfers):
     assert result.exit.code == 0
     assert len(lines) >= 21 and having(lines, "0") == set()
     assert row(result, "read").left_whole["event-fd"] == 5
-    assert row(result, "write").left_whole == {"edge-triggered": 1, "atomic-write": 3}
+    assert row(result, "write").left_whole == {
+        "edge-triggered": 1,
+        "atomic-write": 3,
+        "pipe-size": 1,
+    }
 
 
 def test_all_fds_breaks_the_promises(transfers):
@@ -291,6 +295,7 @@ def test_it_says_when_nothing_was_injected(bpfsee, result_of):
         ("write", dict.fromkeys(("write", "fflush", "fclose"), "ENOSPC")),
         ("write:4:nth=1", {"write": "EINTR"}),
         ("fork", {"fork": "EAGAIN", "vfork": "EAGAIN"}),
+        ("fopen", {"fopen": "EACCES", "freopen": "EACCES"}),
         ("execve", {"exec": "EACCES"}),
         ("close:rate=0", {}),
     ],
@@ -301,7 +306,8 @@ def test_a_rule_fails_its_calls_and_no_others(fail, rule, failures):
 
 def test_every_function_fails_with_its_default_errno(fail):
     names = "pread fsync close rename connect accept fwrite fflush fread fclose aligned_alloc"
-    names += " memalign valloc posix_memalign pthread_create posix_spawn"
+    names += " memalign valloc posix_memalign pthread_create posix_spawn ftruncate fallocate"
+    names += " mmap stat lseek unlink mkdir getdents pipe dup poll epoll_wait nanosleep"
     defaults = {function.name: function.errno for function in catalog.FUNCTIONS}
     assert fail(*names.split()) == {name: defaults[name] for name in names.split()}
     assert fail("alloc").keys() >= {"malloc", "calloc", "fopen"}
@@ -351,6 +357,8 @@ def test_quirks_surprise_within_the_rules(quirks, seed):
     assert result.exit.code == 0
     assert (seen["fresh-zeros"], seen["grown-zeros"], seen["calloc-zeros"]) == (0, 0, 100)
     assert seen["moved"] == seen["kept"] == seen["pow-ulps"] == seen["exact"] == 1
+    assert seen["fixed"] == seen["sincos-bent"] == 1
+    assert seen["erand48-lowest"] > 2 and seen["timespec-coarse"] == 40
     assert lines["sorted"] in ("121311222130", "131112222130")
     assert seen["rand-lowest"] > 10 and seen["rand-highest"] > 10
     assert seen["backwards"] == seen["short-sleeps"] == 0

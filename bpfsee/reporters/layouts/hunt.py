@@ -9,7 +9,7 @@ from bpfsee.reporters.sources import nearby_place
 from bpfsee.reporters.text import counted, frame_text
 from bpfsee.results.common import Stack
 from bpfsee.results.hunt import Finding, HuntResult, Observation
-from bpfsee.results.toolchain import ALLOCATORS, is_own
+from bpfsee.results.toolchain import ALLOCATORS, own_frames
 
 _ASIDES = {
     "abort": "Aborts, which a program may choose",
@@ -71,7 +71,7 @@ def _by_call(findings: Sequence[Finding]) -> list[list[Finding]]:
     """
     groups: dict[object, list[Finding]] = {}
     for number, finding in enumerate(findings):
-        call = next(filter(is_own, finding.stack), None)
+        call = own_frames(finding.stack)[:1]
         stands_alone = finding.function in ALLOCATORS or finding.outcome == "crash" or not call
         key = number if stands_alone else (finding.outcome, finding.function, call)
         groups.setdefault(key, []).append(finding)
@@ -108,7 +108,7 @@ def _asides(heading: str, asides: Sequence[Observation], view: doc.View) -> Iter
 
 
 def _brief_place(stack: Stack) -> str:
-    frames = tuple(filter(is_own, stack)) or stack
+    frames = own_frames(stack) or stack
     return " ← ".join(frame_text(frame, nearby_place) for frame in frames[:_ASIDE_FRAMES])
 
 

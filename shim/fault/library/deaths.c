@@ -46,8 +46,9 @@ void stop_for_debugger(bool is_first_stack)
         return;
     KERNEL(prctl, PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     state->totals.release_address = (uintptr_t)&released;
-    __atomic_store_n(&state->totals.debugged_tid, thread_id(), __ATOMIC_RELEASE);
-    while (!released && !__atomic_load_n(&state->totals.over, __ATOMIC_RELAXED))
+    volatile struct totals *totals = &state->totals;
+    __atomic_store_n(&totals->awaits_debugger, true, __ATOMIC_RELEASE);
+    while (!released && totals->awaits_debugger && !totals->over)
         KERNEL(nanosleep, &((struct timespec){0, 10000000}));
     KERNEL(prctl, PR_SET_PTRACER, 0);
     if (released)

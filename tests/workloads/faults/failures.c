@@ -1,14 +1,20 @@
 /* Calls each function that can be failed, in the current folder, and prints its errno or "ok". */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <poll.h>
 #include <pthread.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -70,6 +76,26 @@ int main(int argc, char **argv)
         fputs("more", stream);
         TRY("fclose", fclose(stream) == EOF);
     }
+
+    struct stat status;
+    struct timespec nap = {0, 1000}, left = {0, 0};
+    int ends[2];
+    DIR *folder = opendir(".");
+    fd = __open("e.txt", O_RDWR | O_CREAT, 0600);
+    TRY("freopen", !freopen("/dev/null", "r", stdin));
+    TRY("ftruncate", ftruncate(fd, 10) < 0);
+    show("fallocate", posix_fallocate(fd, 0, 10));
+    TRY("mmap", mmap(NULL, 10, PROT_READ, MAP_SHARED, fd, 0) == MAP_FAILED);
+    TRY("stat", stat(".", &status) < 0);
+    TRY("lseek", lseek(fd, 0, SEEK_END) < 0);
+    TRY("unlink", unlink("e.txt") < 0);
+    TRY("mkdir", mkdir("new", 0700) < 0 || rmdir("new"));
+    TRY("getdents", folder && !readdir(folder));
+    TRY("pipe", pipe(ends) < 0);
+    TRY("dup", syscall(SYS_dup, fd) < 0);
+    TRY("poll", poll(NULL, 0, 1) < 0);
+    TRY("epoll_wait", epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, 1) < 0);
+    TRY("nanosleep", nanosleep(&nap, &left) < 0 && left.tv_nsec == nap.tv_nsec);
 
     pthread_t thread;
     show("pthread_create", pthread_create(&thread, NULL, nothing, NULL));

@@ -1,4 +1,5 @@
 /* Prints what a program that assumes too much would trip over. Build with -fno-builtin. */
+#define _GNU_SOURCE
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -69,6 +70,17 @@ static void numbers(void)
     double power = pow(10, 2);
     printf("pow-ulps %d\n", (power == nextafter(100, 0)) + (power == nextafter(100, 200)));
     printf("exact %d\n", sin(2) == sin(2) && cos(0) == 1 && log(1) == 0 && sqrt(4) == 2);
+    printf("fixed %d\n", hypot(3, 0) == 3 && acos(-1) == M_PI && atan(INFINITY) == M_PI / 2);
+    double sine, cosine;
+    sincos(0.7, &sine, &cosine);
+    printf("sincos-bent %d\n", sine != 0x1.49d6e694619b8p-1 && sine == sin(0.7));
+    int extremes = 0, coarse = 0;
+    for (unsigned short seed[3] = {1, 2, 3}, round = 0; round < 40; round++) {
+        struct timespec time;
+        timespec_get(&time, TIME_UTC);
+        extremes += erand48(seed) == 0, coarse += time.tv_nsec % 40000 == 0;
+    }
+    printf("erand48-lowest %d\ntimespec-coarse %d\n", extremes, coarse);
 }
 
 int main(int argc, char **argv)

@@ -126,6 +126,8 @@ static void promises(void)
     WHOLE("self-pipe", 16, read(ends[0], data, 512));
     assert(pipe(ends) == 0 && fcntl(ends[1], F_SETFL, O_NONBLOCK) == 0 && write(ends[1], data, 16));
     WHOLE("self-pipe-by-fcntl", 16, read(ends[0], data, 512));
+    assert(pipe(ends) == 0 && fcntl(ends[1], F_GETPIPE_SZ) >= 8192);
+    WHOLE("measured-pipe", 8192, write(ends[1], data, 8192));
     assert(pipe2(ends, O_DIRECT) == 0);
     __write(ends[1], data, 100);
     WHOLE("packet-pipe", 100, read(ends[0], data, 200));
