@@ -6,6 +6,7 @@ import os
 from contextlib import AbstractContextManager
 
 from bpfsee.analysis.options import R, TraceOptions
+from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.engines.probes.kernel.bcc import is_bcc_installed
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
@@ -15,7 +16,7 @@ from bpfsee.processes.privileges import ensure_root
 from bpfsee.processes.target import Target
 
 # For each kind of options, the engine that watches a launched command without privileges.
-_UNPRIVILEGED: dict[type, str] = {}
+_UNPRIVILEGED: dict[type, str] = {SyscallsOptions: "ptrace"}
 ENGINES = ("probes", *dict.fromkeys(_UNPRIVILEGED.values()))
 
 _TRACING_CAPABILITIES = 1 << 21 | 1 << 38  # either of CAP_SYS_ADMIN and CAP_PERFMON

@@ -29,6 +29,9 @@ FAULT_MATH_LIBRARY = Artifact(
     (*FAULT_LIBRARY.folders, "fault/math"),
     ("-Wl,--no-as-needed", "-lm"),
 )
+SYSCALLS_SUPERVISOR = Artifact(
+    "bpfsee-syscalls", "the supervisor of `syscalls`", ("ptrace", f"{ARCH}/ptrace", "syscalls")
+)
 
 
 def recording_library(kind: str, *more_folders: str) -> Artifact:
@@ -38,7 +41,7 @@ def recording_library(kind: str, *more_folders: str) -> Artifact:
     return Artifact(f"libbpfsee_{kind}.so", f"the library that records {kind}", folders, flags)
 
 
-ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY)
+ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY, SYSCALLS_SUPERVISOR)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
 _PROGRAM_FLAGS = ("-static", "-pthread")
@@ -103,7 +106,8 @@ def _scripts(artifact: Artifact, shim: Path) -> list[Path]:
 
 def _digest(artifact: Artifact, shim: Path) -> str:
     """A checksum is enough here, and hashlib is slow to load."""
-    files = (*_sources(artifact, shim), *_scripts(artifact, shim), *sorted(shim.rglob("*.h")))
+    headers = (*sorted(shim.rglob("*.h")), *sorted(shim.with_name("bpf").glob("arch/**/*.h")))
+    files = (*_sources(artifact, shim), *_scripts(artifact, shim), *headers)
     texts = [repr(_flags(artifact)).encode(), *(path.read_bytes() for path in files)]
     return f"sources {zlib.crc32(b''.join(texts)):08x}"
 

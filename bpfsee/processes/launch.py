@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -26,6 +26,7 @@ from bpfsee.results.common import Exit
 
 _CLONE_NEWNS = 0x20000
 _MS_REC_SLAVE = 0x4000 | 0x80000
+_PR_SET_PTRACER = 0x59616D61
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIG_IGN = ctypes.c_void_p(signal.SIG_IGN)
 _WARNING_FILTERS = threading.Lock()  # catch_warnings is not safe among threads
@@ -47,6 +48,8 @@ class Launch:
     foreground: bool = True  # relay signals and job control; only from the main thread
     new_session: bool = False  # no terminal, and a process group that can be killed as one
     cwd: str | None = None
+    # For a command that a supervisor follows. It may trace the process, which then calls this.
+    before_exec: Callable[[], None] | None = None
 
 
 class Child:
@@ -111,8 +114,10 @@ class Child:
             self._relay.program_started = True
         with suppress(ConnectionError):  # it was killed while it waited, as poll() will tell
             self._channel.send(b"!", socket.MSG_NOSIGNAL)
-            if failure := self._channel.recv(16):
+            if failure := self._channel.recv(1 << 16):
                 self.wait()
+                if failure.startswith(b"{"):  # `before_exec` has failed.
+                    raise BpfseeError(json.loads(failure)["error"])
                 raise program.exec_failure(self.executable, int(failure))
 
     def fileno(self) -> int:
@@ -246,9 +251,13 @@ def _become(
         for number in _SIGNALS:  # Python's own signal() would add a tenth to a hunt's trial
             libc.signal(number, _SIG_IGN if number in origin.ignored_signals else None)
         signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked_signals)
+        if launch.before_exec:  # Yama lets only ancestors trace it, unless it names others.
+            libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)
         ready = {"executable": os.path.abspath(path), "private_mounts": private_mounts}
         os.write(channel, json.dumps(ready).encode())
         if os.read(channel, 1):
+            if launch.before_exec:
+                launch.before_exec()
             libc.execve(*arguments)
             os.write(channel, b"%d" % ctypes.get_errno())
     except BpfseeError as error:

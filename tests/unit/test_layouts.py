@@ -12,6 +12,8 @@ from bpfsee.sources import source_dir
 SHARED = [
     ("shim", "record/state.h"),
     ("shim", "syscalls/types.h", "syscalls/records.h", "arch/x86_64/syscall_numbers.h"),
+    ("shim", "syscalls/types.h", "syscalls/records.h", "syscalls/exchange.h"),
+    ("shim", "syscalls/types.h", "ptrace/troubles.h", "ptrace/walk_layout.h"),
     ("shim", "fault/state.h"),
 ]
 

@@ -18,7 +18,7 @@ def cases(build):
     return build("syscall_cases", "-w")
 
 
-@pytest.fixture(scope="session", params=["probes"])
+@pytest.fixture(scope="session", params=["probes", "ptrace"])
 def engine(request):
     return request.param
 

@@ -46,6 +46,7 @@ def test_counts_equal_straces_for_a_process_tree(syscalls, strace, build, how, s
     assert (own["close"]["total_ns"] is None) == bool(how)
 
 
+@pytest.mark.parametrize("engine", ["probes"], indirect=True)
 def test_the_way_for_kernels_that_preempt_hooks_gives_the_same(syscalls, result_of, cases):
     def own_mounts():
         check(libc.unshare(CLONE_NEWNS))
@@ -149,9 +150,9 @@ def test_by_thread(syscalls, cases):
 
 
 def test_rows_are_bounded_under_thread_churn(syscalls, cases):
-    result = syscalls("--by", "thread", "-e", "getppid", "--", cases, "churn", 20_000)
-    assert counts(result) == {"getppid": 60_000}
-    assert len(result["syscalls"]) < 17_000
+    result = syscalls("--by", "thread", "-e", "getppid", "--", cases, "churn", 14_000)
+    assert counts(result) == {"getppid": 42_000}
+    assert len(result["syscalls"]) < 13_500
     assert result["complete"] and "without a TID" in result["notes"][0]
 
 

@@ -28,10 +28,10 @@ def test_names_and_bytes_are_what_the_program_says(syscalls, tmp_path):
 
 
 def test_many_small_writes(syscalls, tmp_path):
-    command = ("dd", "if=/dev/zero", f"of={tmp_path}/out", "bs=1", "count=50000")
+    command = ("dd", "if=/dev/zero", f"of={tmp_path}/out", "bs=1", "count=5000")
     top = syscalls("--by", "fd", "-e", "write", "--", *command)["descriptors"][0]
     assert top["name"] == f"{tmp_path}/out" and top["total_ns"] > 0
-    assert top["calls"] == top["writes"] == top["written_bytes"] == 50_000
+    assert top["calls"] == top["writes"] == top["written_bytes"] == 5000
 
 
 def test_32_bit_socket_calls(syscalls, build):

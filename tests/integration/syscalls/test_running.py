@@ -64,6 +64,7 @@ def test_intervals_add_up(serve, attached, cases):
     assert len({count for count in calls if count % 100_001 == 0}) > 2
 
 
+@pytest.mark.parametrize("engine", ["probes"], indirect=True)
 def test_max_overhead_ends_the_trace(syscalls, serve, cases):
     server = serve(cases, "serve")
     print(10**12, file=server.process.stdin, flush=True)

@@ -1,0 +1,71 @@
+"""Tells a supervisor where a process has its code and how to unwind it: see shim/ptrace/walk.h."""
+
+import ctypes
+import socket
+import struct
+import sys
+
+from bpfsee.binaries.address_space import AddressSpace, Place
+from bpfsee.binaries.modules import Module, Modules
+from bpfsee.binaries.stack_rules import stack_rules
+from bpfsee.layouts import read_layouts
+from bpfsee.linux import memfd_create
+from bpfsee.results.gaps import Gaps
+
+_LAYOUTS = read_layouts("shim", "ptrace/walk_layout.h")
+_RANGE, _ANSWER = _LAYOUTS.structs["code_range"], _LAYOUTS.structs["layout_answer"]
+_GENERATED_CODE = _LAYOUTS.numbers["GENERATED_CODE"]
+
+
+class LayoutServer:
+    """Call `serve` whenever it is readable, since the supervisor and its command wait for that."""
+
+    def __init__(self, gaps: Gaps) -> None:
+        self._modules = Modules(gaps)
+        self._socket, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._rules = open(memfd_create("bpfsee-rules"), "wb")  # noqa: SIM115
+        self._stored: dict[Module, tuple[int, int]] = {}  # where its rules are, and how many
+        self._by_number: dict[int, Module] = {}
+        self._spaces: list[AddressSpace] = []
+        self.fds = self._theirs.fileno(), self._rules.fileno()  # for the supervisor
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def serve(self) -> None:
+        tid = int.from_bytes(self._socket.recv(8), sys.byteorder)
+        code = self._modules.mapped_by(tid)
+        ranges = [
+            _RANGE(start, end, vaddr, module.number, *self._rules_of(module))
+            for module, start, end, vaddr in code
+        ]
+        ranges_at = self._append(b"".join(ranges))
+        self._socket.send(_ANSWER(tid, len(self._spaces), ranges_at, len(code), self._rules.tell()))
+        self._spaces.append(AddressSpace(code, tid))
+
+    def places(self, frames: bytes) -> list[Place]:
+        """Reads an array of `struct frame`."""
+        assert ctypes.sizeof(_LAYOUTS.structs["frame"]) == struct.calcsize("QQ")
+        return [
+            self._spaces[code - _GENERATED_CODE].locate(address)
+            if code & _GENERATED_CODE
+            else (self._by_number[code], address)
+            for code, address in struct.iter_unpack("QQ", frames)
+        ]
+
+    def close(self) -> None:
+        for each in (self._socket, self._theirs, self._rules):
+            each.close()
+
+    def _rules_of(self, module: Module) -> tuple[int, int]:
+        if module not in self._stored:
+            rows = stack_rules(module.elf)
+            self._stored[module] = self._append(rows.tobytes()), len(rows)
+            self._by_number[module.number] = module
+        return self._stored[module]
+
+    def _append(self, data: bytes) -> int:
+        offset = self._rules.tell()
+        self._rules.write(data)
+        self._rules.flush()
+        return offset

@@ -1,0 +1,1 @@
+"""Counts a launched command's system calls with ptrace, which needs no privileges."""

@@ -1,0 +1,155 @@
+"""One trace of a launched command, from starting its supervisor to its last result."""
+
+import contextlib
+import functools
+import select
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bpfsee.analysis.syscalls.choice import Choice
+from bpfsee.analysis.syscalls.options import SyscallsOptions
+from bpfsee.analysis.syscalls.single_calls import Clock
+from bpfsee.engines.observer import Observer
+from bpfsee.engines.ptrace.collector import Collector, living_processes, overhead_ns
+from bpfsee.engines.ptrace.exchange import LAYOUTS, Answer, Exchange
+from bpfsee.engines.ptrace.filtering import filter_for
+from bpfsee.errors import BpfseeError
+from bpfsee.native.build import SYSCALLS_SUPERVISOR
+from bpfsee.native.paths import built_path
+from bpfsee.processes.launch import Child
+from bpfsee.processes.supervisor import Supervisor
+from bpfsee.processes.target import Target
+from bpfsee.results.gaps import Gaps
+from bpfsee.results.syscalls import SyscallsResult
+
+_TICK_NS = 50_000_000
+_BURST_NS = 500_000_000  # The overhead's share is taken of at least this long.
+_NEVER = 1 << 63
+
+
+@contextlib.contextmanager
+def open_trace(options: SyscallsOptions, target: Target) -> Iterator["Session"]:
+    with contextlib.ExitStack() as cleanup:
+        yield Session(options, target, cleanup)
+
+
+class Session:
+    def __init__(
+        self, options: SyscallsOptions, target: Target, cleanup: contextlib.ExitStack
+    ) -> None:
+        assert target.launch
+        self._options, self._target, self._gaps = options, target, Gaps()
+        program = built_path(SYSCALLS_SUPERVISOR)
+        choice = Choice(options.syscalls) if options.syscalls else None
+        filter_ = filter_for(options, choice, target.launch, self._gaps) if choice else None
+        launch = replace(target.launch, before_exec=filter_.install if filter_ else lambda: None)
+        self.child = cleanup.enter_context(Child(launch))
+
+        stacks = self._server = None
+        self._sources = select.poll()
+        if options.walks_stacks:
+            from bpfsee.engines.ptrace.stacks import Stacks  # It imports numpy, which is slow.
+
+            stacks = cleanup.enter_context(contextlib.closing(Stacks(self._gaps)))
+            self._server = stacks.server
+            self._sources.register(self._server, select.POLLIN)
+        self._collector = Collector(options, target.processes, stacks, self._gaps)
+        is_filtered = bool(target.processes.include or target.processes.exclude)
+        self._exchange = Exchange(
+            options, choice, by_image=options.by_process or options.by_thread or is_filtered
+        )
+        cleanup.callback(self._exchange.close)
+        layout_fds = self._server.fds if self._server else None
+        self._supervisor = Supervisor(
+            program, self.child.pid, bool(filter_), self._exchange.fd, layout_fds
+        )
+        cleanup.callback(self._supervisor.close)
+        self._sources.register(self._supervisor.channel, select.POLLIN)
+        self._sources.register(self.child, select.POLLIN)
+        self._have_all_ended = False
+        self._began_ns = 0
+
+    def run(self, observer: Observer[SyscallsResult] | None = None) -> SyscallsResult:
+        self._began_ns = time.monotonic_ns()
+        self._collector.analysis.clock = Clock(self._began_ns, time.time_ns())
+        self.child.start()
+        self._watch(observer or Observer())
+        answer = self._ask("LAST")
+        if self.child.poll() is not None:
+            for label in living_processes(answer).values():
+                cause = "processes outlived the command, and were traced only until it ended"
+                self._gaps.add(cause, "--wait-all waits for them.", name=label)
+        result = self._result(answer, is_running=False)
+        self._supervisor.close()
+        return result
+
+    def _watch(self, observer: Observer[SyscallsResult]) -> None:
+        observer.started()
+        began_ns, duration = self._began_ns, self._target.duration
+        interval_ns = int((observer.interval or 0) * 1e9)
+        end_ns = began_ns + int(duration * 1e9) if duration else _NEVER
+        update_ns = began_ns + interval_ns if interval_ns else _NEVER
+        tick_ns = began_ns + _TICK_NS
+        while not self._is_done() and not observer.should_stop():
+            self._wait(max(min(end_ns, update_ns, tick_ns) - time.monotonic_ns(), 0) / 1e6)
+            now_ns = time.monotonic_ns()
+            if now_ns >= end_ns:
+                return
+            if now_ns >= tick_ns:
+                statistics = self._ask("NEWS").statistics
+                observer.progress(functools.partial("{:,} system calls".format, statistics.calls))
+                if self._is_too_costly(overhead_ns(statistics), now_ns - began_ns):
+                    return
+                tick_ns = time.monotonic_ns() + _TICK_NS
+            if now_ns >= update_ns:
+                observer.update(self._result(self._ask("REPORT"), is_running=True))
+                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
+
+    def _is_done(self) -> bool:
+        waits = self._target.wait_all and not self._have_all_ended and not self.child.interrupted
+        return self.child.poll() is not None and not waits
+
+    def _is_too_costly(self, cost_ns: int, wall_ns: int) -> bool:
+        percent = self._options.max_overhead
+        if not percent or cost_ns <= max(wall_ns, _BURST_NS) * percent / (100 + percent):
+            return False
+        cause = f"the trace ended early, as it cost over {percent:g}%"
+        self._gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        return True
+
+    def _wait(self, timeout_ms: float | None) -> Answer | None:
+        """Serves what comes within that time. Returns the supervisor's answer, if that came."""
+        answer = None
+        for fd, _ in self._sources.poll(timeout_ms):
+            if fd == self.child.fileno():
+                self._sources.unregister(fd)
+            elif self._server and fd == self._server.fileno():
+                self._server.serve()
+            elif len(message := self._receive()) == 1:
+                self._have_all_ended = True
+            else:
+                answer = self._exchange.read(message)
+        return answer
+
+    def _receive(self) -> bytes:
+        with contextlib.suppress(ConnectionError):
+            if message := self._supervisor.channel.recv(4096):
+                return message
+        raise BpfseeError("the process that traced the command was killed, and had the counts.")
+
+    def _ask(self, request: str) -> Answer:
+        self._exchange.keep_only_above(self._collector.analysis.slow_calls.least_kept_ns())
+        with contextlib.suppress(ConnectionError):  # Receiving says what has happened.
+            self._supervisor.channel.send(bytes([LAYOUTS.numbers[f"REQUEST_{request}"]]))
+        while (answer := self._wait(None)) is None:
+            pass
+        self._collector.take_news(answer)
+        return answer
+
+    def _result(self, answer: Answer, is_running: bool) -> SyscallsResult:
+        wall_ns = time.monotonic_ns() - self._began_ns
+        result = self._collector.result(answer, wall_ns, is_running)
+        result.target, result.wall_ns, result.engine = str(self._target), wall_ns, "ptrace"
+        result.exit = self.child.poll()
+        return result

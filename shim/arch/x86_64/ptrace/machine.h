@@ -1,0 +1,80 @@
+/* All that a supervisor knows of x86-64. */
+#pragma once
+
+#include <linux/audit.h>
+#include <sys/ptrace.h>
+#include <sys/user.h>
+
+#include "arch/x86_64/syscall_numbers.h"
+#include "follow.h"
+
+#define I386_CODE_SEGMENT 0x23
+
+typedef struct user_regs_struct registers;
+
+static inline bool get_registers(struct task *task, registers *to)
+{
+    return !ptrace(PTRACE_GETREGS, task->tid, 0, to);
+}
+
+static inline void set_registers(struct task *task, registers *from)
+{
+    ptrace(PTRACE_SETREGS, task->tid, 0, from);
+}
+
+static inline u64 identify(u32 audit_arch, u32 nr, u64 first_argument)
+{
+    return identify_call(nr, audit_arch == AUDIT_ARCH_I386, first_argument);
+}
+
+static inline bool is_native(registers *r)
+{
+    return r->cs != I386_CODE_SEGMENT;
+}
+
+/* The number of the call that the thread is in or has just left. It is negative if there is none. */
+static inline s64 number_in(registers *r)
+{
+    return r->orig_rax;
+}
+
+static inline s64 result_in(registers *r)
+{
+    return is_native(r) ? (s64)r->rax : (s32)r->rax;
+}
+
+static inline void put_result(registers *r, s64 result)
+{
+    r->rax = result;
+}
+
+/* The register of a native call's argument, counted from 0. */
+static inline unsigned long long *argument_in(registers *r, int at)
+{
+    unsigned long long *places[] = {&r->rdi, &r->rsi, &r->rdx, &r->r10, &r->r8, &r->r9};
+    return places[at];
+}
+
+/* At a handler's first instruction, returns what the interrupted code will get as its result. */
+static inline s32 result_after_handler(struct task *task, registers *r)
+{
+    u64 place = r->rdx + 40 + 13 * 8; /* in a ucontext_t */
+    if (!is_native(r))                /* Without SA_SIGINFO, ecx is 0 and there is no ucontext_t. */
+        place = (r->rcx ? r->rcx + 20 : r->rsp + 8) + 11 * 4;
+    s32 result = 0;
+    read_memory(task, place, &result, sizeof result);
+    return result;
+}
+
+/* Returns the native number of a few calls that the follower must know in i386 too, and else -1. */
+static inline s64 native_number(u64 what)
+{
+    static const u16 twins[][2] = {{11, 59},   {358, 322}, {26, 101}, {172, 157},
+                                   {354, 317}, {1, 60},    {252, 231}};
+    if (!variant_of(what))
+        return (s32)what;
+    for (size_t at = 0; at < sizeof twins / sizeof *twins; at++)
+        if (twins[at][0] == (u32)what)
+            return twins[at][1];
+    return -1;
+}

@@ -1,0 +1,126 @@
+/* Does what ptrace could disturb, and prints what it saw. The argument names the case. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static volatile int is_done;
+
+/* Starts a child that sends its parent a signal every 10 ms, which that ignores. */
+static pid_t pester(void)
+{
+    pid_t parent = getpid(), child = fork();
+    while (!child)
+        if (usleep(10000), kill(parent, SIGWINCH))
+            _exit(0);
+    return child;
+}
+
+static void wait_among_signals(void)
+{
+    struct epoll_event event;
+    pid_t child = pester();
+    printf("%d\n", epoll_wait(epoll_create(1), &event, 1, 200));
+    kill(child, SIGKILL);
+}
+
+static void write_among_signals(void)
+{
+    static int sent[1 << 18], got[1 << 18];
+    int ends[2];
+    for (int at = 0; at < 1 << 18; at++)
+        sent[at] = at;
+    pipe(ends);
+    pid_t reader = fork();
+    if (!reader) {
+        close(ends[1]);
+        size_t done = 0;
+        for (ssize_t step; usleep(15000), (step = read(ends[0], (char *)got + done, sizeof got - done));)
+            done += step;
+        _exit(!!memcmp(sent, got, sizeof sent));
+    }
+    pid_t child = pester();
+    ssize_t wrote = write(ends[1], sent, sizeof sent);
+    close(ends[1]);
+    int status;
+    waitpid(reader, &status, 0);
+    printf("%zd %d\n", wrote, status);
+    kill(child, SIGKILL);
+}
+
+static void *call_until_done(void *unused)
+{
+    while (!is_done)
+        syscall(SYS_getppid);
+    return NULL;
+}
+
+static void *finish(void *unused)
+{
+    for (int done = 0; done < 200; done++)
+        syscall(SYS_getuid);
+    is_done = 1;
+    return NULL;
+}
+
+/* It ends only if the thread in the middle gets its turns. */
+static void crowd(void)
+{
+    pthread_t threads[9];
+    for (int at = 0; at < 9; at++)
+        pthread_create(&threads[at], NULL, at == 4 ? finish : call_until_done, NULL);
+    for (int at = 0; at < 9; at++)
+        pthread_join(threads[at], NULL);
+}
+
+/* Prints how often 10,000 calls made it wait. */
+static void count_stops(void)
+{
+    struct rusage before, after;
+    getrusage(RUSAGE_SELF, &before);
+    for (int done = 0; done < 10000; done++)
+        syscall(SYS_getppid);
+    getrusage(RUSAGE_SELF, &after);
+    printf("%ld\n", after.ru_nvcsw - before.ru_nvcsw);
+}
+
+static void *echo_line(void *line) { return (void *)write(1, line, strlen(line)); }
+
+/* Prints its PID, and then each line of its input, from a new thread of a new process. */
+static void echo(void)
+{
+    char line[64];
+    pthread_t thread;
+    dprintf(1, "%d\n", getpid());
+    while (fgets(line, sizeof line, stdin))
+        if (!fork())
+            pthread_create(&thread, NULL, echo_line, line), pthread_join(thread, NULL), _exit(0);
+        else
+            wait(NULL);
+}
+
+static void show_user(void) { printf("%d\n", geteuid()); }
+
+static const struct {
+    const char *name;
+    void (*run)(void);
+} cases[] = {
+    {"wait", wait_among_signals}, {"write", write_among_signals}, {"crowd", crowd},
+    {"stops", count_stops},       {"echo", echo},                 {"user", show_user},
+};
+
+int main(int count, char **words)
+{
+    for (size_t at = 0; at < sizeof cases / sizeof *cases; at++)
+        if (count > 1 && !strcmp(words[1], cases[at].name))
+            return cases[at].run(), 0;
+    return 2;
+}
