@@ -15,7 +15,7 @@ pytestmark = pytest.mark.kernel
 CONTAINER = ["unshare", "-pfm", "sh", "-c", 'exec 9<"$0" && mount -t tmpfs none /tmp && "$@"']
 
 
-@pytest.fixture(params=["probes"])
+@pytest.fixture(params=["probes", "ptrace"])
 def stacks_of(result_of, request):
     """Gives the callers of one system call, the most frequent first, and the whole result."""
 
