@@ -40,8 +40,9 @@ class LayoutServer:
             for module, start, end, vaddr in code
         ]
         ranges_at = self._append(b"".join(ranges))
-        self._socket.send(_ANSWER(tid, len(self._spaces), ranges_at, len(code), self._rules.tell()))
-        self._spaces.append(AddressSpace(code, tid))
+        number = len(self._spaces)
+        self._spaces.append(AddressSpace(code, tid))  # Once it has its answer, the process may end.
+        self._socket.send(_ANSWER(tid, number, ranges_at, len(code), self._rules.tell()))
 
     def places(self, frames: bytes) -> list[Place]:
         """Reads an array of `struct frame`."""

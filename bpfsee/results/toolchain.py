@@ -10,16 +10,23 @@ ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign", 
 _TOOLCHAIN_FILE = re.compile(
     r"^(?:/usr/include/|/rustc/|/rust/deps/|/usr/src/rustc)|/include/c\+\+/|/rustlib/src/rust/"
     r"|/go[-\d.]*/src/(?:bufio|fmt|internal|io|net|os|runtime|syscall)/"
+    r"|^node:|^<frozen |/lib/python3[\d.]*/(?!(?:site|dist)-packages/)"
 )
 # A name that ends in parameters is C++, where `core` and `alloc` are anyone's to use.
 _TOOLCHAIN_NAME = re.compile(
     r"(?:std|__gnu_cxx|<str>)::|__rust_|__rdl_"
     r"|[<&]*(?:std|core|alloc|hashbrown)::(?!.*\)(?: const)?$)"
+    r"|(?:java|jdk|sun)\.|(?:Interpreter|\[generated code\])$"
+)
+_RUNTIME_MODULE = re.compile(
+    r"(?:(?:lib)?(?:node|python3[\d.]*)|lib(?:jvm|java|jli|nio))(?:\.so.*)?"
 )
 
 
 def is_from_toolchain(frame: Frame) -> bool:
-    """Library code that was compiled into the program: templates, generics, headers' wrappers."""
+    """Templates, generics and headers' wrappers in the program, or a language's own runtime."""
+    if _RUNTIME_MODULE.fullmatch(frame.module or ""):
+        return True
     if frame.file:
         return bool(_TOOLCHAIN_FILE.search(frame.file))
     return bool(_TOOLCHAIN_NAME.match(frame.function or ""))

@@ -11,6 +11,7 @@ from bpfsee.binaries import perf_map
 from bpfsee.binaries.generated import GeneratedCode
 from bpfsee.binaries.namer import Namer
 from bpfsee.binaries.runtimes import runtime_in
+from bpfsee.reporters.own_code import calling_frame
 from bpfsee.results.common import Frame, Result
 
 
@@ -64,3 +65,13 @@ def test_a_map_without_end_is_given_up(monkeypatch):
     monkeypatch.setattr(perf_map, "MAX_SECONDS", 0.05)
     with open("/dev/zero", "rb") as endless, pytest.raises(TimeoutError):
         perf_map.look_up(endless, [1], 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["JS:*handle /app/a.js:1:1", "py::f:/lib/python3.12/site-packages/a.py", "int a.B.f()"]
+)
+def test_the_users_own_frame_is_found_behind_the_runtimes(name):
+    runtimes = ["JS:*open node:fs:1", "py::f:/lib/python3.12/os.py", "int java.io.File.length()"]
+    native = Frame("uv_fs_open", "fs.c", 1, "node"), Frame("JVM_Sleep", module="libjvm.so")
+    stack = (*native, Frame("[generated code]"), *map(perf_map.frame_named, [*runtimes, name]))
+    assert calling_frame(stack) == stack[-1]
