@@ -8,12 +8,9 @@ struct control {
     u64 last_image;
     u64 pid_namespace; /* bpfsee's, in which processes are named; 0 for the initial one */
     u64 cgroup_id;
-    u64 hold_limit_ns;
-    u64 exit_hold_limit_ns;
-    u64 held_ns;
     u64 stacks_recorded;
-    u32 is_away;    /* a hold has run out, and bpfsee hasn't answered since */
-    u32 changes;    /* to `processes` that threads must take up */
+    u32 follower;   /* its PID, if threads are to stop for it */
+    u32 changes;    /* to `processes` and `waits`, which threads must take up */
     u32 has_multi_links;
     u32 pid_level;
     u32 tracer;     /* bpfsee's PID */

@@ -40,10 +40,8 @@ struct site_role {
 struct thread;
 static __always_inline void forget_request(struct thread *t);
 static __always_inline void note_killed_thread(struct thread *t);
-static __always_inline void note_exiting_thread(u32 image, u32 tid, struct pt_regs *regs);
 #define ON_EXEC forget_request
 #define ON_THREAD_EXIT note_killed_thread
-#define ON_EXIT_HOOK note_exiting_thread
 
 #include "sites.h"
 #include "leaks_roots.h"

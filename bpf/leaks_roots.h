@@ -8,6 +8,7 @@
 #define SYS_MMAP 9
 #define SYS_BRK 12
 #define SYS_MREMAP 25
+#define SYS_EXIT_GROUP 231
 
 struct thread_key {
     u32 image;
@@ -18,7 +19,7 @@ struct last_registers {
     u64 sp;
     u64 thread_pointer;
     u32 was_killed;
-    u32 memory_was_reaped;
+    u32 is_oom_victim; /* only from peek_at_thread */
     u64 values[15];
 };
 
@@ -70,15 +71,16 @@ static __always_inline void note_killed_thread(struct thread *t)
     if (!is_killed && t->tid != t->pid) /* only the main thread's stack can't be told as dead */
         return;
     void *regs = (void *)bpf_task_pt_regs(task);
+    bool is_by_signal = kernel_field(u32, task, task_struct__exit_code) & 0x7f;
+    if (is_killed && !is_by_signal && ((struct pt_regs *)regs)->REG_SYSCALL == SYS_EXIT_GROUP)
+        return note_exiting_thread(t->process.image, t->tid, regs);
     struct last_registers last = {
         .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, sp)),
         .was_killed = is_killed,
-        .memory_was_reaped = kernel_field(u64, signal, signal_struct__oom_mm) != 0,
     };
     if (is_killed)
         bpf_probe_read_kernel(last.values, sizeof last.values, regs);
     /* A signal can come while exit() runs its handlers, whose frames are then alive. */
-    bool is_by_signal = kernel_field(u32, task, task_struct__exit_code) & 0x7f;
     keep_registers(t->process.image, t->tid, &last, is_by_signal);
 }
 
@@ -102,6 +104,8 @@ int peek_at_thread(struct task_visit *visit)
     void *regs = (void *)bpf_task_pt_regs(task);
     peeked.last.sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, REG_SP));
     peeked.last.thread_pointer = kernel_field(u64, task, THREAD_POINTER_OFFSET);
+    void *signal = kernel_field(void *, task, task_struct__signal);
+    peeked.last.is_oom_victim = kernel_field(u64, signal, signal_struct__oom_mm) != 0;
     bpf_probe_read_kernel(peeked.last.values, sizeof peeked.last.values, regs);
     bpf_seq_write(*visit->meta, &peeked, sizeof peeked);
     return 0;

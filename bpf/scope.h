@@ -1,7 +1,8 @@
 /* Which threads are traced, and the news of forks, execs and exits.
  *
  * A collector first defines `struct thread_state`, its own part of each thread. It may define
- * ON_EXEC and ON_THREAD_EXIT, as functions of a `struct thread *` that it declares beforehand. */
+ * ON_EXEC and ON_THREAD_EXIT, as functions of a `struct thread *` that it declares beforehand, and
+ * ON_RELEASE, which is also told for how long bpfsee has kept that thread stopped. */
 
 #include "common.h"
 
@@ -32,14 +33,16 @@ struct thread {
 
 struct event {
     u64 at_ns;
+    u64 amount; /* exit: the process's CPU time; a debugger's hook: the thread that it wants */
     u32 kind;
     u32 pid;
     u32 tid;
     u32 image;
     u32 owner;
-    u32 detail; /* fork, exec: the image before; hold: the hook; exit: the wait status */
+    u32 detail; /* fork, exec: the image before; hook: which; exit: the wait status */
+    u64 flags;
     u8 comm[16];
-    u8 path[240]; /* exec: the program; dlsym's hold: a struct symbol */
+    u8 path[240]; /* exec: the program; dlsym's hook: a struct symbol */
 };
 
 #ifndef EVENT_FLAGS /* BPF_RB_NO_WAKEUP, where news can wait for bpfsee's next tick */
@@ -51,6 +54,7 @@ struct event {
 
 BPF_F_TABLE("hash", u32, struct process, processes, MAX_PROCESSES, BPF_F_NO_PREALLOC);
 BPF_F_TABLE("hash", u32, struct image, images, MAX_PROCESSES, BPF_F_NO_PREALLOC);
+BPF_TABLE("lru_hash", u32, u64, waits, 1024); /* for ON_RELEASE, by thread */
 BPF_ARRAY(turns, u64, TURN_SLOTS); /* see take_turn */
 BPF_TASK_STORAGE(threads, struct thread);
 BPF_RINGBUF_OUTPUT(events, 1024);
@@ -103,14 +107,41 @@ static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pi
     return false;
 }
 
-/* An event without its path, which would take half of a program's stack. */
-static __always_inline bool tell(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail)
+/* Sends an event without its path, which would take half of a program's stack. */
+static __always_inline bool tell_more(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail,
+                                      u32 flags, u64 amount)
 {
     u64 space[SHORT_EVENT / sizeof(u64)] = {};
     struct event *e = (struct event *)space;
     e->tid = tid;
     e->detail = detail;
+    e->flags = flags;
+    e->amount = amount;
     return announce(e, SHORT_EVENT, kind, pid, p);
+}
+
+static __always_inline bool tell(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail)
+{
+    return tell_more(kind, pid, tid, p, detail, 0, 0);
+}
+
+/* Whether bpfsee's follower is this thread's tracer. */
+static __always_inline bool is_followed(void *task, struct control *c)
+{
+    return c->follower && kernel_field(u32, task, task_struct__ptrace) &&
+           pid_of(kernel_field(void *, task, task_struct__parent), c) == c->follower;
+}
+
+#define SIGCHLD 17
+#define SIGSTOP 19
+
+/* Returns whether the current thread will stop before it runs on. The follower swallows the signal.
+ * SIGCHLD is preferred, because it does no harm if the follower is killed before that. */
+static __always_inline bool stop_for_follower(struct control *c)
+{
+    void *task = (void *)bpf_get_current_task_btf();
+    bool is_blocked = kernel_field(u64, task, task_struct__blocked) >> (SIGCHLD - 1) & 1;
+    return is_followed(task, c) && !bpf_send_signal_thread(is_blocked ? SIGSTOP : SIGCHLD);
 }
 
 static __always_inline u32 new_image(struct control *c)
@@ -169,19 +200,26 @@ static __always_inline struct thread *known_thread(void)
     return threads.task_storage_get(bpf_get_current_task_btf(), 0, 0);
 }
 
+/* This can fail while another thread on this CPU is preempted in the kernel's allocator. */
 static __always_inline struct thread *enrol_thread(u32 pid, struct process *p, struct control *c)
 {
     struct thread *t =
         threads.task_storage_get(bpf_get_current_task_btf(), 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
-    if (!t) {
-        lose(LOSS_THREAD);
+    if (!t)
         return NULL;
-    }
     t->pid = pid;
     t->tid = number_of((void *)bpf_get_current_task_btf(), c);
     t->generation = c->generation;
     t->changes = c->changes;
     t->process = *p;
+#ifdef ON_RELEASE
+    u32 tid = t->tid;
+    u64 *waited_ns = waits.lookup(&tid);
+    if (waited_ns) {
+        ON_RELEASE(t, *waited_ns);
+        waits.delete(&tid);
+    }
+#endif
     return t;
 }
 
@@ -199,7 +237,10 @@ static __always_inline struct thread *current_thread(struct control *c)
         return t;
     u32 pid = current_pid(c);
     struct process *p = current_process(pid, c);
-    return p ? enrol_thread(pid, p, c) : NULL;
+    t = p ? enrol_thread(pid, p, c) : NULL;
+    if (p && !t)
+        lose(LOSS_THREAD);
+    return t;
 }
 
 static __always_inline struct image *image_of(struct thread *t)
@@ -293,6 +334,12 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     u32 parent_pid = current_pid(c);
     u32 pid = pid_of(task, c);
     struct process *parent = current_process(parent_pid, c);
+    bool is_parent_followed = is_followed((void *)ctx->args[0], c);
+#ifdef ON_RELEASE
+    struct thread *t = known_thread();
+    if (t && is_parent_followed) /* It will stop for a moment, so this call's time is an estimate. */
+        ON_RELEASE(t, 0);
+#endif
     if (pid == parent_pid)
         return 0;
 #if SCOPE == SCOPE_CGROUP
@@ -311,10 +358,17 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     if (known)
         inherited = *known;
     u32 image = child.image = child.owner = new_image(c);
+    u32 flags = is_followed(task, c) ? FLAG_WILL_STOP : 0;
+    /* A sanitizer makes a child that can't be traced, which then traces its parent's threads. */
+    if (is_parent_followed && !flags && stop_for_follower(c))
+        tell_more(EVENT_HOOK, parent_pid, number_of((void *)ctx->args[0], c), parent,
+                  HOOK_SANITIZER, FLAG_WILL_STOP, 0);
+    if (kernel_field(u64, task, task_struct__mm) == kernel_field(u64, ctx->args[0], task_struct__mm))
+        flags |= FLAG_SHARES_MEMORY;
     if (processes.update(&pid, &child) || images.update(&image, &inherited))
         lose(LOSS_PROCESS);
     else
-        tell(EVENT_FORK, pid, pid, &child, parent_image);
+        tell_more(EVENT_FORK, pid, pid, &child, parent_image, flags, 0);
     return 0;
 }
 
@@ -326,6 +380,21 @@ static __always_inline bool ends_perf_events(void *exec, struct control *c)
     return kernel_field(u32, who, cred__uid) != kernel_field(u32, who, cred__euid) ||
            kernel_field(u32, who, cred__gid) != kernel_field(u32, who, cred__egid) ||
            kernel_field(u32, exec, linux_binprm__interp_flags) & 1; /* the file is unreadable */
+}
+
+#define AT_BASE 7
+#define AUXV_PAIRS 16
+#define LOADER_BYTES (256 << 10)
+
+/* Until bpfsee has examined a program, this roughly tells its loader's calls from its own. */
+static __always_inline struct image first_guess(void *task)
+{
+    void *memory = kernel_field(void *, task, task_struct__mm);
+    u64 start = 0;
+    for (int pair = 0; !start && pair < AUXV_PAIRS; pair++)
+        if (kernel_field(u64, memory, mm_struct__saved_auxv + 16 * pair) == AT_BASE)
+            start = kernel_field(u64, memory, mm_struct__saved_auxv + 16 * pair + 8);
+    return (struct image){start, LOADER_BYTES};
 }
 
 int on_exec(struct bpf_raw_tracepoint_args *ctx)
@@ -345,9 +414,9 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
         ends_perf_events((void *)ctx->args[2], c))
         p->owner = image;
     p->waiting = false;
-    struct image unknown = {};
+    struct image guess = first_guess((void *)ctx->args[0]);
     images.delete(&before);
-    if (images.update(&image, &unknown))
+    if (images.update(&image, &guess))
         lose(LOSS_PROCESS);
     struct thread *t = c->armed || known_thread() ? enrol_thread(pid, p, c) : NULL;
 #ifdef ON_EXEC
@@ -356,6 +425,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
 #endif
 
     struct event e = {.tid = pid, .detail = before};
+    e.flags = is_followed((void *)ctx->args[0], c) ? FLAG_WILL_STOP : 0;
     char *path = kernel_field(char *, ctx->args[2], linux_binprm__interp);
     if (bpf_probe_read_kernel_str(e.path, sizeof e.path, path) == sizeof e.path)
         e.path[0] = 0; /* cut short: better unknown than wrong */
@@ -372,12 +442,12 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
     u32 pid = current_pid(c);
     u32 tid = number_of(task, c);
     if (tid == c->tracer)
-        c->armed = false; /* this lets go of every held thread */
+        c->armed = c->follower = 0;
     struct process *p = processes.lookup(&pid);
 #ifdef ON_THREAD_EXIT
     struct thread *t = known_thread(); /* a sibling may have ended its process just now */
-    if (!t && p)
-        t = enrol_thread(pid, p, c);
+    if (!t && p && !(t = enrol_thread(pid, p, c)))
+        lose(LOSS_THREAD);
     if (t && c->armed)
         ON_THREAD_EXIT(t);
 #endif
@@ -397,7 +467,10 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
         tell(EVENT_THREAD_EXIT, pid, tid, &ended, 0);
     } else if (!processes.delete(&pid)) { /* two last threads can get here, but one deletes */
         images.delete(&image);
-        tell(EVENT_EXIT, pid, tid, &ended, kernel_field(u32, task, task_struct__exit_code));
+        u64 cpu_ns = kernel_field(u64, signal, signal_struct__sum_sched_runtime) +
+                     kernel_field(u64, task, task_struct__se + sched_entity__sum_exec_runtime);
+        u32 status = kernel_field(u32, task, task_struct__exit_code);
+        tell_more(EVENT_EXIT, pid, tid, &ended, status, 0, cpu_ns);
     }
     return 0;
 }

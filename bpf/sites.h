@@ -1,6 +1,6 @@
 /* The probes of a collector: one program serves them all, told apart by cookie. */
 
-#include "hold.h"
+#include "hooks.h"
 
 #define MAX_SITES (1 << 16)
 

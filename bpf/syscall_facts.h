@@ -27,6 +27,12 @@ static __always_inline bool is_in_call(struct pt_regs *regs)
     return (s32)number_in(regs) >= 0 && result_of(regs) == -ENOSYS;
 }
 
+/* Whether the follower has the thread make this call. */
+static __always_inline bool is_injected(struct pt_regs *regs)
+{
+    return regs->REG_SYSCALL >> 32 == INJECTED;
+}
+
 static __always_inline struct role *role_of(u64 what)
 {
     int slot = role_slot_of(what);

@@ -59,7 +59,7 @@ static __always_inline void end_thread(struct thread *t);
 #define ON_THREAD_EXIT end_thread
 
 #if WALKS
-#include "hold.h"
+#include "hooks.h"
 #else
 /* Waking bpfsee costs more than all of a short process's calls. But it must look a newcomer up
  * while that still runs, and an exit may end the trace. */
@@ -313,6 +313,8 @@ int on_enter(struct bpf_raw_tracepoint_args *ctx)
     struct thread *t = traced_thread(set);
     if (!t || (t->process.waiting && !is_exec(ctx->args[1])))
         return PASS_ON;
+    if (WALKS && is_injected(registers_of(bpf_get_current_task_btf())))
+        return PASS_ON;
     if (t->state.phase >= INSIDE) /* this is its restart */
         end_call(t, set, now_ns(), 0, NO_TRANSFER);
     begin_call(t, ctx->args[1], 0, PROGRAM_ENTER);
@@ -326,7 +328,7 @@ static __always_inline bool begin_late(struct thread *t, struct settings *set, s
     void *task = bpf_get_current_task_btf();
     struct pt_regs *regs = registers_of(task);
     u32 nr = number_in(regs);
-    if (t->process.waiting && !is_exec(nr))
+    if ((t->process.waiting && !is_exec(nr)) || (WALKS && is_injected(regs)))
         return false;
     if (nr == -1 && result != -ENOSYS) { /* a return from a signal handler wipes its number */
         nr = sigreturn_number(task, s->handlers & 1);

@@ -1,5 +1,6 @@
 """Tries what each command needs of this machine, and names the fix for what is missing."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -17,8 +18,11 @@ from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.errors import BpfseeError
-from bpfsee.processes import caller, ptrace
+from bpfsee.linux import unattached_mount
+from bpfsee.processes import caller
 from bpfsee.processes.bpf_rights import obstacle_to_bpf
+from bpfsee.processes.follower.client import Follower
+from bpfsee.processes.follower.server import Settings
 from bpfsee.processes.launch import Child, Launch
 from bpfsee.processes.running import cgroup_mounts
 from bpfsee.processes.sudo import own_command
@@ -126,26 +130,28 @@ def _fast_attach() -> str:
     return "uprobe_multi links work"
 
 
-def _private_mounts() -> str:
-    with Child(Launch(("/bin/cat",), private_mounts=True, foreground=False)) as child:
-        if not child.has_private_mounts:
-            raise BpfseeError(
-                "no mount namespace can be made, so following forks is slower. Allow unshare and"
-                " mount in the container's profile, or leave the chroot."
-            )
+def _private_copies() -> str:
+    try:
+        os.close(unattached_mount("tmpfs"))
+    except OSError as error:
+        raise BpfseeError(
+            f"no private copy of libc can be made ({error.strerror}), so each process of a command"
+            " takes longer to start. Allow fsopen and fsmount in the container's profile."
+        ) from None
     return "a command can have its own copy of libc"
 
 
 def _ptrace() -> str:
-    with Child(Launch(("/bin/cat",), foreground=False)) as child:
-        try:
-            with ptrace.paused(child.pid, limit_seconds=10, release=lambda tid: None):
-                return "a process can be paused for the leak scan"
-        except ptrace.PauseError as error:
+    with (
+        Child(Launch(("/bin/cat",), foreground=False)) as child,
+        contextlib.closing(Follower(Settings(limit_ns=0, exit_limit_ns=None))) as follower,
+    ):
+        if error := follower.follow(child.pid, is_whole=True):
             raise BpfseeError(
-                f"{error}, so threads can't be paused for the leak scan."
+                f"{error}, so a command can't wait for its probes, or be paused for the leak scan."
                 " kernel.yama.ptrace_scope must be under 3, and seccomp must allow ptrace."
-            ) from None
+            )
+    return "a command can be followed, and paused for the leak scan"
 
 
 def _cgroups() -> str:
@@ -191,7 +197,7 @@ _CHECKS = (
     _Check("root", _root, on_failure="limited"),
     _Check("privileges", _privileges, ("root",)),
     _Check("fast attach", _fast_attach, _TRACING, "limited"),
-    _Check("private mounts", _private_mounts, ("root",), "limited"),
+    _Check("private copies", _private_copies, ("root",), "limited"),
     _Check("ptrace", _ptrace, ("CPU", "root"), "limited"),
     _Check("cgroups", _cgroups, on_failure="limited"),
     _Check("calls", _calls, _TRACING),

@@ -27,7 +27,18 @@ def syscall(name: str | int, *arguments: object) -> int:
     return check(libc.syscall(ctypes.c_long(number), *widened))
 
 
-# Pythons that are built to run on old systems, such as conda's, lack these three.
+def unattached_mount(kind: str) -> int:
+    """Returns a descriptor of the root of a file system that is in no folder."""
+    cloexec, create = 1, 6
+    recipe = syscall("fsopen", kind.encode(), cloexec)
+    try:
+        syscall("fsconfig", recipe, create, 0, 0, 0)
+        return syscall("fsmount", recipe, cloexec, 0)
+    finally:
+        os.close(recipe)
+
+
+# Pythons that are built to run on old systems, such as conda's, lack these.
 
 
 def memfd_create(name: str) -> int:
@@ -36,6 +47,10 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     return syscall("pidfd_open", pid, 0)
+
+
+def pidfd_getfd(pidfd: int, number: int) -> int:
+    return syscall("pidfd_getfd", pidfd, number, 0)
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:

@@ -8,12 +8,18 @@ import os
 import stat
 import struct
 
+from bpfsee.arch import machine
 from bpfsee.linux import check, libc, syscall
 
 _RESOLVE_IN_ROOT = 0x10
 _RETRIES = 1000
 # The files of proc, sysfs, debugfs and tracefs look regular, but a read can act, or block.
 _KERNEL_INTERFACES = (0x9FA0, 0x62656572, 0x64626720, 0x74726163)
+
+
+def system_library(name: str) -> str:
+    """The path of one of this machine's own libraries, such as libc.so.6."""
+    return os.path.realpath(os.path.join(os.path.dirname(os.path.realpath(machine.LOADER)), name))
 
 
 def open_regular(path: str, root: int | None = None) -> int:

@@ -31,7 +31,6 @@ class Module:
 
     number: int
     elf: Elf
-    is_private_copy: bool = False
 
     @functools.cached_property
     def name(self) -> str:
@@ -136,6 +135,10 @@ class Modules:
                 lambda: self._gaps.add(cause, "`bpfsee syscalls` needs no files.", name=path)
             )
         return module
+
+    def add_alias(self, fd: int, module: Module) -> None:
+        """From now on, a mapping of the open file counts as one of the module."""
+        self._by_file[_device_and_inode(fd)] = module
 
     def of_path(self, path: str, inode: int = 0) -> Module | None:
         """The file that is at a path now, unless its inode shows that it has been replaced."""

@@ -18,14 +18,12 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from bpfsee.errors import BpfseeError, CommandNotExecutableError, CommandNotFoundError, UsageError
-from bpfsee.linux import check, libc, pidfd_open, pidfd_send_signal
+from bpfsee.linux import libc, pidfd_open, pidfd_send_signal
 from bpfsee.processes import caller, program
 from bpfsee.processes.caller import Caller, Identity
 from bpfsee.processes.relay import Relay, take_default_action
 from bpfsee.results.common import Exit
 
-_CLONE_NEWNS = 0x20000
-_MS_REC_SLAVE = 0x4000 | 0x80000
 _PR_SET_PTRACER = 0x59616D61
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIG_IGN = ctypes.c_void_p(signal.SIG_IGN)
@@ -44,7 +42,6 @@ class Launch:
     stdout: int | None = None
     stderr: int | None = None
     keep_fds: tuple[int, ...] = ()  # ours, which the program gets under the same numbers
-    private_mounts: bool = False
     foreground: bool = True  # relay signals and job control; only from the main thread
     new_session: bool = False  # no terminal, and a process group that can be killed as one
     cwd: str | None = None
@@ -60,7 +57,6 @@ class Child:
 
     pid: int
     executable: str  # the absolute path that execve gets
-    has_private_mounts: bool
 
     def __init__(self, launch: Launch) -> None:
         if not launch.argv:
@@ -84,7 +80,7 @@ class Child:
             if "executable" not in ready:
                 message = ready.get("error", "the command was killed before it could start.")
                 raise _ERRORS[ready.get("status", BpfseeError.status)](message)
-            self.executable, self.has_private_mounts = ready["executable"], ready["private_mounts"]
+            self.executable = ready["executable"]
             if launch.foreground:
                 self._relay = Relay(self.pid, self.send_signal)
         except BaseException:
@@ -234,7 +230,6 @@ def _become(
     try:
         channel = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, 3)
         _place_descriptors(launch, origin, channel)
-        private_mounts = launch.private_mounts and _unshare_mounts()
         if launch.new_session:
             os.setsid()
         os.umask(origin.umask)
@@ -253,7 +248,7 @@ def _become(
         signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked_signals)
         if launch.before_exec:  # Yama lets only ancestors trace it, unless it names others.
             libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)
-        ready = {"executable": os.path.abspath(path), "private_mounts": private_mounts}
+        ready = {"executable": os.path.abspath(path)}
         os.write(channel, json.dumps(ready).encode())
         if os.read(channel, 1):
             if launch.before_exec:
@@ -292,16 +287,6 @@ def _restore_limit(limit: int, soft: int, hard: int) -> None:
     except ValueError:  # sudo lowered the hard limit, and root in a container may not raise it
         ceiling = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (soft if 0 <= soft < ceiling else ceiling, ceiling))
-
-
-def _unshare_mounts() -> bool:
-    try:
-        check(libc.unshare(_CLONE_NEWNS))
-        # The host's later mounts still arrive, and none made here goes back.
-        check(libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC_SLAVE), None))
-    except OSError:
-        return False
-    return True
 
 
 def _c_strings(strings: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 
 from bpfsee.processes.mappings import DELETED, Mapping, parse_maps
@@ -82,6 +83,18 @@ def is_dying(tid: int) -> bool:
     fields = stat(tid)
     exiting_or_signalled, sigkill = 0x404, 1 << 8
     return not fields or bool(int(fields[6]) & exiting_or_signalled or int(fields[28]) & sigkill)
+
+
+def outlives_thread(pid: int) -> bool:
+    """Whether a process that has just lost a thread goes on."""
+    return not all(map(is_dying, threads(pid)))
+
+
+def cpu_ns(pid: int) -> int:
+    """The CPU time that all its threads have used, those that have ended included."""
+    with contextlib.suppress(OSError):
+        return time.clock_gettime_ns(~pid << 3 | 2)  # as clock_getcpuclockid numbers its clock
+    return 0
 
 
 def live_thread(pid: int) -> int | None:

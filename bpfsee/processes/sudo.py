@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from bpfsee.errors import BpfseeError
-from bpfsee.linux import memfd_create, pidfd_open, syscall
+from bpfsee.linux import memfd_create, pidfd_getfd, pidfd_open
 from bpfsee.processes import caller
 from bpfsee.processes.caller import HANDOVER_OPTION, Caller, Identity
 from bpfsee.processes.launch import Child, Launch, caller_environment, pass_on
@@ -190,7 +190,7 @@ def _verified_status(pid: str) -> dict[str, str]:
 
 
 def _fetch(pidfd: int, number: int, floor: int = 3) -> int:
-    fetched = syscall("pidfd_getfd", pidfd, number, 0)
+    fetched = pidfd_getfd(pidfd, number)
     try:
         return fcntl.fcntl(fetched, fcntl.F_DUPFD_CLOEXEC, floor)
     finally:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from bpfsee.analysis.calls.filters import SPLIT_OFF, SYSTEM_LIBRARIES, Filters, is_libm
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.binaries.elf import ElfError, open_elf
+from bpfsee.binaries.files import system_library
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Extent, Function
-from bpfsee.processes.copies import system_library
 from bpfsee.results.gaps import Gaps
 from bpfsee.sources import is_shim
 

@@ -1,37 +1,66 @@
 """Tells when a trace has lately cost its target more than it may."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_BURST_NS = 500_000_000  # how much quiet time can be saved up
-_MARGIN = 0.8  # probes cost a real service more than they do in the loop that measures them
+from bpfsee.engines.probes.following.images import Image
+from bpfsee.engines.probes.kernel.shared import Event
+from bpfsee.processes import procfs
+
+_BURST_NS = 250_000_000  # The credit for this much busy time can be saved up.
+_IDLE_SHARE = 0.01  # This much of the time that passes counts as busy, so idle targets keep probes.
+_MARGIN = 0.8  # Probes cost a real service more than they do in the loop that measures them.
+
+
+class BusyTime:
+    """Adds up the CPU time that the target's processes use while they are traced."""
+
+    def __init__(self) -> None:
+        self._seen_ns: dict[int, int] = {}  # by process
+        self._total_ns = 0
+
+    def began(self, image: Image) -> None:
+        if image.origin != Event.EXEC:
+            self._seen_ns[image.pid] = procfs.cpu_ns(image.pid) * (image.origin == Event.JOIN)
+
+    def ended(self, pid: int, cpu_ns: int) -> None:
+        self._total_ns += max(cpu_ns - self._seen_ns.pop(pid, cpu_ns), 0)
+
+    def total_ns(self, images: Iterable[Image]) -> int:
+        for image in images:
+            cpu_ns = max(procfs.cpu_ns(image.pid), self._seen_ns.get(image.pid, 0))
+            self.ended(image.pid, cpu_ns)
+            self._seen_ns[image.pid] = cpu_ns
+        return self._total_ns
 
 
 class Budget:
-    """A token bucket. `percent` is time added for each 100 of the target's own."""
+    """A token bucket. `percent` is the time added for each 100 in which the target is busy."""
 
-    def __init__(self, percent: float, now_ns: int) -> None:
+    def __init__(self, percent: float) -> None:
         self._share = _MARGIN * percent / (100 + percent)
         self._credit_ns = self._capacity_ns = self._share * _BURST_NS
-        self._checked_ns = self._mark_ns = now_ns
+        self._earned_ns = self._earned_at_mark_ns = 0.0
         self._total_ns = 0
         self._spent_at_mark: NDArray[Any] = np.zeros(0, np.int64)
 
-    def overdraft(self, now_ns: int, spent_ns: NDArray[Any]) -> tuple[NDArray[Any], int] | None:
-        """`spent_ns` holds running totals. When the credit has run out, gives what each has grown
-        by since it began to fall, and how much all together were allowed to."""
-        total_ns = int(spent_ns.sum())
-        earned_ns = self._share * (now_ns - self._checked_ns)
-        self._credit_ns += earned_ns - (total_ns - self._total_ns)
-        self._checked_ns, self._total_ns = now_ns, total_ns
+    def overdraft(
+        self, wall_ns: int, busy_ns: int, spent_ns: NDArray[Any]
+    ) -> tuple[NDArray[Any], int] | None:
+        """All arguments are running totals. When the credit has run out, returns what each cost
+        has grown by since the credit began to fall, and how much all together were allowed to."""
+        total_ns, earned_ns = int(spent_ns.sum()), self._share * (busy_ns + _IDLE_SHARE * wall_ns)
+        self._credit_ns += earned_ns - self._earned_ns - (total_ns - self._total_ns)
+        self._earned_ns, self._total_ns = earned_ns, total_ns
         if 0 <= self._credit_ns < self._capacity_ns:
             return None
         recent = spent_ns.copy()
         recent[: len(self._spent_at_mark)] -= self._spent_at_mark
-        allowed_ns = int(self._share * (now_ns - self._mark_ns))
+        allowed_ns = int(earned_ns - self._earned_at_mark_ns)
         is_overdrawn = self._credit_ns < 0
         self._credit_ns = self._capacity_ns / 2 if is_overdrawn else self._capacity_ns
-        self._mark_ns, self._spent_at_mark = now_ns, spent_ns
+        self._earned_at_mark_ns, self._spent_at_mark = earned_ns, spent_ns
         return (recent, allowed_ns) if is_overdrawn else None

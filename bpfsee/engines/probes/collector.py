@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,6 +15,7 @@ from bpfsee.engines.probes.kernel.costs import Costs
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.shared import Hook, Loss
 from bpfsee.engines.probes.stacks import Stacks
+from bpfsee.processes.follower.messages import Stop
 from bpfsee.processes.target import Target
 from bpfsee.results.common import Result
 from bpfsee.results.gaps import Gaps
@@ -26,7 +27,7 @@ class Insight(enum.IntEnum):
     """How much a collector must know of a process's code. Each level costs more."""
 
     NONE = 0  # its program includes scope.h, and no uprobe is used
-    MODULES = 1  # it includes hold.h, and threads are held while new files are examined
+    MODULES = 1  # it includes hooks.h, and new files are examined as they come
     ADDRESSES = 2  # it includes stacks.h too, and names single addresses
     STACKS = 3  # it walks stacks
 
@@ -46,6 +47,19 @@ class Trace:
     delay_ns: int = 0  # what following has cost the target, apart from hits and holds
     is_running: bool = True
 
+    def mark_late(self, image: Image) -> None:
+        """It has run for a while without some of its probes, so its figures are lower bounds."""
+        if self.costs and not image.is_late:
+            image.is_late = True
+            if self.images.is_reported(image):
+                self.gaps.add(
+                    "processes ran for a while before their probes were in place",
+                    "Their figures are lower bounds. `-- COMMAND` sees a process tree whole.",
+                    name=image.comm,
+                    count=int(not image.is_named_late),
+                )
+                image.is_named_late = True
+
     @property
     def drops_events(self) -> bool:
         """Whether the kernel side has lost any that no one row can be blamed for."""
@@ -60,6 +74,7 @@ class Collector(abc.ABC, Generic[R]):
 
     insight = Insight.NONE
     hooks: tuple[Hook, ...] = (Hook.LOADER,)  # with none, it sends Event.UNKNOWN_CODE instead
+    needs_exits = False  # whether `exiting` is to be called
     max_overhead = 0.0  # percent; 0 for no bound
     trace: Trace
 
@@ -88,8 +103,8 @@ class Collector(abc.ABC, Generic[R]):
     def lost_track(self, image: Image) -> None:
         """Its probes stopped working for a moment, and are about to be linked again."""
 
-    def exiting(self, image: Image, tid: int, release: Callable[[], None]) -> None:
-        """A thread is held at Hook.EXIT, until this returns or calls `release()`."""
+    def exiting(self, image: Image, stop: Stop) -> None:
+        """Only the stopped thread is left of it, and keeps its memory until this returns."""
 
     def ended(self, image: Image, news: News | None) -> None:
         """By exit or exec; without news if that was lost."""

@@ -12,7 +12,6 @@ LOSSES = {
         "events came from processes outside bpfsee's PID namespace",
         "Run bpfsee in the host's PID namespace.",
     ),
-    Loss.HOLD: ("threads could not be held, as over 4,096 were waiting", _NARROW),
     Loss.STACK: ("stacks were not recorded, as their table was full", "Raise --max-stacks."),
     Loss.STACK_DEPTH: (
         "stacks were cut to 8 frames, as their table was filling",

@@ -8,18 +8,17 @@ import select
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Generic
 
 import numpy as np
 
 from bpfsee.engines.observer import Observer
-from bpfsee.engines.probes.budget import Budget
+from bpfsee.engines.probes.budget import Budget, BusyTime
 from bpfsee.engines.probes.collector import Collector, Insight, R, Trace
-from bpfsee.engines.probes.following.follower import Follower
+from bpfsee.engines.probes.following.dispatcher import Dispatcher
 from bpfsee.engines.probes.following.images import Image, Images, News
 from bpfsee.engines.probes.following.linker import Linker
-from bpfsee.engines.probes.following.mounts import is_made_to_mount
+from bpfsee.engines.probes.following.stopped import LIMIT_VARIABLE, start_follower
 from bpfsee.engines.probes.kernel.costs import probe_costs
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.shared import Event, Loss, Scope
@@ -28,6 +27,7 @@ from bpfsee.engines.probes.losses import LOSSES, SKIPPED
 from bpfsee.engines.probes.members import Members
 from bpfsee.engines.probes.stacks import Stacks
 from bpfsee.processes.descriptor_limit import check_descriptor_limit
+from bpfsee.processes.follower.client import Follower
 from bpfsee.processes.launch import Child
 from bpfsee.processes.running import check_own_procfs
 from bpfsee.processes.target import Target
@@ -45,20 +45,22 @@ class Session(Generic[R]):
         self._cleanup = contextlib.ExitStack()
         self._news: collections.deque[News] = collections.deque()
         self._ended: list[Image] = []
+        self._busy = BusyTime()
         self._follower: Follower | None = None
+        self._dispatcher: Dispatcher | None = None
         self.child: Child | None = None
 
     def __enter__(self) -> "Session[R]":
         check_own_procfs()
         check_descriptor_limit()
-        if launch := self._target.launch:
-            has_uprobes = bool(self._collector.insight and self._collector.hooks)
-            child = Child(replace(launch, private_mounts=has_uprobes))
-            if child.has_private_mounts and is_made_to_mount(child.executable):
-                child.close()
-                child = Child(launch)
-            self.child = self._cleanup.enter_context(child)
-        self._members = Members(self._target, self.child)
+        with contextlib.ExitStack() as undo:
+            if self._target.launch:
+                self.child = undo.enter_context(Child(self._target.launch))
+            self._members = Members(self._target, self.child)
+            self._follower = start_follower(self._target, self._collector)
+            if self._follower:
+                undo.callback(self._follower.close)
+            self._cleanup = undo.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -69,12 +71,10 @@ class Session(Generic[R]):
             self._set_up(teardown)
             self._watch(observer or Observer())
             wall_ns = time.monotonic_ns() - self._trace.began_ns
+            self._let_go()
             self._collector.finish()
             self._stop()
             self._catch_up()
-            if self._follower:
-                self._follower.calm_down()
-                self._follower.starts.note_mounts()
             self._members.note_leftovers(self._trace)
             return self._result(wall_ns)
 
@@ -96,7 +96,7 @@ class Session(Generic[R]):
             target,
             program,
             Images(program, target.processes),
-            Linker(program, self._uprobes, gaps, share_all=shares),
+            Linker(program, self._uprobes, gaps, probes_everyone=shares),
             gaps,
             stacks=None,
             costs=probe_costs(self._uprobes, "on_site") if collector.has_probes else None,
@@ -105,14 +105,15 @@ class Session(Generic[R]):
             trace.stacks = Stacks(program, gaps, unwinds=collector.insight == Insight.STACKS)
             teardown.callback(trace.stacks.close)
         if collector.insight:
-            self._follower = Follower(trace, collector, self._catch_up)
-            teardown.callback(self._follower.close)
+            self._dispatcher = Dispatcher(trace, collector, self._follower)
+            teardown.callback(self._dispatcher.examiner.close)
         teardown.callback(collector.close)
         teardown.callback(self._stop)
+        teardown.callback(self._let_go)
 
         layout = program["event_layout"].value
         program.read_ring("events", lambda record: self._news.append(News.parse(layout, record)))
-        self._members.prepare(trace, uses_uprobes=bool(self._follower and collector.hooks))
+        self._members.prepare(trace, uses_uprobes=bool(self._dispatcher and collector.hooks))
         for moment in ("fork", "exec", "exit"):
             program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}", copies=3)
         collector.start(trace)
@@ -120,41 +121,40 @@ class Session(Generic[R]):
 
     def _take_in_present(self) -> None:
         """Counting begins only when all their probes are in."""
-        follower = self._follower
+        trace, dispatcher = self._trace, self._dispatcher
+        if dispatcher and self.child and not self._collector.hooks:
+            dispatcher.examiner.load_ahead(self.child.executable)
         is_eager = self._collector.hooks or not self._target.is_open
-        for image in self._members.enrol(self._trace):
-            if follower and self.child:
-                follower.starts.prepare(self.child, image, self._collector.libraries)
-            elif follower and is_eager:
-                follower.examine(image)
-            self._began(image)
-        self._control["armed"] = True
-        self._catch_up()
-        for image in self._members.enrol(self._trace):  # those that started meanwhile
-            self._began(image)
-        if follower and is_eager and not self.child:
-            for image in self._trace.images:
-                follower.examine(image)
-        self._trace.began_ns = time.monotonic_ns()
+        # The second round takes in the processes and libraries that came during the first.
+        for is_second in (False, True):
+            if is_second:
+                self._control["armed"] = True
+                self._catch_up()
+            fresh = self._members.enrol(trace)
+            for image in trace.images:
+                if dispatcher and is_eager and image.origin == Event.JOIN:
+                    dispatcher.take_in(image)
+            for image in fresh:
+                self._began(image)
+        trace.began_ns = time.monotonic_ns()
 
     def _watch(self, observer: Observer[R]) -> None:
         trace, follower, began_ns = self._trace, self._follower, self._trace.began_ns
         sources = select.poll()
         sources.register(trace.program["events"].fd, select.POLLIN)
-        execs = follower.starts.execs if follower else None
-        if execs:
-            sources.register(execs.fd, select.POLLIN)
+        if follower:
+            sources.register(follower, select.POLLIN)
         launched = None
         if self.child:
             sources.register(self.child, select.POLLIN)
-            # In a thread, as its execve waits for this one to answer the watch.
+            # If its execve fails, `start` waits for its exit, at which it may wait for us.
             starter = ThreadPoolExecutor(1)
             launched = starter.submit(self.child.start)
             starter.shutdown(wait=False)
         observer.started()
 
         percent = self._collector.max_overhead
-        budget = Budget(percent, began_ns) if percent else None
+        budget = Budget(percent) if percent else None
         interval_ns = int((observer.interval or 0) * 1e9)
         never = 1 << 63
         end_ns = began_ns + int(self._target.duration * 1e9) if self._target.duration else never
@@ -162,10 +162,8 @@ class Session(Generic[R]):
         tick_ns = began_ns + _TICK_NS
         while True:
             wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
-            for fd, _ in sources.poll(max(wait_ns, 0) / 1e6):
-                if follower and execs and fd == execs.fd:
-                    follower.starts.admit_execs()
-                elif self.child and fd == self.child.fileno():
+            for fd, flags in sources.poll(0 if self._has_work() else max(wait_ns, 0) / 1e6):
+                if flags & select.POLLHUP or (self.child and fd == self.child.fileno()):
                     sources.unregister(fd)
             self._serve()
             now_ns = time.monotonic_ns()
@@ -184,14 +182,20 @@ class Session(Generic[R]):
         if launched and self.child and self.child.poll():
             launched.result()
 
+    def _has_work(self) -> bool:
+        has_stops = self._follower and self._follower.has_stops
+        return bool(has_stops or (self._dispatcher and self._dispatcher.has_work))
+
     def _serve(self) -> None:
+        """The stops are taken first, so that the news which led to them is there too."""
+        stops = self._follower.take_stops() if self._follower else []
         self._catch_up()
-        if self._follower:
-            self._follower.serve()
+        if self._dispatcher:
+            self._dispatcher.serve(stops)
 
     def _catch_up(self) -> None:
         self._trace.program.consume()
-        images, follower = self._trace.images, self._follower
+        images, dispatcher = self._trace.images, self._dispatcher
         while self._news:
             news = self._news.popleft()
             if news.kind in (Event.JOIN, Event.FORK, Event.EXEC):
@@ -199,29 +203,28 @@ class Session(Generic[R]):
                 image = images.begin(news)
                 if before:
                     self._end(before, news, image)
-                self._began(image)
-            elif news.kind == Event.HOLD:
-                assert follower
-                follower.queue_hold(news)
+                self._began(image, news)
             elif (known := images.get(news.image)) and known.is_alive:
                 if news.kind in (Event.EXIT, Event.LEAVE):
+                    self._busy.ended(known.pid, news.amount)
                     self._end(known, news)
-                elif follower and news.kind == Event.THREAD_EXIT:
-                    follower.thread_ended(known, news.owner)
-                elif follower and news.kind == Event.UNKNOWN_CODE:
-                    follower.examine(known)
-                elif follower:
-                    follower.hold_expired(known, news)
+                elif dispatcher and news.kind == Event.THREAD_EXIT:
+                    dispatcher.thread_ended(known, news.owner)
+                elif dispatcher and news.kind == Event.HOOK:
+                    dispatcher.at_hook(known, news)
+                elif dispatcher:
+                    dispatcher.examiner.examine(known)
 
-    def _began(self, image: Image) -> None:
-        if self._follower:
-            self._follower.began(image)
+    def _began(self, image: Image, news: News | None = None) -> None:
+        self._busy.began(image)
+        if self._dispatcher:
+            self._dispatcher.began(image, news)
         self._collector.began(image)
 
     def _end(self, image: Image, news: News | None, successor: Image | None = None) -> None:
         self._trace.images.end(image, news)
-        if self._follower:
-            self._follower.ended(image, successor)
+        if self._dispatcher:
+            self._dispatcher.ended(image, successor)
         self._collector.ended(image, news)
         self._ended.append(image)
 
@@ -235,8 +238,8 @@ class Session(Generic[R]):
                     self._end(image, None)
         for image in self._members.newcomers(trace):
             self._began(image)
-        if self._follower:
-            self._follower.tick()
+        if self._dispatcher:
+            self._dispatcher.tick()
         self._collector.tick()
         if len(self._ended) >= _RETIRE_AFTER_IMAGES:
             ended, self._ended = self._ended, []
@@ -245,20 +248,33 @@ class Session(Generic[R]):
                 trace.images.forget(image)
 
     def _stay_within(self, budget: Budget, now_ns: int) -> bool:
-        spent_ns = np.append(self._collector.overhead_ns(), self._trace.linker.spent_ns())
-        overdraft = budget.overdraft(now_ns, spent_ns)
+        trace = self._trace
+        spent_ns = np.append(self._delay_ns(), trace.linker.spent_ns())
+        busy_ns = self._busy.total_ns(trace.images)
+        overdraft = budget.overdraft(now_ns - trace.began_ns, busy_ns, spent_ns)
         if overdraft is None or self._collector.relieve(overdraft[0][1:], overdraft[1]):
             return True
         cause = f"the trace ended early, as it cost over {self._collector.max_overhead:g}%"
         self._trace.gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
         return False
 
+    def _delay_ns(self) -> int:
+        """What the trace has cost the target, apart from the hits of its probes."""
+        following_ns = self._follower.cpu_ns() if self._follower else 0
+        return following_ns + self._trace.delay_ns + self._collector.overhead_ns()
+
+    def _let_go(self) -> None:
+        """From here on no thread stops for us, and each is free for the leak scan's own pause."""
+        self._control["follower"] = 0
+        if self._follower and self._follower.has_let_threads_run:
+            cause = "threads went on without waiting for bpfsee, which was stopped or too slow"
+            self._trace.gaps.add(cause, f"{LIMIT_VARIABLE} sets how long they wait.")
+        if self._follower:
+            self._follower.close()
+
     def _stop(self) -> None:
         """Probes come out in the background, while the result is put together."""
         self._control["armed"] = self._trace.is_running = False
-        if self._follower and (execs := self._follower.starts.execs):
-            self._follower.starts.execs = None
-            self._uprobes.close_later([execs.fd])
         self._trace.linker.close()
 
     def _result(self, wall_ns: int) -> R:
@@ -267,8 +283,7 @@ class Session(Generic[R]):
         result.target, result.wall_ns = str(self._target), wall_ns
         result.engine = "probes"
         result.exit = self.child.poll() if self.child else None
-        probes_ns = int(trace.linker.spent_ns().sum()) + int(self._control["held_ns"][0])
-        result.overhead_ns = probes_ns + trace.delay_ns + self._collector.overhead_ns()
+        result.overhead_ns = int(trace.linker.spent_ns().sum()) + self._delay_ns()
         losses = Gaps()
         for loss, count in enumerate(self._control["losses"][0].tolist()):
             if count:
@@ -284,7 +299,7 @@ class Session(Generic[R]):
 
 @contextlib.contextmanager
 def _room_to_work() -> Iterator[None]:
-    """Links take descriptors. And held threads spin, which must not crowd bpfsee out."""
+    """Links take descriptors. And threads wait for bpfsee, so it shouldn't wait behind others."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     niceness = os.getpriority(os.PRIO_PROCESS, 0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))

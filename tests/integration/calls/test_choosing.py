@@ -5,7 +5,7 @@ import linecache
 import pytest
 
 from bpfsee.binaries.elf import open_elf
-from bpfsee.processes.copies import system_library
+from bpfsee.binaries.files import system_library
 
 pytestmark = pytest.mark.kernel
 

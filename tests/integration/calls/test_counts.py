@@ -1,6 +1,5 @@
 """Counts are exact, however a program was built and however it starts others."""
 
-import ctypes
 import os
 import re
 import subprocess
@@ -10,9 +9,8 @@ import pytest
 from bpfsee.analysis.calls.choice import Choice
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.binaries.elf import open_elf
+from bpfsee.binaries.files import system_library
 from bpfsee.binaries.modules import Modules
-from bpfsee.linux import check, libc
-from bpfsee.processes.copies import system_library
 from bpfsee.results.gaps import Gaps
 
 pytestmark = pytest.mark.kernel
@@ -27,7 +25,6 @@ BUILDS = {
     "musl": ("musl-gcc",),
     "musl-static": ("musl-gcc", "-static"),
 }
-CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000
 OLD_CPU = "glibc.cpu.hwcaps=-AVX512F,-AVX512VL,-AVX2,-AVX,-FMA,-SSE4_1,-SSE4_2,-SSSE3,-ERMS"
 
 
@@ -142,33 +139,11 @@ def test_what_cannot_be_probed_is_a_gap(profile, build, flags, gap):
     assert re.search(gap, seen.gaps), seen.gaps
 
 
-def test_without_private_mounts(profile, tree):
-    """As in a chroot, where the root is no mount point: each process then has its own links."""
-
-    def enter_chroot():
-        check(libc.unshare(CLONE_NEWNS))
-        check(libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_PRIVATE), None))
-        check(libc.mount(b"none", b"/mnt", b"tmpfs", ctypes.c_ulong(0), None))
-        os.mkdir("/mnt/root")
-        for name in os.listdir("/"):
-            source, place = f"/{name}", f"/mnt/root/{name}"
-            if os.path.islink(source):
-                os.symlink(os.readlink(source), place)
-            elif os.path.isdir(source) and name != "mnt":
-                os.mkdir(place)
-                flags = ctypes.c_ulong(MS_REC | MS_BIND)
-                check(libc.mount(source.encode(), place.encode(), None, flags, None))
-        folder = os.getcwd()
-        os.chroot("/mnt/root")
-        os.chdir(folder)
-
-    script = ("sh", "-c", '"$0" "$1" && "$0"', *tree("lazy"))
-    profile("--process", "calls_tree", "--", *script, preexec_fn=enter_chroot).assert_exact()
-    # Nothing announces an exec from a second thread here.
-    seen = profile("--", *tree("lazy", "lazy"), preexec_fn=enter_chroot)
-    assert seen.process.returncode == 0
-    assert all(counted < made for counted, made in seen.miscounts().values())
-    assert seen["strlen"]["lower_bound"] and not seen.result["complete"]
+def test_a_sandboxed_program_gets_links_of_its_own(profile, build, tree):
+    """Its seccomp filter rules private copies out."""
+    sandbox = (build("undisturbed", "-w"), "sandbox")
+    script = ("sh", "-c", '"$0" "$1" && "$0"', *tree("lazy", "lazy"))
+    profile("--process", "calls_tree", "--", *sandbox, *script).assert_exact()
 
 
 def test_many_static_programs_that_fork_at_once(profile, built):

@@ -7,7 +7,7 @@ import pytest
 from bpfsee.analysis.calls.choice import plain_name
 from bpfsee.analysis.calls.options import GROUPS
 from bpfsee.binaries.elf import open_elf
-from bpfsee.processes.copies import system_library
+from bpfsee.binaries.files import system_library
 
 # Members, as programs import them, and near misses.
 EXAMPLES = {

@@ -91,7 +91,8 @@ def test_gdb_as_the_target(profile, workload):
 def test_strace_as_the_target(profile, workload):
     command = ["strace", "-qq", workload("calls_families")]
     seen, plain = profile("--process", "calls_families", "--", *command), untraced(*command)
-    seen.assert_exact()
+    assert seen.process.stdout == plain.stdout
+    assert "started by a debugger" in seen.gaps and not seen.result["complete"]
 
     def system_calls(process):
         return set(re.findall(r"^[\w-]+", process.stderr, re.MULTILINE)) - {"futex"}
@@ -118,19 +119,6 @@ def test_bystanders_and_the_death_of_bpfsee(tmp_path):
         tracer.send_signal(signal.SIGKILL)
         tracer.wait()
         assert tracer.communicate("alive\n", timeout=60)[0] == "alive\n"
-
-
-def test_a_commands_mounts_are_kept_or_named(tmp_path):
-    def mounts_after(*command):
-        script = '"$@" && cat /proc/self/mounts'
-        tracer = [*BPFSEE, "calls", "-e", "strlen", "--", *command]
-        return untraced("unshare", "-m", "sh", "-c", script, "-", *tracer)
-
-    mount = ("mount", "-t", "tmpfs", "none", str(tmp_path))
-    direct, nested = mounts_after(*mount), mounts_after("env", *mount)
-    assert f" {tmp_path} " in direct.stdout
-    assert "only it could see" not in direct.stderr
-    assert "mounts that only it could see" in " ".join(nested.stderr.split())
 
 
 @pytest.mark.parametrize("option", ["--wait-all", "--count-only"])

@@ -9,12 +9,12 @@ from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.instructions import can_be_probed
 from bpfsee.binaries.elf import open_elf
+from bpfsee.binaries.files import system_library
 from bpfsee.engines.probes.engine import collector_for
 from bpfsee.engines.probes.kernel.features import has_multi_links
 from bpfsee.engines.probes.kernel.program import Program
 from bpfsee.engines.probes.kernel.shared import Scope
 from bpfsee.engines.probes.kernel.uprobes import Uprobes
-from bpfsee.processes.copies import system_library
 from bpfsee.processes.target import Target
 
 pytestmark = pytest.mark.kernel

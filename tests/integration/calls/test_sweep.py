@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from bpfsee.processes.copies import system_library
+from bpfsee.binaries.files import system_library
 
 pytestmark = pytest.mark.kernel
 

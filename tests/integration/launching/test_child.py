@@ -71,18 +71,6 @@ def test_children_of_many_threads_leave_nothing_behind():
     assert state() == before
 
 
-@pytest.mark.kernel
-def test_private_mounts_do_not_reach_a_shared_parent(tmp_path):
-    script = f"""
-import os
-from bpfsee.processes.launch import Child, Launch
-with Child(Launch(("mount", "-t", "tmpfs", "none", "{tmp_path}"), private_mounts=True)) as child:
-    child.start()
-    print(child.has_private_mounts, child.wait().code, os.path.ismount("{tmp_path}"))"""
-    shared = ["unshare", "-m", "sh", "-ec", 'mount --make-rshared /; exec "$@"', "sh"]
-    assert subprocess.check_output([*shared, sys.executable, "-c", script]) == b"True 0 False\n"
-
-
 def test_unknown_user_is_wrong_usage():
     with pytest.raises(UsageError, match="no user 'no-such-user'"):
         background("true", user="no-such-user")

@@ -121,7 +121,6 @@ class CallsCollector(Collector[CallsResult]):
                 trace.program["walked_modules"].put(trace.stacks.number_of(module), 1)
             if self._has_faults and not self._shim and is_shim(module.elf.path):
                 self._shim = module
-                module.is_private_copy = True  # each run has its own
                 libraries = {each: self._choice.libraries[each] for each in image.modules}
                 self._wrapped = self._origins.take_in_shim(module, libraries)
 

@@ -22,12 +22,14 @@ class News(NamedTuple):
     """A `struct event`."""
 
     at_ns: int
+    amount: int
     kind: Event
     pid: int
     tid: int
     image: int
     owner: int
     detail: int
+    flags: int
     comm: bytes
     path: bytes
 
@@ -51,6 +53,7 @@ class Image:
     code: list[MappedCode] = field(default_factory=list)
     layout: int = 0
     has_own_links: bool = False
+    can_remap: bool = True  # It may be given private copies of its code.
     is_examined: bool = False
     is_late: bool = False  # it ran for a while without some of its probes
     is_named_late: bool = False  # its process has been counted in the gap for that
@@ -123,6 +126,7 @@ class Images:
         if before and news.kind == Event.FORK:
             image.code, image.layout, image.real_exe = before.code, before.layout, before.real_exe
             image.has_own_links, image.is_examined = before.has_own_links, before.is_examined
+            image.can_remap = before.can_remap
             image.is_late = before.is_late and not before.has_own_links
         elif before and before.number == self._waiting:  # its execve is the command's
             before.comm, before.exe = image.comm, image.exe
@@ -146,6 +150,8 @@ class Images:
 
     def publish(self, image: Image, linked_thread: int) -> None:
         """Tells the kernel side what examining the image has found."""
+        if not image.code:
+            return
         loader = (0, 0, 0)
         for module, start, end, vaddr in image.code:
             if module.is_loader:

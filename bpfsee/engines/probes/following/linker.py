@@ -1,6 +1,5 @@
 """Keeps the right uprobes linked: once for a file that only the target maps, else by process."""
 
-import mmap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.arch.x86_64.code.site import Site
-from bpfsee.binaries.modules import Module
+from bpfsee.binaries.modules import MappedCode, Module
+from bpfsee.engines.probes.following.hooks import HookSite
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.clock import kernel_ns
 from bpfsee.engines.probes.kernel.features import has_multi_links
@@ -23,11 +23,8 @@ from bpfsee.results.gaps import Gaps
 MOST_LINKED_PROCESSES = 100
 _OTHER_LINK_NS = 35
 _MOST_CLOSING = 32
-_YOUTH_NS = 100_000_000
 _INDEX_MASK = 0xFFFF  # of a cookie: see bpf/sites.h
 _INSTALL_NS = 3000  # for each probe, when a process maps its file
-
-HookSite = tuple[int, int]  # an address, and the cookie that bpf/hold.h reads
 
 
 class Probe(NamedTuple):
@@ -41,9 +38,9 @@ class _Attachment:
     """What is linked on one file, for one process or for all."""
 
     module: Module
+    file: int  # a descriptor of the module's file, or of its private copy
     image: Image | None
     tid: int = 0
-    hooked_ns: int = 0  # when its first hooks were in
     linked_ns: int = 0  # when the last of all its links was
     has_failed: bool = False  # so figures are lower bounds
     hooks: set[HookSite] = field(default_factory=set)
@@ -54,22 +51,19 @@ class _Attachment:
 
 
 class Linker:
-    def __init__(self, program: Program, uprobes: Uprobes, gaps: Gaps, share_all: bool) -> None:
+    def __init__(
+        self, program: Program, uprobes: Uprobes, gaps: Gaps, probes_everyone: bool
+    ) -> None:
         self._program, self._uprobes, self._gaps = program, uprobes, gaps
-        self._share_all = share_all
+        self.probes_everyone = probes_everyone
         program["control"].share()["has_multi_links"] = has_multi_links()
         self._attachments: dict[int, dict[Module, _Attachment]] = {}  # by owner; 0 for shared
-        self._thread_hooks: dict[int, list[_Attachment]] = {}  # by process
         self._indexes: dict[tuple[Module, Probe], int] = {}
         self._costs: list[int] = []
         self._sites: NDArray[Any] | None = None
         self._hits_before = np.zeros(0, np.int64)
         self._spent_ns = np.zeros(0, np.int64)
         self._generation = 0
-        self._shared_mappings: list[mmap.mmap] = []
-
-    def is_shared(self, module: Module) -> bool:
-        return self._share_all or module.is_private_copy
 
     def has_own_links(self, image: Image) -> bool:
         return image.owner in self._attachments
@@ -91,61 +85,50 @@ class Linker:
         return self.owners >= MOST_LINKED_PROCESSES
 
     def has_room_for(self, image: Image) -> bool:
-        """Links can be made far faster than the kernel takes them out, and making one slows every
-        fork. So while processes come and go quickly, only those that stay are linked."""
-        if self._share_all:
+        """Links can be made far faster than the kernel takes them out, so we let it keep up."""
+        if self.probes_everyone or self.has_own_links(image):
             return True
-        is_young = kernel_ns() - image.began_ns < _YOUTH_NS
-        return not self.is_full and self._uprobes.backlog <= (0 if is_young else _MOST_CLOSING)
+        return not self.is_full and self._uprobes.backlog <= _MOST_CLOSING
 
-    def hooks_from_start(self, module: Module, image: Image) -> set[HookSite]:
-        for early in self._thread_hooks.get(image.pid, ()):
-            if early.module is module and early.hooks:
-                return early.hooks
-        attachment = self._existing(module, image)
-        return attachment.hooks if attachment and attachment.hooked_ns < image.began_ns else set()
+    def is_linked(self, module: Module, image: Image) -> bool:
+        """Whether the module's own file has links that serve the image."""
+        return module in self._serving(image)
 
-    def was_linked_after_start(self, image: Image) -> bool:
-        attachments = (self._existing(module, image) for module in image.modules)
-        return any(each.linked_ns > image.began_ns for each in attachments if each)
+    def last_linked_ns(self, image: Image) -> int:
+        serving = self._serving(image)
+        return max((serving[m].linked_ns for m in image.modules if m in serving), default=0)
 
-    def hook(self, module: Module, image: Image, hooks: Iterable[HookSite]) -> bool:
-        """True if any is new."""
-        attachment = self._attachment(module, image) if hooks else None
-        fresh = set(hooks) - attachment.hooks if attachment else ()
-        if attachment and fresh:
+    def own_places(self, image: Image) -> list[tuple[MappedCode, frozenset[int]]]:
+        """Each piece of its code that has links of its own, and the addresses of their probes."""
+        owned = self._attachments.get(image.owner, {})
+        return [
+            (code, frozenset(probe.site.address for probe in owned[code.module].probes))
+            for code in image.code
+            if code.module in owned
+        ]
+
+    def link(
+        self,
+        module: Module,
+        image: Image,
+        hooks: Iterable[HookSite],
+        probes: Sequence[Probe],
+        copy: int | None = None,
+    ) -> None:
+        """Adds those that are missing. Links on a `copy` serve all processes that map it."""
+        attachment = self._attachment(module, image, copy)
+        if attachment.last_wanted is not probes:
+            self._add_probes(attachment, probes)
+        if fresh := set(hooks) - attachment.hooks:
             attachment.hooks |= fresh
             attachment.hook_links += self._link(attachment, "on_hook", fresh)
-            attachment.hooked_ns = attachment.hooked_ns or kernel_ns()
-            attachment.linked_ns = kernel_ns()
-        return bool(fresh)
-
-    def hook_thread(self, module: Module, image: Image, tid: int, hooks: list[HookSite]) -> None:
-        """For an exec from a second thread, which ends the process's other links. These last until
-        `drop_thread_hooks`."""
-        attachment = _Attachment(module, image, tid, hooks=set(hooks))
-        attachment.hook_links = self._link(attachment, "on_hook", hooks)
-        self._thread_hooks.setdefault(image.pid, []).append(attachment)
-
-    def has_thread_hooks(self, pid: int) -> bool:
-        return pid in self._thread_hooks
-
-    def drop_thread_hooks(self, pid: int) -> None:
-        if pid in self._thread_hooks:
-            self._unlink(self._thread_hooks.pop(pid))
-
-    def probe(self, module: Module, image: Image, probes: Sequence[Probe]) -> bool:
-        """True if any is new."""
-        if not probes or (attachment := self._attachment(module, image)).last_wanted is probes:
-            return False
-        if has_fresh := self._add_probes(attachment, probes):
-            attachment.linked_ns = kernel_ns()
         image.is_late |= attachment.has_failed
-        return has_fresh
 
     def swap_probes(self, wanted: Callable[[Module], Sequence[Probe]]) -> None:
         """Replaces all probes at one stroke, so that no call is counted twice or not at all."""
         attachments = [each for each in self._all_attachments() if each.probes]
+        if all(each.probes == set(wanted(each.module)) for each in attachments):
+            return
         old = [link for attachment in attachments for link in attachment.probe_links]
         if all(link.is_per_probe for link in old) and all(
             each.probes.issuperset(wanted(each.module)) for each in attachments
@@ -170,11 +153,7 @@ class Linker:
     def close(self) -> None:
         attachments = self._all_attachments()
         self._attachments.clear()
-        while self._thread_hooks:
-            attachments += self._thread_hooks.popitem()[1]
         self._unlink(attachments)
-        while self._shared_mappings:
-            self._shared_mappings.pop().close()
 
     def spent_ns(self) -> NDArray[np.int64]:
         """What each site's hits have cost so far."""
@@ -198,8 +177,8 @@ class Linker:
     def _all_attachments(self) -> list[_Attachment]:
         return [each for owned in self._attachments.values() for each in owned.values()]
 
-    def _existing(self, module: Module, image: Image) -> _Attachment | None:
-        return self._attachments.get(0 if self.is_shared(module) else image.owner, {}).get(module)
+    def _serving(self, image: Image) -> dict[Module, _Attachment]:
+        return self._attachments.get(0 if self.probes_everyone else image.owner, {})
 
     def _unlink(self, attachments: list[_Attachment]) -> None:
         probes = self._dearest_first([link for each in attachments for link in each.probe_links])
@@ -218,19 +197,17 @@ class Linker:
         attachment.probe_links = [link for link in links if _index_in(link) in kept]
         return [link for link in links if _index_in(link) not in kept]
 
-    def _attachment(self, module: Module, image: Image) -> _Attachment:
-        is_shared = self.is_shared(module)
+    def _attachment(self, module: Module, image: Image, copy: int | None) -> _Attachment:
+        is_shared = self.probes_everyone or copy is not None
         owned = self._attachments.setdefault(0 if is_shared else image.owner, {})
-        if module not in owned:
-            tid = 0 if is_shared else self.linked_thread(image) or _thread_to_link(image)
-            owned[module] = _Attachment(module, None if is_shared else image, tid)
-            if module.is_private_copy:
-                # The kernel checks an instruction only once its file is mapped somewhere.
-                mapping = mmap.mmap(module.elf.fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-                self._shared_mappings.append(mapping)
+        if module not in owned and is_shared:
+            owned[module] = _Attachment(module, module.elf.fd if copy is None else copy, None)
+        elif module not in owned:
+            tid = self.linked_thread(image) or procfs.live_thread(image.pid) or image.pid
+            owned[module] = _Attachment(module, module.elf.fd, image, tid)
         return owned[module]
 
-    def _add_probes(self, attachment: _Attachment, probes: Sequence[Probe]) -> bool:
+    def _add_probes(self, attachment: _Attachment, probes: Sequence[Probe]) -> None:
         attachment.last_wanted = probes
         fresh = [probe for probe in dict.fromkeys(probes) if probe not in attachment.probes]
         attachment.probes.update(fresh)
@@ -238,7 +215,6 @@ class Linker:
         numbered = ((probe, self._register(attachment.module, probe)) for probe in fresh)
         cookies = [(p.site.address, stamp | index) for p, index in numbered if index is not None]
         attachment.probe_links += self._link(attachment, "on_site", cookies)
-        return bool(fresh)
 
     def _register(self, module: Module, probe: Probe) -> int | None:
         if self._sites is None:
@@ -272,7 +248,7 @@ class Linker:
             pid = image.pid if image else 0
             link = self._uprobes.link(
                 function,
-                elf.fd,
+                attachment.file,
                 probes,
                 pid=pid,
                 tid=attachment.tid,
@@ -284,14 +260,11 @@ class Linker:
             self._gaps.add("files could not be probed", f"{error.strerror}.", name=elf.path)
             attachment.has_failed = True
             return []
+        attachment.linked_ns = kernel_ns()
         for offset, _ in link.refused:
             cause = "the kernel refused to probe instructions, so some calls are missed"
             self._gaps.add(cause, "Please report this.", name=f"{elf.name}+{offset:#x}")
         return link.parts()
-
-
-def _thread_to_link(image: Image) -> int:
-    return procfs.live_thread(image.pid) or image.pid
 
 
 def _index_in(link: Link) -> int:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from bpfsee.engines.probes.kernel.priority import first_in_line
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 from bpfsee.linux import syscall
 
@@ -20,8 +19,7 @@ Probe = tuple[int, int]  # an offset in the file, and a cookie
 def link_many(program: int, path: bytes, probes: Sequence[Probe], pid: int) -> int:
     offsets, cookies = np.array(probes, np.uint64).T.copy()
     fields = (program, 0, ATTACH_UPROBE_MULTI, 0, path, offsets, 0, cookies, len(probes))
-    with first_in_line():
-        return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, 0, pid))
+    return bpf(Command.LINK_CREATE, attributes("IIIIQQQQIIi4x", *fields, 0, pid))
 
 
 def link_one(program: int, path: bytes, probe: Probe, tid: int) -> int:
@@ -54,8 +52,7 @@ def event_settings(
 
 
 def link_event(program: int, settings: object, place: tuple[int, int], cookie: int) -> int:
-    with first_in_line():
-        event = syscall("perf_event_open", settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
+    event = syscall("perf_event_open", settings, *place, -1, _PERF_FLAG_FD_CLOEXEC)
     try:
         attr = attributes("IIIIQ", program, event, _ATTACH_PERF_EVENT, 0, cookie)
         return bpf(Command.LINK_CREATE, attr)

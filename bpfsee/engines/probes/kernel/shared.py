@@ -2,6 +2,8 @@
 
 import enum
 
+from bpfsee.processes.follower.messages import INJECTED
+
 
 class Scope(enum.IntEnum):
     TREE = 0  # given processes, and whatever they start
@@ -15,21 +17,25 @@ class Event(enum.IntEnum):
     EXEC = 2
     EXIT = 3
     THREAD_EXIT = 4
-    HOLD = 5
-    HOLD_EXPIRED = 6
+    HOOK = 5
     UNKNOWN_CODE = 7  # a sample's stack went through it
     LEAVE = 8  # it was moved out of the cgroup
 
 
 class Hook(enum.IntEnum):
-    """A moment at which a thread is held for bpfsee."""
+    """A moment at which bpfsee must look at a process. A followed thread stops for that."""
 
-    START = 1  # a program's first instruction
-    LOADER = 2  # libraries are mapped, and their constructors haven't run
-    FORK = 3
-    EXIT = 4
-    SYMBOL = 5  # dlsym
-    CATCH_UP = 7  # a child is born or reaped: bpfsee must have dealt with that before it goes on
+    LOADER = 1  # Libraries are mapped, and their constructors haven't run.
+    SYMBOL = 2  # It calls dlsym.
+    DEBUGGER = 3  # It is about to trace a thread, or to ask its parent to trace it.
+    SANITIZER = 4  # It has made a child that is about to trace all its threads.
+
+
+class Flag(enum.IntEnum):
+    """The bits of an event's `flags`."""
+
+    WILL_STOP = 1  # The thread is followed.
+    SHARES_MEMORY = 2  # The child runs in its parent's memory, as after vfork.
 
 
 class Loss(enum.IntEnum):
@@ -39,11 +45,10 @@ class Loss(enum.IntEnum):
     PROCESS = 1
     THREAD = 2
     OUTSIDE_NAMESPACE = 3
-    HOLD = 4
-    STACK = 5
-    ROW = 6
-    BLOCK = 7
-    STACK_DEPTH = 8
+    STACK = 4
+    ROW = 5
+    BLOCK = 6
+    STACK_DEPTH = 7
 
 
 def macros(prefix: str, numbers: type[enum.IntEnum]) -> dict[str, int]:
@@ -54,6 +59,8 @@ MACROS = {
     **macros("SCOPE", Scope),
     **macros("EVENT", Event),
     **macros("HOOK", Hook),
+    **macros("FLAG", Flag),
+    "INJECTED": INJECTED,
     **macros("LOSS", Loss),
     "LOSS_KINDS": len(Loss),
 }

@@ -15,12 +15,11 @@ from bpfsee.engines.probes.kernel import loading
 from bpfsee.engines.probes.kernel.btf import boot_id
 from bpfsee.engines.probes.kernel.links import event_settings, link_event
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
-from bpfsee.linux import syscall
+from bpfsee.linux import unattached_mount
 from bpfsee.processes import procfs
 
 PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
 
-_CLOEXEC, _CREATE = 1, 6
 _PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
 _PREEMPTIONS, _PAUSE_SECONDS = 20, 200e-6
 _LINGER_IN_GETPPID = bytes.fromhex(
@@ -98,10 +97,6 @@ def _preemptions_of(pid: int) -> float:
 def _number_of(name: str) -> int:
     """From a tracefs that is in no folder, as the machine may have none mounted."""
     with contextlib.ExitStack() as cleanup:
-        recipe = syscall("fsopen", b"tracefs", _CLOEXEC)
-        cleanup.callback(os.close, recipe)
-        syscall("fsconfig", recipe, _CREATE, 0, 0, 0)
-        root = syscall("fsmount", recipe, _CLOEXEC, 0)
-        cleanup.callback(os.close, root)
+        cleanup.callback(os.close, root := unattached_mount("tracefs"))
         with open(f"/proc/self/fd/{root}/events/raw_syscalls/{name}/id") as number:
             return int(number.read())

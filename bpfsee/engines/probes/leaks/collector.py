@@ -1,6 +1,5 @@
 """Follows each image's heap from its first allocation to its verdict."""
 
-import contextlib
 import functools
 import itertools
 import time
@@ -15,12 +14,12 @@ from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.following.linker import Probe
-from bpfsee.engines.probes.kernel.shared import Event, Hook, macros
+from bpfsee.engines.probes.kernel.shared import Event, macros
 from bpfsee.engines.probes.leaks.accounts import Accounts
 from bpfsee.engines.probes.leaks.capture import Capturer
 from bpfsee.engines.probes.leaks.probes import ProbePlacer, SiteKind
 from bpfsee.engines.probes.leaks.remains import Case, Cases
-from bpfsee.processes.ptrace import PauseError
+from bpfsee.processes.follower.messages import Stop
 from bpfsee.processes.target import Target
 from bpfsee.results.leaks import LeaksResult
 
@@ -37,18 +36,12 @@ class LeaksCollector(Collector[LeaksResult]):
     def __init__(self, options: LeaksOptions, target: Target) -> None:
         self._options = options
         self._analysis = LeakAnalysis(options, target)
-        self._keeps_memory = options.scan and not target.is_open
-        self.hooks = (
-            Hook.LOADER,
-            *[Hook.EXIT] * options.scan,
-            *[Hook.CATCH_UP] * self._keeps_memory,
-        )
+        self.needs_exits = options.scan
         self.max_overhead = options.max_overhead or 0
         self._counts_live = options.live or not target.launch or bool(target.duration)
         self._watches_mappings = False
         self._has_unseen_blocks: set[Image] = set()
         self._closed: set[Image] = set()
-        self._cleanup = contextlib.ExitStack()
 
     def defines(self) -> dict[str, int]:
         options = self._options
@@ -65,7 +58,6 @@ class LeaksCollector(Collector[LeaksResult]):
         self._accounts = Accounts(trace)
         self._placer = ProbePlacer(trace, self._analysis)
         self._capturer = Capturer(trace.program, self._accounts)
-        self._cleanup.callback(self._capturer.close)
         self._cases = Cases(trace, self._analysis)
 
     def notice(self, image: Image) -> None:
@@ -73,14 +65,9 @@ class LeaksCollector(Collector[LeaksResult]):
             self._has_unseen_blocks.add(image)
         if self._options.scan and image.origin == Event.EXEC:
             self._watch_mappings(image)
-        self.began(image)
 
     def probes(self, module: Module) -> Sequence[Probe]:
         return self._placer.probes(module)
-
-    def began(self, image: Image) -> None:
-        if self._keeps_memory and image not in self._closed:
-            self._capturer.keep_memory(image)
 
     def lost_track(self, image: Image) -> None:
         """Its blocks may have been freed unseen, so none of them can be called lost."""
@@ -88,16 +75,14 @@ class LeaksCollector(Collector[LeaksResult]):
         self._cases.add(Case(image, 0, is_reported=False))
         self._cases.settle(make_room=True)
 
-    def exiting(self, image: Image, tid: int, release: Callable[[], None]) -> None:
-        capture = functools.partial(self._capturer.at_exit, image, tid, release)
-        self._close(image, capture, can_retry=self._capturer.keeps(image))
+    def exiting(self, image: Image, stop: Stop) -> None:
+        self._close(image, functools.partial(self._capturer.at_exit, image, stop))
 
     def ended(self, image: Image, news: News | None) -> None:
         if news and news.kind == Event.EXEC:  # valgrind, too, drops the heap that exec discards
             self._cases.add(Case(image, self._accounts.live_blocks(image), is_reported=False))
         else:
             self._close(image, functools.partial(self._capturer.after_death, image))
-        self._capturer.let_go(image)
         self._accounts.end(image)
         self._closed.discard(image)
         self._has_unseen_blocks.discard(image)
@@ -134,9 +119,6 @@ class LeaksCollector(Collector[LeaksResult]):
             time.sleep(_GRACE_SECONDS)
             self._cases.settle(make_room=False)  # while the probes still show what is freed
 
-    def close(self) -> None:
-        self._cleanup.close()
-
     def result(self) -> LeaksResult:
         trace = self.trace
         assert trace.stacks
@@ -162,13 +144,7 @@ class LeaksCollector(Collector[LeaksResult]):
         is_foreign = any(map(has_foreign_allocator, image.modules))
         return self._options.scan and is_foreign and self._has_whole_history(image)
 
-    def _close(
-        self,
-        image: Image,
-        capture: Callable[[], Capture],
-        can_retry: bool = False,
-        runs: bool = False,
-    ) -> None:
+    def _close(self, image: Image, capture: Callable[[], Capture], runs: bool = False) -> None:
         """Queues an image's blocks for their verdict, once."""
         if image in self._closed:
             return
@@ -180,9 +156,7 @@ class LeaksCollector(Collector[LeaksResult]):
         elif self._options.scan:
             try:
                 case.capture = capture()
-            except (ScanError, PauseError) as error:
-                if can_retry:  # once it is dead, nothing has to be paused
-                    return
+            except ScanError as error:
                 self._analysis.note_unscanned(image, f"{str(error).rstrip('.')}.")
             self._accounts.close(image)
         is_streamed = bool(case.capture and case.capture.needs_process)
@@ -196,4 +170,3 @@ class LeaksCollector(Collector[LeaksResult]):
             self._cases.add(case)
         if is_streamed and not runs:  # It can be read only while it is held.
             self._cases.settle(make_room=True)
-        self._capturer.let_go(image)

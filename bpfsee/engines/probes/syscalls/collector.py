@@ -30,7 +30,7 @@ from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.kernel.clock import kernel_ns
 from bpfsee.engines.probes.kernel.loading import SLEEPABLE
-from bpfsee.engines.probes.kernel.shared import Event, Hook
+from bpfsee.engines.probes.kernel.shared import Event
 from bpfsee.engines.probes.kernel.tracepoints import syscalls_need_perf
 from bpfsee.engines.probes.syscalls.threads import Threads
 from bpfsee.engines.probes.tally import Tally
@@ -58,7 +58,6 @@ class _Look(NamedTuple):
 
 class SyscallsCollector(Collector[SyscallsResult]):
     source = "syscalls.c"
-    hooks = (Hook.START, Hook.LOADER)
 
     def __init__(self, options: SyscallsOptions, target: Target) -> None:
         self._options, self._target = options, target

@@ -1,0 +1,113 @@
+"""Decides what each change to a process calls for: nothing, a look at its stop, or a later look."""
+
+from typing import Any
+
+from bpfsee.engines.probes.collector import Collector, Trace
+from bpfsee.engines.probes.following.examiner import Examiner
+from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.inherited import remove_breakpoints
+from bpfsee.engines.probes.following.running import RunningProcesses
+from bpfsee.engines.probes.following.stopped import StoppedThreads, follows_whole
+from bpfsee.engines.probes.kernel.clock import kernel_ns
+from bpfsee.engines.probes.kernel.shared import Event, Flag, Hook
+from bpfsee.processes import procfs
+from bpfsee.processes.follower.client import Follower
+from bpfsee.processes.follower.messages import Stop
+
+# Traps that no link sees can't be counted. They are taken to be this share of a child's CPU time.
+_TRAPS_SHARE = 0.5
+
+
+class Dispatcher:
+    def __init__(self, trace: Trace, collector: Collector[Any], follower: Follower | None) -> None:
+        self._trace, self._collector = trace, collector
+        hooks = [
+            *collector.hooks,
+            *[Hook.DEBUGGER] * bool(follower and follows_whole(trace.target)),
+        ]
+        self.examiner = Examiner(trace, collector, hooks)
+        self._running = RunningProcesses(trace, self.examiner)
+        self._stopped: StoppedThreads | None = None
+        if follower:
+            self._stopped = StoppedThreads(trace, collector, follower, self.examiner, self._running)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running)
+
+    def take_in(self, image: Image) -> None:
+        """Takes a process that is there before the trace begins."""
+        if self._trace.target.launch:
+            image.is_examined = True  # It is still bpfsee's own child.
+        else:
+            self.examiner.examine(image)
+        if self._stopped:
+            self._stopped.follow(image)
+
+    def began(self, image: Image, news: News | None) -> None:
+        if self._trace.stacks:
+            self._trace.stacks.change_layout(0, image.layout)
+        lacks_links = image.origin == Event.FORK and image.has_own_links
+        if not self._collector.hooks or (image.is_examined and not lacks_links):
+            return
+        if news and news.flags & Flag.WILL_STOP and self._stopped:
+            self._stopped.expect(image, news)
+        elif lacks_links:
+            self._running.add_child(image)
+            parent = self._trace.images.get(news.detail) if news else None
+            if parent and news and not news.flags & Flag.SHARES_MEMORY:
+                remove_breakpoints(image.pid, self._trace.linker.own_places(parent))
+                cpu_ns = procfs.cpu_ns(image.pid) or kernel_ns() - image.began_ns
+                self._trace.delay_ns += int(
+                    _TRAPS_SHARE * min(cpu_ns, kernel_ns() - image.began_ns)
+                )
+        else:
+            self._running.add(image, image.began_ns)
+
+    def at_hook(self, image: Image, news: News) -> None:
+        if news.detail == Hook.SYMBOL:
+            self.examiner.look_up(news)
+        if news.flags & Flag.WILL_STOP and self._stopped:
+            self._stopped.expect(image, news)
+        elif news.detail != Hook.DEBUGGER:
+            self._running.add(image, news.at_ns)
+
+    def thread_ended(self, image: Image, new_owner: int) -> None:
+        """The thread that a process's own links were bound to has ended, and they with it."""
+        had_links = self._trace.linker.has_own_links(image)
+        self.examiner.drop(image.owner)
+        image.owner = new_owner
+        # The others follow at once if the process is exiting, and then nothing is missed.
+        if had_links and procfs.outlives_thread(image.pid):
+            self._collector.lost_track(image)
+            self._trace.mark_late(image)
+            self._running.add(image, 0)
+
+    def ended(self, image: Image, successor: Image | None) -> None:
+        is_missed = self._running.ended(image, successor)
+        if (self._stopped and self._stopped.ended(image)) or is_missed:
+            self._trace.mark_late(image)
+        if successor is None or successor.owner != image.owner:
+            self.examiner.drop(image.owner)
+        if successor and successor.origin == Event.EXEC:
+            successor.is_named_late |= image.is_named_late
+        if self._trace.stacks:
+            self._trace.stacks.change_layout(image.layout, 0)
+
+    def serve(self, stops: list[Stop]) -> None:
+        """Stopped threads come first. The news that led to their stops has been taken in."""
+        for stop in stops:
+            assert self._stopped
+            self._stopped.serve(stop)
+        for image in self._running.serve():
+            tid = self._trace.linker.linked_thread(image)
+            if tid not in (0, image.pid) and not procfs.has_memory(tid):  # No news tells of this.
+                self.thread_ended(image, image.owner)
+            elif self._stopped:
+                self._stopped.follow(image)
+
+    def tick(self) -> None:
+        self.examiner.drop_rewritten()
+        self._running.tick()
+        if self._stopped:
+            self._stopped.tick(kernel_ns())

@@ -1,0 +1,142 @@
+"""bpfsee's side of the follower."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+import msgspec
+
+from bpfsee.linux import libc
+from bpfsee.processes import caller, procfs
+from bpfsee.processes.follower import messages
+from bpfsee.processes.follower.messages import Release, Stop
+from bpfsee.processes.follower.server import Server, Settings
+from bpfsee.processes.launch import fork
+
+_PR_SET_NAME = 15
+
+
+class Follower:
+    """Starts the follower. Its descriptor is readable when it has something to say."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.pid = fork()
+            if not self.pid:
+                _become_follower(theirs, settings)
+        self._decoder = msgspec.msgpack.Decoder(messages.Notice)
+        self._stops: list[Stop] = []
+        self._expired = self._cpu_ns = 0
+        self._stops_forks = False
+        self.is_gone = False
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def cpu_ns(self) -> int:
+        """The time that it has used, during nearly all of which a thread was waiting for it."""
+        if not self.is_gone:
+            self._cpu_ns = max(self._cpu_ns, procfs.cpu_ns(self.pid))
+        return self._cpu_ns
+
+    def follow(self, pid: int, is_whole: bool) -> str:
+        """Returns the reason if the process can't be followed."""
+        self._send(messages.Follow(pid, is_whole))
+        while notice := self._receive(wait=True):
+            if isinstance(notice, messages.Answer):
+                return notice.error
+        return "bpfsee's follower has ended"
+
+    def stop_forks(self) -> None:
+        if not self._stops_forks:
+            self._stops_forks = True
+            self._send(messages.StopForks())
+
+    def take_stops(self) -> list[Stop]:
+        """Each of them must be released, even one that is no longer held."""
+        self._catch_up()
+        stops, self._stops = self._stops, []
+        return stops
+
+    @property
+    def has_stops(self) -> bool:
+        """Whether some have arrived that the descriptor no longer tells of."""
+        return bool(self._stops)
+
+    @property
+    def has_let_threads_run(self) -> bool:
+        """Whether any went on before bpfsee released it."""
+        return bool(self._expired or self.is_gone) and self._channel.fileno() >= 0
+
+    def is_held(self, stop: Stop) -> bool:
+        """Whether its thread has stood still until now."""
+        self._catch_up()
+        return stop.number > self._expired and not self.is_gone
+
+    def release(self, release: Release, files: Sequence[int] = ()) -> None:
+        self._send(release, files)
+
+    def close(self) -> None:
+        """Every thread has been let go when this returns, unless the follower has to linger."""
+        if self._channel.fileno() < 0:
+            return
+        self.cpu_ns()
+        self._channel.shutdown(socket.SHUT_WR)
+        while not isinstance(self._receive(wait=True), messages.Lingering | None):
+            pass
+        self._channel.close()
+        if self.is_gone:
+            self._reap()
+        else:
+            threading.Thread(target=self._reap, daemon=True).start()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):  # A wait for any child has taken it.
+            os.waitpid(self.pid, 0)
+
+    def _catch_up(self) -> None:
+        while self._receive(wait=False):
+            pass
+
+    def _send(self, request: messages.Request, files: Sequence[int] = ()) -> None:
+        with contextlib.suppress(BrokenPipeError, ConnectionError):
+            socket.send_fds(self._channel, [msgspec.msgpack.encode(request)], files)
+
+    def _receive(self, wait: bool) -> messages.Notice | None:
+        try:
+            data = self._channel.recv(4096, 0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        except ConnectionError:
+            data = b""
+        self.is_gone = not data
+        notice: messages.Notice | None = self._decoder.decode(data) if data else None
+        if isinstance(notice, Stop):
+            self._stops.append(notice)
+        elif isinstance(notice, messages.Expiry):
+            self._expired = notice.number
+        return notice
+
+
+def _become_follower(channel: socket.socket, settings: Settings) -> NoReturn:
+    """All signals are blocked, and in a session of its own it gets none from the terminal."""
+    try:
+        gc.freeze()  # The parent's finalisers must not run here.
+        os.setsid()
+        os.chdir("/")
+        libc.prctl(_PR_SET_NAME, b"bpfsee-follower", 0, 0, 0)
+        for fd in set(caller.open_descriptors()) - {channel.fileno()}:
+            os.close(fd)
+        for number in (signal.SIGCHLD, signal.SIGALRM):
+            libc.signal(number, None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        channel.setblocking(False)
+        Server(channel, settings).serve()
+    finally:
+        os._exit(0)

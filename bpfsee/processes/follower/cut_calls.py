@@ -1,0 +1,157 @@
+"""Finishes a system call that was cut short only because its thread is traced.
+
+A signal that a program ignores never reaches it, but it does wake a traced thread. Most calls are
+restarted by the kernel. A few fail with EINTR instead, and a write that is under way comes back
+short. Here the thread makes the rest of such a call, and then gets the result of the whole.
+"""
+
+import errno
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bpfsee.arch import registers
+from bpfsee.linux import SYSCALLS
+from bpfsee.processes.tracee import RESTART_UNLESS_HANDLED, SyscallStop, Tracee
+
+_NAMES = {number: name for name, number in SYSCALLS.items()}
+# For each call, which argument is its timeout: a number of milliseconds, or a pointer to a time.
+_MILLISECONDS = {"epoll_wait": 3, "epoll_pwait": 3}
+_TIMESPECS = {"epoll_pwait2": 3, "rt_sigtimedwait": 2, "semtimedop": 3, "io_getevents": 4}
+# For each call that moves one run of bytes, which arguments are the address and the length.
+_RUNS = {
+    "write": (1, 2),
+    "sendto": (1, 2),
+    "recvfrom": (1, 2),
+    "getrandom": (0, 1),
+    "sendfile": (None, 3),
+}
+_PAIR = struct.Struct("2q")  # a `struct iovec` or a `struct timespec`
+_MESSAGE = struct.Struct("16x2q24x")  # a `struct msghdr` with only its vector
+_STREAMS = (b"TCP", b"UNIX-STREAM", b"MPTCP")
+
+
+class _Part(NamedTuple):
+    """One further call."""
+
+    arguments: list[int]
+    length: int = 0  # This is 0 unless it moves bytes.
+    scratch: bytes = b""  # It goes below the stack pointer, where an argument points to it.
+
+
+class CutCall:
+    """An errand for a thread that has stopped on its way out of a call."""
+
+    def __init__(self, thread: Tracee, before: "CutCall | None") -> None:
+        """`before` is the last such errand, if this stop came straight after it."""
+        self._thread, self._saved = thread, thread.registers()
+        self._name = _NAMES.get(self._saved.syscall_number, "") if self._saved.is_64_bit else ""
+        self._result = self._saved.result
+        self._scratch = (self._saved.sp - registers.RED_ZONE_BYTES - 128) & -16
+        self._deadline_ns: int | None = before._deadline_ns if before else None
+        self._parts: Iterator[_Part] = iter(())
+        self._length = 0
+
+    @property
+    def is_possible(self) -> bool:
+        """A quick test, which rules most stops out."""
+        moves_bytes = self._name in _RUNS or self._name in ("writev", "sendmsg")
+        was_interrupted = self._result == -errno.EINTR and self._name != "close"
+        is_in_call = self._saved.syscall_number >= 0
+        return is_in_call and (was_interrupted or (moves_bytes and self._result > 0))
+
+    @property
+    def was_cut_again(self) -> bool:
+        return self._result == -errno.EINTR
+
+    def begin(self, can_wait: bool) -> bool:
+        """Returns whether it is over already. It has to be if the follower can't wait for it."""
+        if can_wait:
+            self._parts = self._rest_of_bytes() if self._result > 0 else self._rest_of_wait()
+        if self._next_part():
+            return False
+        if self._result < 0:
+            self._thread.set_registers(self._saved.with_result(RESTART_UNLESS_HANDLED))
+        return True
+
+    def at_syscall(self, stop: SyscallStop) -> bool:
+        if not stop.is_exit:
+            return False
+        if not self._length:
+            self._result = stop.result
+        elif stop.result > 0:
+            self._result += stop.result
+            if stop.result == self._length and self._next_part():
+                return False
+        return self.at_handler()
+
+    def at_handler(self) -> bool:
+        """A signal that the program acts on would have cut the call short anyway."""
+        self._thread.set_registers(self._saved.with_result(self._result))
+        return True
+
+    def _next_part(self) -> bool:
+        saved = self._saved
+        try:
+            part = next(self._parts)
+            if part.scratch:
+                self._thread.write(self._scratch, part.scratch)
+        except (StopIteration, OSError, OverflowError, struct.error):
+            return False
+        self._length = part.length
+        # The stack pointer stays, since no handler runs before the registers are restored.
+        pc = saved.pc - registers.SYSCALL_BYTES
+        self._thread.set_registers(
+            saved.calling(pc, saved.sp, saved.syscall_number, part.arguments)
+        )
+        return True
+
+    def _rest_of_wait(self) -> Iterator[_Part]:
+        """Nothing tells how long it had waited before the first cut, but later cuts add no time."""
+        name, arguments = self._name, self._saved.arguments
+        if name in _MILLISECONDS and not arguments[_MILLISECONDS[name]] >> 31 & 1:
+            whole_ns = (arguments[_MILLISECONDS[name]] & 0x7FFFFFFF) * 10**6
+            arguments[_MILLISECONDS[name]] = -(-self._left_ns(whole_ns) // 10**6)
+            yield _Part(arguments)
+        elif name in _TIMESPECS and (address := arguments[_TIMESPECS[name]]):
+            seconds, nanoseconds = _PAIR.unpack(self._thread.read(address, _PAIR.size))
+            arguments[_TIMESPECS[name]] = self._scratch
+            left_ns = self._left_ns(seconds * 10**9 + nanoseconds)
+            yield _Part(arguments, scratch=_PAIR.pack(*divmod(left_ns, 10**9)))
+
+    def _left_ns(self, whole_ns: int) -> int:
+        now_ns = time.monotonic_ns()
+        self._deadline_ns = min(self._deadline_ns or now_ns + whole_ns, now_ns + whole_ns)
+        return max(self._deadline_ns - now_ns, 0)
+
+    def _rest_of_bytes(self) -> Iterator[_Part]:
+        name, arguments, done = self._name, self._saved.arguments, self._result
+        if name in _RUNS:
+            address, length = _RUNS[name]
+            arguments[length] -= done
+            if address is not None:
+                arguments[address] += done
+            if arguments[length] > 0 and (name != "recvfrom" or self._waits_for_all()):
+                yield _Part(arguments, arguments[length])
+            return
+        vector, count = arguments[1:3]
+        if name == "sendmsg":
+            vector, count = _MESSAGE.unpack(self._thread.read(arguments[1], _MESSAGE.size))
+        for start, length in _PAIR.iter_unpack(self._thread.read(vector, count * _PAIR.size)):
+            if done < length:
+                piece = _PAIR.pack(start + done, length - done)
+                if name == "sendmsg":
+                    piece = _MESSAGE.pack(self._scratch + _MESSAGE.size, 1) + piece
+                last = arguments[2] if name == "sendmsg" else 1
+                yield _Part([arguments[0], self._scratch, last], length - done, piece)
+            done = max(done - length, 0)
+
+    def _waits_for_all(self) -> bool:
+        fd, _, _, flags, *_ = self._saved.arguments
+        if flags & (socket.MSG_WAITALL | socket.MSG_PEEK) != socket.MSG_WAITALL:
+            return False
+        path = f"/proc/{self._thread.tid}/fd/{fd & 0xFFFFFFFF}"
+        return os.getxattr(path, "system.sockprotoname").startswith(_STREAMS)

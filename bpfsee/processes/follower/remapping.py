@@ -1,0 +1,107 @@
+"""Has a stopped thread map some of its code anew, from files that bpfsee hands to it.
+
+The thread makes a pair of sockets, receives the files, maps them and closes everything again. Each
+call is followed by code that restores its registers, so it goes on even if the follower is killed.
+"""
+
+import contextlib
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Generator, Sequence
+
+from bpfsee.arch import registers
+from bpfsee.linux import SYSCALLS, pidfd_getfd, pidfd_open
+from bpfsee.processes.follower.messages import INJECTED, MOST_FILES, Release, Remap
+from bpfsee.processes.tracee import SyscallStop, Tracee
+
+_MAP_FIXED = 0x10
+_SOCKETS = struct.Struct("2i")
+_MESSAGE = struct.Struct("32x2Q8x")  # a `struct msghdr` with only its control data
+_CONTROL = struct.Struct(f"Q8x{MOST_FILES}i")  # a `struct cmsghdr`, and the descriptors
+
+_Calls = Generator[tuple[str, Sequence[int]], int, None]  # It yields calls, and gets their results.
+
+
+class Remapping:
+    """An errand. It takes `files` over."""
+
+    def __init__(self, thread: Tracee, pid: int, request: Release, files: Sequence[int]) -> None:
+        self.has_failed = True
+        self._thread, self._pid, self._code = thread, pid, request.spare_code
+        self._files = [open(fd, "rb", buffering=0) for fd in files]  # noqa: SIM115
+        self._calls = self._all_calls(request.remaps)
+        self._saved: registers.Registers | None = None
+        self._sp = 0
+
+    def begin(self) -> bool:
+        """Returns whether it is over already. Inside execve, it begins at that call's exit."""
+        self._saved = self._thread.registers()
+        self._sp, way_back = self._saved.way_back()
+        try:
+            self._thread.write(self._code, registers.CALL_AND_GO_BACK)
+            self._thread.write(self._sp, way_back)
+        except OSError:
+            return self._end()
+        self._call(*next(self._calls))
+        return False
+
+    def at_syscall(self, stop: SyscallStop) -> bool:
+        if self._saved is None:
+            return self.begin()
+        is_ours = (stop.pc, stop.sp) == (self._code + registers.SYSCALL_BYTES, self._sp)
+        if is_ours and stop.is_exit:
+            try:
+                self._call(*self._calls.send(stop.result))
+            except StopIteration:
+                return self._end()
+        return False
+
+    def at_handler(self) -> bool:
+        """The handler runs on top of our frame, and returns to it."""
+        return False
+
+    def _call(self, name: str, arguments: Sequence[int]) -> None:
+        assert self._saved
+        number = INJECTED << 32 | SYSCALLS[name]
+        self._thread.set_registers(self._saved.calling(self._code, self._sp, number, arguments))
+
+    def _end(self) -> bool:
+        assert self._saved
+        self._thread.set_registers(self._saved)
+        for file in self._files:
+            file.close()
+        return True
+
+    def _all_calls(self, remaps: Sequence[Remap]) -> _Calls:
+        # These lie below the stack pointer, in the zone that signal handlers leave alone.
+        control = self._sp - _CONTROL.size
+        message = control - _MESSAGE.size
+        pair = message - _SOCKETS.size
+        if (yield "socketpair", (socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0, pair)):
+            return
+        sockets = _SOCKETS.unpack(self._thread.read(pair, _SOCKETS.size))
+        self._thread.write(message, _MESSAGE.pack(control, _CONTROL.size) + bytes(_CONTROL.size))
+        self._send_files(sockets[0])
+        yield "recvmsg", (sockets[1], message, socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
+        length, *files = _CONTROL.unpack(self._thread.read(control, _CONTROL.size))
+        files = files[: max(length - socket.CMSG_LEN(0), 0) // 4]
+        if len(files) == len(self._files):
+            self.has_failed = False
+            how = (mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE | _MAP_FIXED)
+            for each in remaps:
+                at = yield "mmap", (each.start, each.length, *how, files[each.file], each.offset)
+                self.has_failed |= at != each.start
+        for fd in (*sockets, *files):
+            yield "close", (fd,)
+
+    def _send_files(self, their_socket: int) -> None:
+        """If this fails, the thread receives nothing, and that ends the errand."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            opened.callback(os.close, process := pidfd_open(self._pid))
+            opened.callback(os.close, copy := pidfd_getfd(process, their_socket))
+            channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, 0, copy)
+            opened.callback(channel.detach)
+            fds = struct.pack(f"{len(self._files)}i", *(file.fileno() for file in self._files))
+            channel.sendmsg([], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)], socket.MSG_DONTWAIT)

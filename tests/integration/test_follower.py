@@ -1,0 +1,146 @@
+"""A command that is followed with ptrace behaves as it does alone, whatever becomes of bpfsee."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from conftest import BPFSEE, wait_until
+
+from bpfsee.processes import procfs
+
+pytestmark = pytest.mark.kernel
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+TOOLS = [("calls", "-e", "strlen,malloc"), ("leaks",), ("syscalls", "--stacks")]
+
+
+@pytest.fixture(scope="module")
+def program(build):
+    return build("undisturbed", "-w")
+
+
+def children_named(pid, name):
+    return [each for each in procfs.descendants([pid]) if procfs.comm(each) == name]
+
+
+def state(pid):
+    return procfs.status(pid, "State")[:1]
+
+
+@pytest.mark.core
+def test_ignored_signals_cut_no_call_short(result_of, program):
+    expected = (
+        "epoll_wait 0\nsigtimedwait Resource temporarily unavailable\n"
+        + "".join(f"{name} 1048576\n" for name in ("write", "send", "writev", "sendmsg", "recv"))
+        + "reader 0\nhandled: short 1, Interrupted system call\n"
+    )
+    assert subprocess.check_output([program], text=True) == expected
+    assert result_of("leaks", "--", program)[1].stdout == expected
+
+
+@pytest.mark.parametrize("victims", [["bpfsee"], ["bpfsee", "follower"], ["follower"]], ids=str)
+def test_the_command_survives_sigkill(program, victims, tmp_path):
+    chance = random.Random(13)
+    for tool in TOOLS[:2]:
+        command = [*BPFSEE, *tool, "-o", tmp_path / "result.json", "--", program, "spawn", "200"]
+        with subprocess.Popen(command, **PIPES) as tracer:
+            assert tracer.stdout.readline() == "begun\n"
+            pids = {
+                "bpfsee": [tracer.pid],
+                "follower": children_named(tracer.pid, "bpfsee-follower"),
+            }
+            time.sleep(chance.random() / 100)  # This picks the moment, and waits for nothing.
+            for victim in victims:
+                os.kill(pids[victim][0], signal.SIGKILL)
+            assert tracer.stdout.read() == "done\n"
+        wait_until(lambda pids=pids: state(pids["follower"][0]) in "Z")
+        if victims == ["follower"]:
+            assert not json.loads((tmp_path / "result.json").read_text())["complete"]
+
+
+@pytest.mark.core
+def test_the_command_goes_on_while_bpfsee_is_stopped(program, tmp_path):
+    script = f"echo; read go; {program} spawn 50; read end"
+    command = [*BPFSEE, *TOOLS[0], "-o", tmp_path / "result.json", "--", "sh", "-c", script]
+    with subprocess.Popen(command, **PIPES) as tracer:
+        tracer.stdout.readline()
+        tracer.send_signal(signal.SIGSTOP)
+        wait_until(lambda: state(tracer.pid) == "T")
+        print(file=tracer.stdin, flush=True)
+        assert [tracer.stdout.readline() for _ in range(2)] == ["begun\n", "done\n"]
+        tracer.send_signal(signal.SIGCONT)
+        tracer.communicate("\n")
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert all(row["lower_bound"] for row in result["functions"]) and not result["complete"]
+
+
+def test_nothing_runs_after_ctrl_z(tmp_path):
+    command = [*BPFSEE, "leaks", "-o", tmp_path / "result.json", "--", "sh", "-c", "cat; true"]
+    with subprocess.Popen(command, preexec_fn=os.setpgrp, **PIPES) as tracer:
+        print(file=tracer.stdin, flush=True)
+        tracer.stdout.readline()
+        os.killpg(tracer.pid, signal.SIGTSTP)
+        wait_until(lambda: state(tracer.pid) == "T")
+        family = [tracer.pid, *procfs.descendants([tracer.pid])]
+        threads = [tid for pid in family for tid in procfs.threads(pid)]
+        wait_until(lambda: all(state(tid) in "STt" for tid in threads))
+        assert {os.sched_getscheduler(tid) for tid in threads} == {os.SCHED_OTHER}
+        os.killpg(tracer.pid, signal.SIGCONT)
+        assert tracer.communicate("still here\n")[0] == "still here\n"
+    assert json.loads((tmp_path / "result.json").read_text())["complete"]
+
+
+def test_a_scripts_mounts_are_real(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    inner = "umount a && mount -t tmpfs none b && echo kept > b/file"
+    outer = 'mount -t tmpfs none a; "$@"; cat b/file; mountpoint a'
+    command = ["unshare", "-m", "sh", "-c", outer, "-", *BPFSEE, *TOOLS[0], "--", "sh", "-c", inner]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout == "kept\na is not a mountpoint\n"
+
+
+def test_a_rootless_sandbox_works(result_of):
+    script = "unshare -Urm mount --bind /usr /mnt; echo $?"
+    result, process = result_of(*TOOLS[0], "--user", "nobody", "--", "sh", "-c", script, cwd="/")
+    assert (process.stdout, result["complete"]) == ("0\n", True)
+
+
+def test_the_private_copy_leaves_no_trace_in_names_or_descriptors(result_of):
+    script = "ls /proc/self/fd; cut -c26-30,74- /proc/self/maps | grep /; cat /proc/self/mounts"
+    plain = subprocess.check_output(["sh", "-c", script], text=True, stdin=subprocess.DEVNULL)
+    traced = result_of(*TOOLS[0], "--", "sh", "-c", script)[1].stdout
+    assert "libc.so" in plain and sorted(traced.splitlines()) == sorted(plain.splitlines())
+
+
+@pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool[0])
+def test_debuggers_run_as_targets(result_of, tool):
+    command = ["strace", "-fqq", "-e", "trace=execve", "sh", "-c", "/bin/echo traced"]
+    _, process = result_of(*tool, "--", *command)
+    assert (process.returncode, process.stdout) == (0, "traced\n")
+    assert 'execve("/bin/echo"' in process.stderr
+
+
+def test_eight_runs_side_by_side(result_of, program):
+    def count(_):
+        result, process = result_of(
+            "calls", "-e", "__libc_start_main", "--", program, "spawn", "20"
+        )
+        return process.stdout, result["complete"], result["functions"][0]["calls"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(count, range(8))) == {("begun\ndone\n", True, 21)}
+
+
+def test_a_command_that_cannot_be_followed_is_a_gap(tmp_path):
+    command = [*BPFSEE, *TOOLS[0], "-o", tmp_path / "result.json", "--", "echo", "ran"]
+    quiet_strace = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=reboot", "-o", os.devnull]
+    assert subprocess.check_output([*quiet_strace, *command]) == b"ran\n"
+    result = json.loads(Path(tmp_path, "result.json").read_text())
+    assert not result["complete"] and any("is tracing it" in g["advice"] for g in result["gaps"])
