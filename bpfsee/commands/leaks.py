@@ -1,6 +1,6 @@
 """`bpfsee leaks`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -13,7 +13,7 @@ from bpfsee.commands.output import output_options, refuse_overwriting
 from bpfsee.errors import UsageError
 from bpfsee.processes.target import Target
 from bpfsee.reporters.options import OutputOptions
-from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.leaks import FailOn, LeaksResult
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan
@@ -27,12 +27,26 @@ Examples:
 """
 
 
+def _kinds(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[str, ...]:
+    choice = click.Choice(get_args(FailOn))
+    return tuple(
+        choice(word, parameter, context) for word in tracing.words_of(context, parameter, values)
+    )
+
+
 @click.command("leaks", cls=Subcommand, epilog=EXAMPLES, context_settings=tracing.SETTINGS)
 @click.option(
     "--error-exitcode",
     type=click.IntRange(1, 255),
     metavar="N",
-    help="Exit with N if blocks are lost, or the result is incomplete.",
+    help="Exit with N on lost blocks, double or invalid frees, or an incomplete result.",
+)
+@click.option(
+    "--fail-on",
+    multiple=True,
+    callback=_kinds,
+    metavar="KINDS",
+    help=f"Let these fail the gate too: {', '.join(get_args(FailOn))}.",
 )
 @click.option(
     "--suppressions",
@@ -70,6 +84,8 @@ def command(
     if error_exitcode and no_scan:
         raise UsageError("--error-exitcode needs the verdict that --no-scan skips.")
     refuse_overwriting(output.paths, *values["suppressions"])
+    if values["fail_on"] and not error_exitcode:
+        raise UsageError("--fail-on adds to the gate, so it needs --error-exitcode N.")
     options = LeaksOptions(scan=not no_scan, live=bool(output.interval or output.listen), **values)
 
     def failure_status(result: LeaksResult) -> int | None:

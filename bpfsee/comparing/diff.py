@@ -88,7 +88,7 @@ def compare(old: Result, new: Result, fail_above: float | None = None) -> Diff:
 
 
 def _rank(change: Change) -> tuple[bool, bool, bool, int]:
-    minor = change.section == "caller", change.figure == "time_ns"
+    minor = change.section in ("caller", "peak", "allocation"), change.figure == "time_ns"
     return not change.exceeds, *minor, -abs(change.new - change.old)
 
 
@@ -114,7 +114,7 @@ def _pool_temporary_files(before: Figures, after: Figures) -> None:
 def _drop_one_sided(before: Figures, after: Figures) -> list[str]:
     """What only one run was asked to record has neither come nor gone."""
     notes = []
-    for section in ("caller", "descriptor"):
+    for section in ("caller", "descriptor", "peak", "allocation"):
         keys = [[key for key in side if key[0] == section] for side in (before, after)]
         if bool(keys[0]) != bool(keys[1]):
             notes.append(f"Only one result has {section}s, so they aren't compared.")

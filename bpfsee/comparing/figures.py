@@ -116,6 +116,21 @@ def _leaks(result: LeaksResult, out: Figures) -> None:
         else:
             gated = site.state not in ("reachable", "suppressed")
             out.add("site", site.state, figures, site.stack, gated)
+    # These aren't gated, since what moves to another stack is no growth.
+    for held in result.peak_sites:
+        out.add("peak", "at the peak", {"bytes": held.bytes}, held.stack, gated=False)
+    if result.temporary is not None:
+        out.add("allocation", "all sites", {"temporary": result.temporary}, gated=False)
+        for busy in result.busiest:
+            volume = {"allocations": busy.allocations, "bytes": busy.bytes}
+            figures = volume | {"temporary": busy.temporary or 0}
+            out.add("allocation", "allocated", figures, busy.stack, gated=False)
+    for free in result.bad_frees:
+        name, figures = f"{free.kind} free", {"frees": free.count}
+        out.add("bad_free", name, figures, free.stack, result.fails_on(free))
+    for row in result.resources:
+        amount = {"count": row.count, "bytes": row.bytes}
+        out.add("resource", row.kind, amount, row.stack, result.fails_on(row))
 
 
 @_collect.register

@@ -12,6 +12,14 @@ from bpfsee.results.common import CallSite, Frame, Result, Stack
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
+# The measure that each `--sort` of leaks chooses for a format that holds only one.
+_LEAK_MEASURES = {
+    "blocks": "leaked_objects",
+    "peak": "peak_space",
+    "allocations": "alloc_objects",
+    "allocated": "alloc_space",
+    "temporary": "temporary_objects",
+}
 _CUT = (Frame("[outer frames missing]"),)
 
 
@@ -105,24 +113,35 @@ def _leaks(result: LeaksResult, view: View) -> Profile:
         Measure("inuse_objects", "count", "Unfreed blocks"),
         Measure("alloc_space", "bytes", "Allocated bytes"),
         Measure("alloc_objects", "count", "Allocations"),
+        Measure("temporary_objects", "count", "Temporary allocations"),
+        Measure("peak_space", "bytes", "Bytes at the peak"),
+        Measure("peak_objects", "count", "Blocks at the peak"),
     ]
-    profile = Profile(measures, default=int(view.sort == "blocks"))
+    names = [measure.name for measure in measures]
+    profile = Profile(measures, names.index(_LEAK_MEASURES.get(view.sort or "", "leaked_space")))
     several = len({site.exe for site in result.sites} | {site.exe for site in result.busiest}) > 1
     roots = Memo[str, Stack](lambda exe: (Frame(exe),) if several else ())
 
     def whole(stack: Stack, cut: bool, exe: str) -> Stack:
         return (stack or (Frame(),)) + (_CUT if cut else ()) + roots[exe]
 
+    def add(stack: Stack, first: str, *values: int, state: str = "") -> None:
+        """The values are those of the measures from `first` on. All others are 0."""
+        padded = (0,) * names.index(first) + values + (0,) * len(names)
+        profile.samples.append(Sample(stack, padded[: len(names)], state))
+
     for site in result.sites:
         unfreed = (site.bytes, site.blocks)
-        values = (*(unfreed if leaks.is_listed(site, view) else (0, 0)), *unfreed, 0, 0)
-        profile.samples.append(Sample(whole(site.stack, site.cut, site.exe), values, site.state))
+        listed = unfreed if leaks.is_listed(site, view) else (0, 0)
+        stack = whole(site.stack, site.cut, site.exe)
+        add(stack, "leaked_space", *listed, *unfreed, state=site.state)
+    others = [result.allocated_bytes, result.allocations, result.temporary or 0]
     for busy in result.busiest:
-        values = (0, 0, 0, 0, busy.bytes, busy.allocations)
-        profile.samples.append(Sample(whole(busy.stack, busy.cut, busy.exe), values))
-    other_bytes = result.allocated_bytes - sum(busy.bytes for busy in result.busiest)
-    others = result.allocations - sum(busy.allocations for busy in result.busiest)
-    if others > 0:
-        values = (0, 0, 0, 0, max(other_bytes, 0), others)
-        profile.samples.append(Sample((Frame("[other sites]"),), values))
+        figures = (busy.bytes, busy.allocations, busy.temporary or 0)
+        add(whole(busy.stack, busy.cut, busy.exe), "alloc_space", *figures)
+        others = [max(rest - figure, 0) for rest, figure in zip(others, figures, strict=True)]
+    if others[1]:
+        add((Frame("[other sites]"),), "alloc_space", *others)
+    for held in result.peak_sites:
+        add(whole(held.stack, held.cut, held.exe), "peak_space", held.bytes, held.blocks)
     return profile

@@ -50,6 +50,9 @@ _HELP = {
     "heap_frees_total": "Heap blocks freed.",
     "heap_allocated_bytes_total": "Heap bytes allocated.",
     "heap_peak_bytes": "The largest live heap of any one process.",
+    "heap_temporary_allocations_total": "Heap blocks freed before their thread's next allocation.",
+    "heap_bad_frees_total": "Double, invalid and mismatched frees.",
+    "resources_left": "Descriptors, mappings and threads that finished processes left behind.",
     "heap_unfreed_bytes": "Unfreed heap bytes, by the scan's verdict.",
     "heap_unfreed_blocks": "Unfreed heap blocks, by the scan's verdict.",
     "heap_site_unfreed_bytes": "Unfreed heap bytes, by the code that allocated them.",
@@ -160,6 +163,11 @@ class Exporter(Collector):
         self._add("heap_frees_total", result.frees)
         self._add("heap_allocated_bytes_total", result.allocated_bytes)
         self._add("heap_peak_bytes", result.peak_bytes)
+        self._add("heap_temporary_allocations_total", result.temporary)
+        for free in result.bad_frees:
+            self._add("heap_bad_frees_total", free.count, (("error", free.kind),))
+        for resource in result.resources:
+            self._add("resources_left", resource.count, (("resource", resource.kind),))
         for state in leaks.STATES:
             amount = getattr(result.totals, state)
             is_judged = result.is_covered and not result.totals.unknown.blocks

@@ -32,7 +32,7 @@ KINDS = {
         "LeaksResult",
         ("totals", "sites"),
         (*TRACING, *FOR_CI, "suppressions", "leakcount"),
-        ("bytes", "blocks"),
+        ("bytes", "blocks", "peak", "allocations", "allocated", "temporary"),
     ),
     "fault": Kind("FaultResult", ("functions",), GENERAL),
     "hunt": Kind("HuntResult", ("findings",), (*GENERAL, *FOR_CI)),

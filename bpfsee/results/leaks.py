@@ -11,6 +11,10 @@ Check = Literal[
     "peak", "temporary", "bad_frees", "mismatched", "descriptors", "mappings", "threads"
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
+# What fails the gate only on request.
+FailOn = Literal["descriptors", "mappings", "threads", "mismatched"]
+ResourceKind = Literal["descriptor", "mapping", "thread"]
+BadFreeKind = Literal["double", "invalid", "mismatched"]
 
 
 @dataclass(slots=True)
@@ -58,6 +62,55 @@ class AllocationSite:
     bytes: int
     stack: Stack
     cut: bool = False
+    temporary: int | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class PeakSite:
+    """The blocks from one stack that were live at the peak."""
+
+    exe: str
+    bytes: int
+    blocks: int
+    stack: Stack
+    cut: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class Resource:
+    """What one process got from one stack, under one name, and never gave back."""
+
+    kind: ResourceKind
+    count: int
+    bytes: int | None = None  # of mappings
+    name: str | None = None  # of descriptors
+    stack: Stack
+    cut: bool = False
+    pid: int = 0
+    exe: str = ""
+    distribution: bool = False  # as in LeakSite
+
+
+@dataclass(kw_only=True, slots=True)
+class BadFree:
+    kind: BadFreeKind
+    count: int
+    stack: Stack
+    allocated: Stack = ()  # empty for an invalid free
+    freed: Stack = ()  # the first of a double free
+    pid: int = 0
+    exe: str = ""
+    distribution: bool = False  # as in LeakSite
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MemoryGrowth:
+    """How the resident memory of running processes changed. The parts add up to the whole."""
+
+    resident_bytes: int
+    malloc_bytes: int
+    mmap_bytes: int
+    unexplained_bytes: int
 
 
 @dataclass(kw_only=True, slots=True)
@@ -102,12 +155,28 @@ class LeaksResult(Result):
     heap_over_time: list[HeapSample] = field(default_factory=list)
     suppressions: list[SuppressionHits] = field(default_factory=list)
     pause_ns: int | None = None  # the longest that a running process was paused for a scan
+    temporary: int | None = None  # allocations that were freed before their thread's next one
+    peak_sites: list[PeakSite] = field(default_factory=list)
+    resources: list[Resource] = field(default_factory=list)
+    bad_frees: list[BadFree] = field(default_factory=list)
+    growth: MemoryGrowth | None = None
     checked: list[Check] = field(default_factory=list)
+    fail_on: list[FailOn] = field(default_factory=list)
+
+    @property
+    def unchecked(self) -> list[Check]:
+        return [check for check in CHECKS if check not in self.checked]
+
+    def fails_on(self, row: Resource | BadFree) -> bool:
+        is_gated = row.kind in ("double", "invalid") or {row.kind, f"{row.kind}s"} & {*self.fail_on}
+        return bool(is_gated) and not row.distribution
 
     @property
     def passes(self) -> bool:
-        """The gate: the result is complete, and the user's own code lost nothing."""
+        """The gate: all was checked, and the user's own code lost nothing and freed no wrong."""
         failing = ("lost", "indirect", "unknown")
-        return self.is_covered and not any(
-            site.state in failing and not site.distribution for site in self.sites
+        return self.is_covered and not (
+            any(site.state in failing and not site.distribution for site in self.sites)
+            or any(map(self.fails_on, self.bad_frees))
+            or any(map(self.fails_on, self.resources))
         )

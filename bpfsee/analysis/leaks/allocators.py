@@ -93,6 +93,18 @@ def is_allocator_library(module: Module) -> bool:
     return any(word in (module.elf.soname or "") for word in ("jemalloc", "tcmalloc", "mimalloc"))
 
 
+def may_have_other_entries(module: Module) -> bool:
+    """Whether its allocator is inside a program, which may call it by names that we don't know."""
+    is_jemalloc = any(map(module.addresses_of, ("mallocx", "je_mallocx", "_rjem_mallocx")))
+    return has_foreign_allocator(module) and not (is_allocator_library(module) or is_jemalloc)
+
+
+def uses_cpp_operators(module: Module) -> bool:
+    return any(
+        name.startswith(("_Znwm", "_Znam", "_ZdlPv", "_ZdaPv")) for name in module.elf.imports
+    )
+
+
 def hidden_allocator(module: Module) -> str:
     """The name of one that is linked in, and has no symbols to probe."""
     return "" if has_allocator(module) else _signed_by(module)

@@ -4,18 +4,20 @@ from collections.abc import Iterable
 
 from bpfsee.analysis.leaks import suppression_files
 from bpfsee.analysis.leaks.coverage import Coverage
+from bpfsee.analysis.leaks.frees import FreeChecker
 from bpfsee.analysis.leaks.history import History
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.leaks.ownership import Ownership
 from bpfsee.analysis.leaks.records import Counts, Holding, Process, Remains, StackTable
-from bpfsee.analysis.leaks.report import Report
+from bpfsee.analysis.leaks.report import Findings, Report
+from bpfsee.analysis.leaks.resources import Leftover, leftovers, own_mappings, pooled_leftovers
 from bpfsee.analysis.leaks.suppressions import Suppressions
 from bpfsee.analysis.leaks.verdicts import Unfreed, judge, note_unscanned, pooled
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.names import demangle
 from bpfsee.processes.privileges import as_caller
 from bpfsee.processes.target import Target
-from bpfsee.results.common import Frame
+from bpfsee.results.common import Frame, Gap
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.garbage import no_collections
 from bpfsee.results.leaks import CHECKS, Check, LeaksResult
@@ -44,6 +46,9 @@ class LeakAnalysis:
         self._pool_at = _MOST_PAST_SITES
         self.history = History()
         self.gaps = Gaps()
+        self._leftovers: list[Leftover] = []
+        self._frees = FreeChecker(self.gaps)
+        self._fail_on = list(options.fail_on)
 
     def number_of(self, module: Module, address: int, name: str) -> int:
         """Gives an allocator function the number by which origins refer to it."""
@@ -56,7 +61,11 @@ class LeakAnalysis:
         self._ownership.notice(process.real_exe or process.exe, process.modules)
         for module in process.modules:
             self._rules.sonames[module.elf.path] = module.name
-        return not is_reported or self._coverage.notice(process)
+        if not is_reported:
+            return True
+        sees_all_blocks = self._coverage.notice(process)
+        self._frees.notice(process, sees_all_blocks)
+        return sees_all_blocks
 
     def note_unscanned(self, process: Process, reason: str) -> None:
         note_unscanned(self.gaps, process, reason)
@@ -66,12 +75,16 @@ class LeakAnalysis:
         self._unfreed += judge(remains, stacks, self.gaps)
         if remains.capture:
             remains.capture.close()
+        self._leftovers += leftovers(remains, own_mappings(remains, stacks))
+        if remains.has_whole_history:
+            self._frees.note_whole_history(remains.process)
 
     def pool_past_processes(self) -> None:
         """For a trace that may go on for ever."""
-        if self._target.is_open and len(self._unfreed) > self._pool_at:
+        if self._target.is_open and len(self._unfreed) + len(self._leftovers) > self._pool_at:
             self._unfreed = pooled(self._unfreed)
-            self._pool_at = 2 * len(self._unfreed) + _MOST_PAST_SITES
+            self._leftovers = pooled_leftovers(self._leftovers)
+            self._pool_at = 2 * (len(self._unfreed) + len(self._leftovers)) + _MOST_PAST_SITES
 
     @no_collections()
     def result(
@@ -82,10 +95,16 @@ class LeakAnalysis:
             Unfreed(process.pid, process.exe, process.real_exe, "unknown", origin, blocks, size, [])
             for process, origin, blocks, size in unjudged
         ]
-        report = Report(stacks, list(self._functions), self._ownership, self._rules)
-        result = report.make(unfreed, counts, list(self.history.growing()))
-        result.checked = self._checks
+        growing = list(self.history.growing())
+        bad_frees = list(self._frees.bad_frees(counts, stacks))
+        findings = Findings(counts, unfreed, growing, self._leftovers, bad_frees, self._checks)
+        result = Report(findings, stacks, list(self._functions), self._ownership).make(self._rules)
+        result.fail_on = self._fail_on
         result.heap_over_time = self.history.heap()
         self._coverage.add_to(result)
         self.gaps.add_to(result)
+        if unchecked := [kind for kind in self._fail_on if kind not in self._checks]:
+            cause = f"--fail-on {','.join(unchecked)} was not checked in this run"
+            result.gaps.append(Gap(cause, 1, "`--engine probes` checks it.", incomplete=True))
+            result.complete = False
         return result

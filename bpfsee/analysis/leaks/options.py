@@ -6,7 +6,7 @@ from bpfsee.analysis.leaks.pools import without_pools
 from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
 from bpfsee.analysis.options import TraceOptions
 from bpfsee.processes.target import Target
-from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.leaks import FailOn, LeaksResult
 
 MAX_PAUSE_SECONDS = 0.5
 
@@ -14,6 +14,7 @@ MAX_PAUSE_SECONDS = 0.5
 @dataclass(frozen=True, kw_only=True)
 class LeaksOptions(TraceOptions[LeaksResult]):
     suppressions: tuple[str, ...] = ()  # files
+    fail_on: tuple[FailOn, ...] = ()
     scan: bool = True
     keep_pools: bool = False
     max_pause: float = MAX_PAUSE_SECONDS  # of a process that goes on running

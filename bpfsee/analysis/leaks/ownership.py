@@ -40,10 +40,12 @@ class Ownership:
         self._began = time.time()
         self._files: dict[str, set[str]] = {}  # by executable
         self._files_of_tools: set[str] = set()
+        self._own_code_ran: bool | None = None  # None until it is asked for
         self._interpreters: set[str] = set()
         self._is_tool = functools.cache(self._is_installed_tool)
 
     def notice(self, exe: str, modules: Sequence[Module]) -> None:
+        self._own_code_ran = None
         paths = (m.elf.path for m in modules if not (m.is_vdso or is_shim(m.elf.path)))
         self._files.setdefault(exe, set()).update(paths)
         if any(map(is_python, modules)):
@@ -53,24 +55,27 @@ class Ownership:
             theirs = _interpreters_own(exe, modules) if exe in self._interpreters else modules
             self._files_of_tools.update([exe], (module.elf.path for module in theirs))
 
-    def has_own_code(self) -> bool:
-        # Those outside /usr first, since only the others need the package lists.
-        paths = sorted(
-            set().union(*self._files.values()), key=lambda path: path.startswith("/usr/")
-        )
-        return self._excuses_others and not self._are_others(paths)
+    def _has_own_code(self) -> bool:
+        if self._own_code_ran is None:
+            self._own_code_ran = not self._are_others(set().union(*self._files.values()))
+        return self._own_code_ran
 
     def _are_others(self, paths: Iterable[str]) -> bool:
-        return all(path in self._files_of_tools or is_distribution_file(path) for path in paths)
+        # Those outside /usr first, since only the others need the package lists.
+        ordered = sorted(paths, key=lambda path: path.startswith("/usr/"))
+        return all(path in self._files_of_tools or is_distribution_file(path) for path in ordered)
 
-    def excuses_leak(self, exe: str, stack: Stack) -> bool:
+    def excuses(self, exe: str, stack: Stack) -> bool:
         """An extension can leak an object that its interpreter made, with no frame to show it."""
         files = self._files[exe] if exe in self._interpreters else ()
-        return self._are_others({exe, *files, *(frame.module_path or "" for frame in stack)})
+        return self._excuses({exe, *files, *(frame.module_path or "" for frame in stack)})
 
     def excuses_program(self, exe: str) -> bool:
         """Whether what can't be seen of it is nothing that the user asked about."""
-        return self.has_own_code() and self._are_others([exe, *self._files.get(exe, ())])
+        return self._excuses({exe, *self._files.get(exe, ())})
+
+    def _excuses(self, paths: set[str]) -> bool:
+        return self._excuses_others and self._are_others(paths) and self._has_own_code()
 
     def _is_installed_tool(self, exe: str) -> bool:
         """A project may be building a `make` or a `clang` of its own, which is no tool here."""

@@ -10,6 +10,7 @@ from bpfsee.analysis.heap.capture import Capture
 from bpfsee.analysis.heap.scan import InUse
 from bpfsee.binaries.modules import MappedCode, Module
 from bpfsee.binaries.namer import Namer, WalkedStack
+from bpfsee.processes import mappings as maps
 
 
 class Process(Protocol):
@@ -82,6 +83,8 @@ class Remains:
     # It was watched from its exec to its capture, no event was lost, and no thread is in realloc.
     has_whole_history: bool = False
     regions: Sequence[Region] = ()  # oldest first
+    # With its last memory map, an engine needs no record of what was unmapped.
+    mappings: Sequence[maps.Mapping] | None = None
     descriptors: Sequence[Descriptor] = ()
     # For each thread that ended and was neither joined nor detached, the stack that created it.
     unjoined_threads: Sequence[int] = ()

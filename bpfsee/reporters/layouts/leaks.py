@@ -1,15 +1,13 @@
 """The report of `bpfsee leaks`."""
 
 import posixpath
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from bpfsee.reporters import document as doc
 from bpfsee.reporters.document import Cell, Column
-from bpfsee.reporters.layouts import parts
+from bpfsee.reporters.layouts import leak_profile, leak_resources, parts
 from bpfsee.reporters.memo import Memo
-from bpfsee.reporters.own_code import allocating_code
 from bpfsee.reporters.text import counted, duration, frame_text, size
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
 
@@ -22,8 +20,7 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
     "reachable": ("Reachable: the program still points to these blocks", "plain"),
     "suppressed": ("Suppressed", "dim"),
 }
-_BUSIEST_SHOWN = 5
-_CODE_COLUMNS = (Column("ALLOCATED AT", numeric=False), Column("CALLED BY", numeric=False))
+_LEAST_GROWTH = 1 << 20  # Less resident memory than this comes and goes in any process.
 
 
 @dataclass(slots=True)
@@ -43,10 +40,12 @@ def layout(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         live = f"Live heap: {_amount(result.totals.unfreed)}. The verdict comes at the end."
         yield verdict if verdict.tone == "bad" else doc.Verdict(live)
         yield from _summary(result, view)
-        yield from _live(result, view)
+        yield from leak_profile.live(result, view)
         return
     yield verdict
+    yield from leak_resources.bad_frees(result, view)
     yield from _sites(result, view)
+    yield from leak_resources.resources(result, view)
     yield from _growing(result, view)
     yield from _summary(result, view)
     if foreign and "all" not in view.show:
@@ -56,10 +55,12 @@ def layout(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
             f"({', '.join(programs)}) are left out of the verdict. `--show all` lists them.",
             "dim",
         )
+    yield from leak_resources.unlisted(result, view)
     if len(result.heap_over_time) > 2 and any(sample.bytes for sample in result.heap_over_time):
         whose = " of all processes together" if _has_several_processes(result) else ""
         yield doc.Timeline(f"Live heap{whose}", result.heap_over_time)
-    yield from _busiest(result, view)
+    yield from leak_profile.peak(result, view)
+    yield from leak_profile.busiest(result, view)
     yield from _suppressions(result)
 
 
@@ -82,6 +83,35 @@ def _amount(amount: Amount | _Group) -> str:
 
 
 def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
+    """Bad frees lead, then the growth of a running process, the heap, and other resources."""
+    heap = _heap_verdict(result, foreign)
+    bad_frees = [row for row in result.bad_frees if result.fails_on(row)]
+    failing = [row for row in result.resources if result.fails_on(row)]
+    before = list(filter(None, (leak_resources.bad_frees_text(bad_frees), _growth_text(result))))
+    left = leak_resources.resources_text(failing or leak_resources.piled_up(result))
+    odd = [row for row in result.bad_frees if not (row.distribution or result.fails_on(row))]
+    after = list(filter(None, (left and f"{left} left", leak_resources.bad_frees_text(odd))))
+    if not before and not after:
+        return heap
+    middle = heap.text
+    if heap.tone == "good":
+        middle = "No heap block lost" if result.is_covered else f"No verdict: {result.missing}"
+    clauses = [*before, middle, *after]
+    text = "; ".join([clauses[0], *(each[0].lower() + each[1:] for each in clauses[1:])])
+    return doc.Verdict(text, "bad" if bad_frees or failing or heap.tone == "bad" else "warn")
+
+
+def _growth_text(result: LeaksResult) -> str:
+    growth = result.growth
+    if growth is None or growth.resident_bytes < _LEAST_GROWTH:
+        return ""
+    return (
+        f"Resident memory grew {size(growth.resident_bytes)}: {size(growth.malloc_bytes)} by"
+        f" malloc, {size(growth.mmap_bytes)} by mmap, {size(growth.unexplained_bytes)} unexplained"
+    )
+
+
+def _heap_verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
     totals = result.totals
     leaked = Amount(
         totals.lost.blocks + totals.indirect.blocks - foreign.blocks,
@@ -170,6 +200,7 @@ def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         f"{counted(result.allocations, 'allocation')}, {counted(result.frees, 'free')}, "
         f"{size(result.allocated_bytes)} allocated, peak {size(result.peak_bytes)}"
         + (" in one process" if _has_several_processes(result) else "")
+        + ("" if result.temporary is None else f", {result.temporary:,} temporary")
     )
     before = view.previous
     if isinstance(before, LeaksResult):
@@ -177,7 +208,8 @@ def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         growth = (result.totals.unfreed.bytes - before.totals.unfreed.bytes) / seconds
         yield doc.Paragraph(
             f"{(result.allocations - before.allocations) / seconds:,.0f} allocations/s, "
-            f"{(result.frees - before.frees) / seconds:,.0f} frees/s, live heap {_growth(growth)}"
+            f"{(result.frees - before.frees) / seconds:,.0f} frees/s, live heap "
+            + leak_profile.growth_text(growth)
         )
         return
     amounts: dict[str, Amount] = {state: getattr(result.totals, state) for state in STATES}
@@ -197,75 +229,6 @@ def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     if result.pause_ns is not None:
         pause = duration(result.pause_ns)
         yield doc.Paragraph(f"The longest pause of a process for the scan was {pause}.", "dim")
-
-
-def _growth(bytes_per_second: float) -> str:
-    return f"{'-' if bytes_per_second < 0 else '+'}{size(round(abs(bytes_per_second)))}/s"
-
-
-def _by_code(sites: Iterable[LeakSite]) -> dict[tuple[str, str], Amount]:
-    amounts: defaultdict[tuple[str, str], Amount] = defaultdict(Amount)
-    for site in sites:
-        amount = amounts[allocating_code(site.stack)]
-        amount.blocks += site.blocks
-        amount.bytes += site.bytes
-    return amounts
-
-
-def _live(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    assert isinstance(view.previous, LeaksResult)
-    seconds = max(result.wall_ns - view.previous.wall_ns, 1) / 1e9
-    earlier, now = _by_code(view.previous.sites), _by_code(result.sites)
-    ranked = sorted(now, key=lambda c: -(now[c].blocks if view.sort == "blocks" else now[c].bytes))
-    shown = view.first_rows(ranked)
-    rows = []
-    for code in shown:
-        growth = (now[code].bytes - earlier.get(code, Amount()).bytes) / seconds
-        rows.append(
-            [
-                parts.size_cell(now[code].bytes),
-                parts.count_cell(now[code].blocks),
-                Cell(_growth(growth), growth, "warn" if growth > 0 else "dim"),
-                *map(Cell, code),
-            ]
-        )
-    yield doc.Table([Column("LIVE"), Column("BLOCKS"), Column("GROWTH"), *_CODE_COLUMNS], rows)
-    yield doc.Hidden(len(ranked) - len(shown), "site")
-
-
-def _busiest(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    allocations: Counter[tuple[str, tuple[str, str]]] = Counter()
-    volume = allocations.copy()
-    for site in result.busiest:
-        place = posixpath.basename(site.exe), allocating_code(site.stack)
-        allocations[place] += site.allocations
-        volume[place] += site.bytes
-    if not allocations:
-        return
-    ranked = sorted(allocations, key=lambda place: (-allocations[place], -volume[place]))
-    # Short by default, and as long as any table once the user names a length.
-    shown = ranked[:_BUSIEST_SHOWN] if view.top == doc.View.top else view.first_rows(ranked)
-    several = len({program for program, _ in shown}) > 1
-    columns = [
-        Column("ALLOCATIONS"),
-        Column("BYTES"),
-        Column("PROGRAM", numeric=False),
-        *_CODE_COLUMNS,
-    ]
-    # Where the result holds only the busiest stacks, others may lead through the same line.
-    mark = "≥" if allocations.total() < result.allocations else ""
-    rows = [
-        [
-            parts.count_cell(allocations[program, code], mark),
-            parts.size_cell(volume[program, code], mark),
-            Cell(program if several else ""),
-            *map(Cell, code),
-        ]
-        for program, code in shown
-    ]
-    yield doc.Heading("Busiest allocation sites")
-    yield doc.Table(columns, rows)
-    yield doc.Hidden(len(ranked) - len(shown), "site")
 
 
 def _suppressions(result: LeaksResult) -> Iterator[doc.Block]:
