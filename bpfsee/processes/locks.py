@@ -8,15 +8,16 @@ from bpfsee.processes import procfs
 
 
 def lock_holder(pid: int, tid: int, fd: int) -> str | None:
-    """Returns a name such as "backup (4242)", or None if the thread waits for no lock on `fd`."""
+    """Returns a name such as "backup (4242)", or None, for a thread that waits to lock `fd`."""
     with contextlib.suppress(OSError):
         link = f"/proc/{tid}/fd/{fd}"
         inode, path = os.stat(link).st_ino, os.readlink(link)
         holders = blocking_locks(Path("/proc/locks").read_text(), pid, inode)
         if holders and procfs.live_thread(holders[0]):
             return _describe(holders[0])
-        # A lock can belong to an open file, and outlive the process that took it.
-        for other in procfs.processes() if holders or _is_in_flock(tid) else ():
+        # A lock can belong to an open file, and outlive the process that took it. Inside a PID
+        # namespace, /proc/locks then leaves it out.
+        for other in procfs.processes():
             if other != pid and _has_lock(other, path):
                 return _describe(other)
     return None
@@ -33,11 +34,6 @@ def blocking_locks(table: str, pid: int, inode: int) -> list[int]:
         elif int(owner) in (pid, -1) and file.endswith(f":{inode}"):
             found.append(holder)
     return found
-
-
-def _is_in_flock(tid: int) -> bool:
-    """Inside a PID namespace, /proc/locks leaves out a lock whose taker has ended."""
-    return b"lock" in procfs.read(tid, "wchan")
 
 
 def _has_lock(pid: int, path: str) -> bool:

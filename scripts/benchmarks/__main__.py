@@ -5,8 +5,11 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
+from benchmarks import syscalls
 from benchmarks.suites import SUITES, Bench
 from benchmarks.tools import tools
+
+SUITES |= {"syscalls": syscalls.probes, "ptrace": syscalls.ptrace}
 
 
 @click.command()

@@ -93,15 +93,19 @@ def start_up(bench: Bench) -> Iterator[Table]:
 
 def events(bench: Bench) -> Iterator[Table]:
     for event, (title, names) in _EVENTS.items():
-        costs = bench.compare(names, [bench.scratch / "events", event], "cost")
-        base = float(costs.pop("untraced")[0])
-        added = {n: c if isinstance(c, str) else (c[0] - base,) for n, c in costs.items()}
-        ours = next(iter(added.values()), "")
-        rows = [
-            [name, _cell(cost, lambda each: _ns(each[0])), _ratio(cost, ours)]
-            for name, cost in added.items()
-        ]
-        yield f"{title}: {_ns(base)} untraced", [["Tool", "Adds", "To the first row"], *rows]
+        yield added_costs(bench, event, title, names)
+
+
+def added_costs(bench: Bench, event: str, title: str, names: list[str]) -> Table:
+    costs = bench.compare(names, [bench.scratch / "events", event], "cost")
+    base = float(costs.pop("untraced")[0])
+    added = {n: c if isinstance(c, str) else (c[0] - base,) for n, c in costs.items()}
+    ours = next(iter(added.values()), "")
+    rows = [
+        [name, _cell(cost, lambda each: _ns(each[0])), _ratio(cost, ours)]
+        for name, cost in added.items()
+    ]
+    return f"{title}: {_ns(base)} untraced", [["Tool", "Adds", "To the first row"], *rows]
 
 
 def real_programs(bench: Bench, is_large: bool) -> Iterator[Table]:
