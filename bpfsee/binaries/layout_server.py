@@ -3,7 +3,6 @@
 import ctypes
 import socket
 import struct
-import sys
 
 from bpfsee.binaries.address_space import AddressSpace, Place
 from bpfsee.binaries.modules import Module, Modules
@@ -13,8 +12,10 @@ from bpfsee.linux import memfd_create
 from bpfsee.results.gaps import Gaps
 
 _LAYOUTS = read_layouts("shim", "ptrace/walk_layout.h")
-_RANGE, _ANSWER = _LAYOUTS.structs["code_range"], _LAYOUTS.structs["layout_answer"]
-_GENERATED_CODE = _LAYOUTS.numbers["GENERATED_CODE"]
+_RANGE, _REQUEST, _ANSWER = (
+    _LAYOUTS.structs[tag] for tag in ("code_range", "layout_request", "layout_answer")
+)
+_GENERATED_CODE, _NO_RULES_YET = (_LAYOUTS.numbers[n] for n in ("GENERATED_CODE", "NO_RULES_YET"))
 
 
 class LayoutServer:
@@ -33,16 +34,20 @@ class LayoutServer:
         return self._socket.fileno()
 
     def serve(self) -> None:
-        tid = int.from_bytes(self._socket.recv(8), sys.byteorder)
-        code = self._modules.mapped_by(tid)
-        ranges = [
-            _RANGE(start, end, vaddr, module.number, *self._rules_of(module))
-            for module, start, end, vaddr in code
-        ]
+        request = _REQUEST.from_buffer_copy(self._socket.recv(ctypes.sizeof(_REQUEST)))
+        code = self._modules.mapped_by(request.tid)
+        ranges = []
+        for module, start, end, vaddr in code:
+            if start <= request.pc < end and module not in self._stored:
+                rows = stack_rules(module.elf)
+                self._stored[module] = self._append(rows.tobytes()), len(rows)
+            self._by_number[module.number] = module
+            rules = self._stored.get(module, (_NO_RULES_YET, 0))
+            ranges.append(_RANGE(start, end, vaddr, module.number, *rules))
         ranges_at = self._append(b"".join(ranges))
-        number = len(self._spaces)
-        self._spaces.append(AddressSpace(code, tid))  # Once it has its answer, the process may end.
-        self._socket.send(_ANSWER(tid, number, ranges_at, len(code), self._rules.tell()))
+        # This comes before the answer, since the process may end right after that.
+        self._spaces.append(AddressSpace(code, request.tid))
+        self._socket.send(_ANSWER(len(self._spaces) - 1, ranges_at, len(code), self._rules.tell()))
 
     def places(self, frames: bytes) -> list[Place]:
         """Reads an array of `struct frame`."""
@@ -57,13 +62,6 @@ class LayoutServer:
     def close(self) -> None:
         for each in (self._socket, self._theirs, self._rules):
             each.close()
-
-    def _rules_of(self, module: Module) -> tuple[int, int]:
-        if module not in self._stored:
-            rows = stack_rules(module.elf)
-            self._stored[module] = self._append(rows.tobytes()), len(rows)
-            self._by_number[module.number] = module
-        return self._stored[module]
 
     def _append(self, data: bytes) -> int:
         offset = self._rules.tell()

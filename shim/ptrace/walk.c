@@ -48,13 +48,14 @@ static void set_ranges(struct layout *layout, const void *ranges, u64 count)
         memcpy(layout->ranges, ranges, count * sizeof *layout->ranges);
 }
 
-static void ask_for_layout(struct task *task, struct layout *layout)
+static void ask_for_layout(struct task *task, struct layout *layout, u64 pc)
 {
     struct layout_answer answer;
     if (is_answer_overdue && !await_answer(&answer, 0))
         return;
-    u64 tid = task->tid, began_ns = now_ns();
-    send(LAYOUTS_FD, &tid, sizeof tid, MSG_NOSIGNAL | MSG_DONTWAIT);
+    struct layout_request request = {task->tid, pc};
+    u64 began_ns = now_ns();
+    send(LAYOUTS_FD, &request, sizeof request, MSG_NOSIGNAL | MSG_DONTWAIT);
     is_answer_overdue = !await_answer(&answer, LONGEST_WAIT_NS);
     note_wait(began_ns);
     if (is_answer_overdue || !map_rules(answer.file_size))
@@ -74,6 +75,8 @@ static struct code_range *range_at(struct layout *layout, u64 pc)
 
 static u64 rule_at(struct code_range *range, u64 address)
 {
+    if (range->rules_at == NO_RULES_YET)
+        return UNKNOWN;
     struct rule_row *rows = (struct rule_row *)(rules_file + range->rules_at);
     u64 low = 0, high = range->rule_count;
     while (low < high) {
@@ -100,8 +103,8 @@ void walk_stack(struct task *task, registers *saved, struct layout *layout, stru
 
     while (stack->depth < MAX_FRAMES) {
         struct code_range *range = range_at(layout, r.pc);
-        if (!range && !layout->is_current) {
-            ask_for_layout(task, layout);
+        if (range ? range->rules_at == NO_RULES_YET : !layout->is_current) {
+            ask_for_layout(task, layout, r.pc);
             range = range_at(layout, r.pc);
         }
         struct frame frame = {GENERATED_CODE | layout->number, r.pc};
@@ -109,6 +112,7 @@ void walk_stack(struct task *task, registers *saved, struct layout *layout, stru
         if (range) {
             frame = (struct frame){range->module, r.pc - range->start + range->vaddr};
             rule = rule_at(range, frame.address);
+            stack->lacks_layout = range->rules_at == NO_RULES_YET;
         } else if (layout->is_current && (following = lone_word(r.pc + 1, task))) {
             rule = generated_code_rule(&r, following, &window, task);
         } else {
