@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -316,7 +317,9 @@ static void read_mail(void)
 
 static void listen_to_bpfsee(void)
 {
-    /* Only SIGKILL ends a supervisor, since the command may depend on it. */
+    /* The command may depend on this process. So only SIGKILL ends it, and it takes a name that
+     * `pkill -9 bpfsee` doesn't match. */
+    prctl(PR_SET_NAME, "ptrace-helper");
     sigset_t blocked;
     sigfillset(&blocked);
     for (int *signal = (int[]){SIGIO, SIGALRM, 0}; *signal; signal++) {

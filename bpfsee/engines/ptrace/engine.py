@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import select
+import socket
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -141,7 +142,8 @@ class Session:
     def _ask(self, request: str) -> Answer:
         self._exchange.keep_only_above(self._collector.analysis.slow_calls.least_kept_ns())
         with contextlib.suppress(ConnectionError):  # Receiving says what has happened.
-            self._supervisor.channel.send(bytes([LAYOUTS.numbers[f"REQUEST_{request}"]]))
+            number = LAYOUTS.numbers[f"REQUEST_{request}"]
+            self._supervisor.channel.send(bytes([number]), socket.MSG_NOSIGNAL)
         while (answer := self._wait(None)) is None:
             pass
         self._collector.take_news(answer)
