@@ -71,6 +71,7 @@ class Result:
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # hints that take nothing from the figures
     overhead_ns: int | None = None  # an estimate of the time that tracing added to the target
+    busy_ns: int | None = None  # the CPU time that an attached target used while it was traced
     ongoing: bool = False  # the trace is still running
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import servers
+from benchmarks.following import following
 from benchmarks.programs import programs
 from benchmarks.running import Command, background, medians, run
 from benchmarks.tools import BPFSEE, Tool, build
@@ -174,6 +175,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
     "small": functools.partial(real_programs, is_large=False),
     "large": functools.partial(real_programs, is_large=True),
     "servers": throughput,
+    "following": following,
     "reports": reports,
 }
 

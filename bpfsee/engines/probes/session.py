@@ -284,6 +284,7 @@ class Session(Generic[R]):
         result.engine = "probes"
         result.exit = self.child.poll() if self.child else None
         result.overhead_ns = int(trace.linker.spent_ns().sum()) + self._delay_ns()
+        result.busy_ns = None if self.child else self._busy.total_ns(trace.images)
         losses = Gaps()
         for loss, count in enumerate(self._control["losses"][0].tolist()):
             if count:

@@ -60,11 +60,20 @@ def _run_summary(result: Result, room: int) -> str:
     if result.exit is not None:
         parts.append(_ending(result.exit.code, result.exit.signal))
     if result.overhead_ns:
-        # Threads and processes pay side by side, so their sum can pass the run's length.
-        is_share = result.overhead_ns <= result.wall_ns
-        share = percent(result.overhead_ns, result.wall_ns) if is_share else "summed over threads"
-        parts.append(f"overhead ~{duration(result.overhead_ns)} ({share})")
+        parts.append(f"overhead ~{duration(result.overhead_ns)} ({_overhead_share(result)})")
     return " · ".join(filter(None, parts))
+
+
+def _overhead_share(result: Result) -> str:
+    """A service mostly waits, so its overhead is set against the time in which it was busy."""
+    overhead_ns = result.overhead_ns or 0
+    if result.busy_ns is not None:
+        is_share = overhead_ns <= result.busy_ns
+        share = percent(overhead_ns, result.busy_ns) if is_share else "more than all"
+        return f"{share} of its CPU time"
+    # Threads and processes pay side by side, so their sum can pass the run's length.
+    is_share = overhead_ns <= result.wall_ns
+    return percent(overhead_ns, result.wall_ns) if is_share else "summed over threads"
 
 
 def _ending(code: int | None, number: int | None) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 TOOLS = ["calls", "leaks", "syscalls"]
 PROBING_TOOLS = TOOLS[:2]
+WAITS = {"hold_ms": 60_000}  # so long that results don't depend on the load
 CONTAINER = ["unshare", "--mount", "--pid", "--net", "--fork", "--kill-child"]
 PATIENCE_SECONDS = 200 if "bpfsee_guest" in os.environ else 30
 
@@ -95,9 +96,9 @@ class Puppet:
 
 
 class Tracer:
-    """Reports at short intervals. Holds are long, so that results don't depend on the load."""
+    """Reports at short intervals. With `hold_ms`, the target's threads wait for new probes."""
 
-    def __init__(self, tool, *arguments, plain=False, wait=True, hold_ms=60_000, prefix=(), **env):
+    def __init__(self, tool, *arguments, plain=False, wait=True, hold_ms=None, prefix=(), **env):
         options = [] if plain else _OPTIONS[tool]
         if tool != "leaks" and {"--cgroup", "--all"} & set(arguments):
             options = [*options, "--by", "process"]

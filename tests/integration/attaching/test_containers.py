@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from integration.attaching.rig import CONTAINER, PROBING_TOOLS, TOOLS, units
+from integration.attaching.rig import CONTAINER, PROBING_TOOLS, TOOLS, WAITS, units
 
 pytestmark = pytest.mark.kernel
 
@@ -15,7 +15,7 @@ def test_container_whose_libc_was_upgraded(tool, start, trace, image):
     assert puppet.own_pid == 1
     libc = image / "lib/x86_64-linux-gnu/libc.so.6"
     os.replace(shutil.copy(libc, image / "new"), libc)
-    tracer = trace(tool, "-p", puppet.pid)
+    tracer = trace(tool, "-p", puppet.pid, **WAITS)
     puppet("work", 12)
     (image / "puppet").touch()
     os.utime(f"/proc/{puppet.pid}/map_files/{_libc_span(puppet.pid)}")
@@ -49,9 +49,8 @@ def test_container_with_musl(tool, start, trace, build, tmp_path):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_bpfsee_in_a_pid_namespace(tool, start, trace, program, plugin):
     puppet = start(*CONTAINER, "--mount-proc", program)
-    tracer = trace(
-        tool, "-p", 1, prefix=["nsenter", "--pid", "--mount", "--root", f"--target={puppet.pid}"]
-    )
+    inside = ["nsenter", "--pid", "--mount", "--root", f"--target={puppet.pid}"]
+    tracer = trace(tool, "-p", 1, prefix=inside, **WAITS)
     puppet("work", 8)
     puppet("dlopen", 2, plugin)
     result = tracer.fresh()
@@ -62,7 +61,7 @@ def test_bpfsee_in_a_pid_namespace(tool, start, trace, program, plugin):
 @pytest.mark.parametrize("tool", PROBING_TOOLS)
 def test_exec_into_an_upgraded_libc(tool, start, trace, image):
     puppet = start(*CONTAINER, f"--root={image}", "/puppet")
-    tracer = trace(tool, "-p", puppet.pid)
+    tracer = trace(tool, "-p", puppet.pid, **WAITS)
     libc = image / "lib/x86_64-linux-gnu/libc.so.6"
     os.replace(shutil.copy(libc, image / "new"), libc)
     puppet("exec", 0, "/puppet")

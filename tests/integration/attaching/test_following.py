@@ -9,6 +9,7 @@ import pytest
 from integration.attaching.rig import (
     PROBING_TOOLS,
     TOOLS,
+    WAITS,
     altered_code,
     eventually,
     gap,
@@ -17,23 +18,26 @@ from integration.attaching.rig import (
     units,
 )
 
+from bpfsee.binaries.modules import Modules
+from bpfsee.engines.probes.following.inherited import remove_breakpoints
+from bpfsee.results.gaps import Gaps
+
 pytestmark = pytest.mark.kernel
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("tool", TOOLS)
-def test_threads_dlopen_and_exec_are_exact(tool, start, trace, program, plugin):
+def test_threads_dlopen_and_exec_are_exact_on_request(tool, start, trace, program, plugin):
     puppet, bystander = start(), start()
     puppet("hire")
     puppet("work", 7)
-    tracer = trace(tool, "-p", puppet.pid)
+    tracer = trace(tool, "-p", puppet.pid, **WAITS)
     puppet("hire")
     puppet("share", 100)
     puppet("dlopen", 30, plugin)
     bystander("work", 5)
     result = tracer.fresh()
     assert (units(result), units(result, plugin=True)) == (200, 30)
-    assert status(puppet.pid, "TracerPid") == "0"
     assert not altered_code(bystander.pid)
 
     puppet("exec", 0, program)
@@ -42,6 +46,35 @@ def test_threads_dlopen_and_exec_are_exact(tool, start, trace, program, plugin):
     result = tracer.last(stop=None)
     assert units(result, puppet.pid) == (11 if tool == "leaks" else 211)  # exec drops a heap
     assert result["complete"], result["gaps"]
+
+
+@pytest.mark.core
+def test_a_service_waits_for_nothing_by_default(puppet, trace, plugin):
+    """The plugin's function gets its probe late, so its count is a lower bound."""
+    tracer = trace("calls", "-p", puppet.pid, "--max-overhead", 0, plain=True)
+    puppet("work", 5)
+    assert status(puppet.pid, "TracerPid") == "0" and tracer.fresh()["complete"]
+    puppet("dlopen", 30, plugin)
+    eventually(lambda: puppet("dlopen", 1, plugin) and units(tracer.fresh(), plugin=True))
+    result = tracer.last()
+    assert units(result) == 5 and late_pids(result) and gap(result, "before their probes")
+
+
+def test_breakpoints_are_taken_out_of_a_new_child(puppet, trace):
+    """No link counts its hits. bpfsee is stopped, so that it gives the child no links meanwhile."""
+    tracer = trace("calls", "-p", puppet.pid, "-e", "getppid")
+    tracer.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: status(tracer.pid, "State").startswith("T"))
+    child = puppet("sleeper")
+    libc = next(each for each in Modules(Gaps()).mapped_by(child) if each.module.has_c_library)
+    with open(f"/proc/{child}/mem", "rb", buffering=0) as memory:
+        running = os.pread(memory.fileno(), libc.end - libc.start, libc.start)
+    pairs = zip(running, libc.module.elf.read(libc.vaddr, len(running)), strict=False)
+    probed = frozenset(libc.vaddr + at for at, (now, was) in enumerate(pairs) if now != was)
+    assert probed
+    remove_breakpoints(child, [(libc, probed)])
+    assert not altered_code(child) and altered_code(puppet.pid)
+    tracer.process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize("tool", [pytest.param("calls", marks=pytest.mark.core), *TOOLS[1:]])
@@ -75,7 +108,7 @@ def test_main_thread_gone_before_attaching(tool, puppet, trace, plugin):
     puppet("retire")
     eventually(lambda: status(puppet.pid, "State").startswith("Z"))
     (thread,) = set(os.listdir(f"/proc/{puppet.pid}/task")) - {str(puppet.pid)}
-    tracer = trace(tool, "-p", thread)
+    tracer = trace(tool, "-p", thread, **WAITS)
     puppet("work", 40)
     puppet("dlopen", 3, plugin)
     result = tracer.last()
@@ -127,6 +160,7 @@ def test_present_children_are_named_or_taken_in(puppet, trace):
 
 def test_runs_do_not_disturb_each_other(start, trace, plugin):
     first, second = start(), start()
+    second("dlopen", 0, plugin)
     tracers = [trace(tool, "-p", f"{first.pid},{second.pid}") for tool in PROBING_TOOLS * 2]
     first("work", 20)
     second("dlopen", 6, plugin)

@@ -10,9 +10,9 @@ import time
 import pytest
 from integration.attaching.rig import (
     PROBING_TOOLS,
+    WAITS,
     altered_code,
     eventually,
-    gap,
     late_pids,
     status,
     units,
@@ -48,9 +48,10 @@ def test_sigkill_while_starting_tracing_and_ending(tool, puppet, trace):
     def await_ending(tracer, _):
         tracer.await_probes()
         puppet("work", 20_000)
+        follower = status(puppet.pid, "TracerPid")
         tracer.process.send_signal(signal.SIGINT)
         while tool == "leaks" and tracer.process.poll() is None:
-            if status(puppet.pid, "TracerPid") != "0":  # the scan
+            if status(puppet.pid, "TracerPid") != follower:  # The scan is beginning.
                 return
 
     for await_moment, detail in (*((await_links, n) for n in (1, 4, 5)), *[(await_ending, 0)] * 2):
@@ -66,74 +67,57 @@ def test_sigkill_while_starting_tracing_and_ending(tool, puppet, trace):
 
 
 @pytest.mark.core
-def test_sigkill_releases_a_held_thread(puppet, trace, plugin):
-    tracer = trace("calls", "-p", puppet.pid, hold_ms=600_000)
-    stop(tracer)
-    child = puppet("sleeper")
-    assert altered_code(child)
-    puppet.send("dlopen", 1, plugin)
-    eventually(lambda: any(plugin.name in line for line in _maps(puppet.pid)))
-    tracer.process.kill()
-    assert puppet.answer() == 1
-    assert_unharmed(puppet, child)
-
-
-def _maps(pid):
-    with open(f"/proc/{pid}/maps") as maps:
-        return list(maps)
-
-
-@pytest.mark.core
-def test_a_stopped_bpfsee_stalls_its_target_only_once(puppet, trace, plugin, tmp_path):
-    tracer = trace("calls", "-p", puppet.pid, hold_ms=None)
+@pytest.mark.parametrize("waits", [{}, WAITS], ids=["by default", "with waits"])
+def test_a_stopped_bpfsee_does_not_stall_its_target(puppet, trace, plugin, tmp_path, waits):
+    tracer = trace("calls", "-p", puppet.pid, "--max-overhead", 0, plain=True, **waits)
     stop(tracer)
     for number in range(50):
         puppet("dlopen", 1, shutil.copy(plugin, tmp_path / f"{number}.so"))
     puppet("work", 5)
+    child = puppet("sleeper")
+    assert altered_code(child)
     tracer.process.send_signal(signal.SIGCONT)
-    result = tracer.last()
-    assert (units(result), late_pids(result)) == (5, {puppet.pid})
-    assert result["overhead_ns"] < 50 * 100e6 / 2  # far less than a whole hold each
+    result = tracer.fresh()
+    assert units(result) == 5 and late_pids(result) and not result["complete"]
+    stop(tracer)
+    tracer.process.kill()
+    assert_unharmed(puppet, child)
 
 
 @pytest.mark.parametrize("tool", PROBING_TOOLS)
-def test_strace_before_and_gdb_after(tool, start, trace, cleanup, plugin, image, tmp_path):
-    # With a libc of its own: the kernel arms any tracer's return probe on a probed instruction.
-    straced, debugged = start("chroot", image, "/puppet"), start()
+def test_strace_came_first(tool, puppet, trace, cleanup, tmp_path):
     log = tmp_path / "strace"
-    strace = cleanup.enter_context(subprocess.Popen(["strace", "-qo", log, f"-p{straced.pid}"]))
+    strace = cleanup.enter_context(subprocess.Popen(["strace", "-qo", log, f"-p{puppet.pid}"]))
     cleanup.callback(strace.terminate)
-    eventually(lambda: status(straced.pid, "TracerPid") != "0")
-    tracer = trace(tool, "-p", straced.pid)
-    straced("work", 9)
-    straced("dlopen", 2, "/plugin.so")
-    result = tracer.last()
-    assert (units(result), units(result, plugin=True)) == (9, 2)
-    assert bool(gap(result, "not scanned")) == (tool == "leaks")
-    assert straced.end() == strace.wait() == 0
+    eventually(lambda: status(puppet.pid, "TracerPid") != "0")
+    tracer = trace(tool, "-p", puppet.pid)
+    puppet("work", 9)
+    assert units(tracer.last()) == 9
+    assert puppet.end() == strace.wait() == 0
     assert log.read_text().count("getppid()") == 9
     assert "probe" not in log.read_text() and "syscall_" not in log.read_text()
 
-    tracer = trace(tool, "-p", debugged.pid)
+
+@pytest.mark.parametrize("tool", [["calls"], ["leaks", "--no-scan"]], ids=PROBING_TOOLS)
+def test_gdb_comes_later(tool, puppet, trace, cleanup, plugin):
+    tracer = trace(*tool, "-p", puppet.pid)
     script = ["break plugin_work", "continue", "backtrace", "finish", "detach"]
-    command = ["gdb", "-nx", "-batch", "-iex=set breakpoint pending on", f"-p={debugged.pid}"]
+    command = ["gdb", "-nx", "-batch", "-iex=set breakpoint pending on", f"-p={puppet.pid}"]
     command += ["-iex=set debuginfod enabled off", "-iex=set debug-file-directory"]
     gdb = subprocess.Popen(command + [f"-ex={line}" for line in script], stdout=subprocess.PIPE)
     cleanup.enter_context(gdb)
     cleanup.callback(gdb.kill)
-    eventually(lambda: status(debugged.pid, "TracerPid") != "0")
-    debugged("work", 9)
-    debugged("dlopen", 2, plugin)
+    eventually(lambda: status(puppet.pid, "TracerPid") != "0")
+    puppet("work", 9)
+    puppet("dlopen", 2, plugin)
     assert b" in serve " in gdb.communicate()[0]
     result = tracer.last()
-    cut = sum(site["blocks"] for site in result.get("sites", ()) if site["cut"])  # see the manual
-    assert units(result) <= 9 and units(result, plugin=True) <= 2 and result["complete"]
-    assert units(result) + units(result, plugin=True) + cut >= 11
-    assert_unharmed(debugged)
+    assert units(result) == 9 and units(result, plugin=True) <= 2
+    assert_unharmed(puppet)
 
 
 def test_a_launch_while_the_last_runs_perf_events_are_closing(result_of):
-    """Those wait for every held thread, and keep new probes out meanwhile."""
+    """Those keep new probes out meanwhile."""
     options = ["-e", "str[lc]*,malloc,free", "--", "sh", "-c", "ls / | wc -l"]
     environment = {**os.environ, "BPFSEE_PER_PROBE": "1"}
     first, second = (result_of("calls", *options, env=environment)[0] for _ in range(2))

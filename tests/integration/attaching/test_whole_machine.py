@@ -3,24 +3,23 @@
 import shutil
 
 import pytest
-from integration.attaching.rig import CONTAINER, TOOLS, altered_code, eventually, gap, units
-
-from bpfsee.engines.probes.kernel.features import has_multi_links
+from integration.attaching.rig import CONTAINER, TOOLS, altered_code, eventually, units
 
 pytestmark = [pytest.mark.kernel, pytest.mark.guest]
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_all_is_exact_for_old_new_and_gone_processes(tool, start, trace, program, plugin, tmp_path):
+def test_all_counts_old_new_and_gone_processes(tool, start, trace, program, plugin, tmp_path):
     old = start()
-    may_miss = tool == "leaks" and not has_multi_links()  # bpfsee's own malloc waits for a hold
-    tracer = trace(tool, "--all", **({"hold_ms": None} if may_miss else {}))
+    old("dlopen", 0, plugin)
+    tracer = trace(tool, "--all")
     links = tracer.links()
     old("work", 3)
     child = old("fork")
     old("dlopen", 4, plugin)
     old("exit")
     gone = start(shutil.copy(program, tmp_path / "gone"))
+    tracer.fresh()  # Its stacks can be walked once bpfsee has seen its files.
     gone("work", 50)
     gone.end()
     (tmp_path / "gone").unlink()
@@ -28,16 +27,12 @@ def test_all_is_exact_for_old_new_and_gone_processes(tool, start, trace, program
     assert tracer.links() < links + 5
     result = tracer.last()
     assert units(result, old.pid) == 3
-    if may_miss and gap(result, "before their probes"):
-        assert result["allocations"] >= 77 and not result["complete"]
-        return
     assert units(result, child, plugin=True) == 4
     assert units(result, gone.pid) == 50, result["gaps"]
     assert units(result) >= 73
     rows = result.get("functions") or result.get("syscalls") or result["sites"]
     assert any("gone" in row.get("comm", row.get("exe")) for row in rows if row["pid"] == gone.pid)
     assert tracer.pid not in {row["pid"] for row in rows}
-    assert not gap(result, "before their probes")
     eventually(lambda: not altered_code(old.pid))
 
 
@@ -49,6 +44,7 @@ def test_containers_of_one_image_count_once(start, trace, image, tmp_path):
     puppets = [start(*command), start(*command)]
     tracer = trace("calls", "--all")
     puppets.append(start(*command))
+    tracer.fresh()
     for puppet in puppets:
         puppet("dlopen", 10, "/plugin.so")
     result = tracer.last()
