@@ -33,7 +33,9 @@ def following(bench: "Bench") -> Iterator["Table"]:
 
     server = build("forking", bench.scratch)
     steps = run([server, "0"]).number_after("steps")
-    cases = {tool: functools.partial(_worker_ms, server, steps, tool) for tool in ("", "calls", "leaks")}
+    cases = {
+        tool: functools.partial(_worker_ms, server, steps, tool) for tool in ("", "calls", "leaks")
+    }
     times = medians(cases, bench.rounds)
     rows = [
         [f"{tool} -p" if tool else "untraced", f"{ms:.1f} ms", f"{ms / times[''][0]:.2f}"]

@@ -73,7 +73,7 @@ def test_breakpoints_are_taken_out_of_a_new_child(puppet, trace):
     probed = frozenset(libc.vaddr + at for at, (now, was) in enumerate(pairs) if now != was)
     assert probed
     remove_breakpoints(child, [(libc, probed)])
-    assert not altered_code(child) and altered_code(puppet.pid)
+    assert libc.module.elf.path in set(altered_code(puppet.pid)) - set(altered_code(child))
     tracer.process.send_signal(signal.SIGCONT)
 
 

@@ -46,7 +46,7 @@ class RunningProcesses:
         entry = self._next.pop(image, None) or self._later.pop(image, None)
         self._crowded_out.discard(image)
         if entry and entry.due_ns and successor:
-            self._put_off(successor, entry)
+            self._later[successor], successor.is_late = entry, image.is_late
         return entry is not None
 
     def serve(self) -> list[Image]:
