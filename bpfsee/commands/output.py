@@ -77,7 +77,8 @@ def output_options(kind: str | None) -> Callable[[Command], Command]:
         ),
     ]
     if sort_keys:
-        options.append(click.option("--sort", type=_choice(sort_keys), help="Rank rows by this."))
+        text = f"Rank rows by one of {', '.join(dict.fromkeys(sort_keys))}."
+        options.append(click.option("--sort", type=_choice(sort_keys), metavar="KEY", help=text))
     if kind in ("leaks", None):
         options.append(
             click.option(

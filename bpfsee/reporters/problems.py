@@ -3,25 +3,34 @@
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.layouts import verdict_of
+from bpfsee.reporters.layouts import leak_resources, verdict_of
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.sources import own_line, path_in_project
 from bpfsee.reporters.text import brief_name, counted, frame_name, frame_text
 from bpfsee.results.common import Frame, Result, Stack
 from bpfsee.results.hunt import HuntResult
-from bpfsee.results.leaks import LeakSite, LeaksResult
+from bpfsee.results.leaks import BadFree, LeakSite, LeaksResult, Resource
 from bpfsee.results.toolchain import is_own
+
+Row = TypeVar("Row", bound=LeakSite | BadFree | Resource)
 
 MOST_LISTED = 1000  # a CI system refuses a file with many more
 RULES = {
     "lost": "Nothing points to these heap blocks any more.",
     "indirect": "Only lost blocks point to these heap blocks.",
+    "double-free": "A heap block is freed twice.",
+    "invalid-free": "An address is freed at which no live block begins.",
+    "mismatched-free": "A block is freed by another family of functions than made it.",
+    "descriptor": "Descriptors are opened and never closed.",
+    "mapping": "Mappings are made and never unmapped.",
+    "thread": "Threads end, and are neither joined nor detached.",
     "crash": "The program crashes when a call fails or comes out short.",
     "hang": "The program hangs when a call fails or comes out short.",
     "wrong-output": "The program gives a wrong result, yet reports success.",
@@ -38,7 +47,7 @@ class Problem:
     message: str
     stack: Stack = ()
     fails: bool = True  # it fails the gate
-    other_stacks: dict[str, Stack] = field(default_factory=dict)  # by their titles
+    other_stacks: dict[str, Stack] = field(default_factory=dict)  # by title; some may be empty
     replay: str = ""
     cause: str = ""  # tells it from other problems with this rule and stack
 
@@ -69,7 +78,7 @@ def problems_of(result: Result, most: int | None = None) -> list[Problem]:
     Those past `most` are summed up in one.
     """
     if isinstance(result, LeaksResult):
-        problems = list(_leaks(result))
+        problems = [*_bad_frees(result), *_leaks(result), *_resources(result)]
         is_checked = result.is_covered and not result.totals.unknown.blocks
         is_gated = not result.passes
     elif isinstance(result, HuntResult):
@@ -89,20 +98,45 @@ def problems_of(result: Result, most: int | None = None) -> list[Problem]:
     return problems
 
 
+def _grouped(rows: Iterable[Row], kind: Callable[[Row], str]) -> list[list[Row]]:
+    """Puts the user's own rows together that have one program and kind, and read the same."""
+    groups: defaultdict[Hashable, list[Row]] = defaultdict(list)
+    texts = Memo(frame_text)
+    for row in rows:
+        if not row.distribution:
+            key = (kind(row), row.exe, *map(texts.__getitem__, row.stack))
+            groups[key].append(row)
+    return list(groups.values())
+
+
+def _in_program(rule: str, what: str, row: LeakSite | BadFree | Resource) -> Problem:
+    program = posixpath.basename(row.exe)
+    return Problem(rule=rule, message=f"{what} in {program}", stack=row.stack, cause=program)
+
+
 def _leaks(result: LeaksResult) -> Iterator[Problem]:
-    groups: defaultdict[tuple[str, ...], list[LeakSite]] = defaultdict(list)
-    texts = Memo(frame_text)  # the copies of one line in an unrolled loop are one site
-    for site in result.sites:
-        if site.state in ("lost", "indirect") and not site.distribution:
-            key = (site.state, site.exe, *map(texts.__getitem__, site.stack))
-            groups[key].append(site)
-    for sites in sorted(groups.values(), key=lambda g: (g[0].state != "lost", -_bytes(g))):
+    leaked = (site for site in result.sites if site.state in ("lost", "indirect"))
+    groups = _grouped(leaked, lambda site: site.state)
+    for sites in sorted(groups, key=lambda group: (group[0].state != "lost", -_bytes(group))):
         first, blocks = sites[0], sum(site.blocks for site in sites)
         how = "lost" if first.state == "lost" else "indirectly lost"
         amount = f"{counted(_bytes(sites), 'byte')} in {counted(blocks, 'block')}"
-        program = posixpath.basename(first.exe)
-        message = f"{amount} {how} in {program}"
-        yield Problem(rule=first.state, message=message, stack=first.stack, cause=program)
+        yield _in_program(first.state, f"{amount} {how}", first)
+
+
+def _bad_frees(result: LeaksResult) -> Iterator[Problem]:
+    for rows in _grouped(result.bad_frees, lambda row: row.kind):
+        first = rows[0]
+        problem = _in_program(f"{first.kind}-free", leak_resources.bad_frees_text(rows), first)
+        others = {"first freed at": first.freed, "allocated at": first.allocated}
+        yield replace(problem, fails=result.fails_on(first), other_stacks=others)
+
+
+def _resources(result: LeaksResult) -> Iterator[Problem]:
+    for rows in _grouped(leak_resources.listed(result, doc.View()), lambda row: row.kind):
+        first = rows[0]
+        problem = _in_program(first.kind, f"{leak_resources.resources_text(rows)} left", first)
+        yield replace(problem, fails=result.fails_on(first))
 
 
 def _bytes(sites: list[LeakSite]) -> int:
@@ -111,13 +145,12 @@ def _bytes(sites: list[LeakSite]) -> int:
 
 def _findings(result: HuntResult) -> Iterator[Problem]:
     for finding in result.findings:
-        others = {"allocated at": finding.leaked_at, "ended at": finding.crash_stack}
         yield Problem(
             rule=finding.outcome,
             message=f"{finding.outcome}, when {finding.fault}: {finding.detail}",
             stack=finding.stack,
             fails=finding.outcome != "abort",
-            other_stacks={title: stack for title, stack in others.items() if stack},
+            other_stacks={"allocated at": finding.leaked_at, "ended at": finding.crash_stack},
             replay=shell_line(["bpfsee", *finding.replay]),
             cause=f"{finding.function} {finding.errno}",
         )
@@ -130,7 +163,7 @@ def as_text(problem: Problem) -> str:
     if not problem.stack and not problem.replay:
         return safe(problem.message)
     blocks: list[doc.Block] = [doc.Trace(problem.message, problem.stack, tone="bad")]
-    blocks += (doc.Trace(title, stack) for title, stack in problem.other_stacks.items())
+    blocks += (doc.Trace(title, stack) for title, stack in problem.other_stacks.items() if stack)
     if problem.replay:
         blocks += (doc.Heading("To repeat it"), doc.Verbatim(problem.replay))
     return Terminal(None, False).render(blocks).decode()

@@ -28,6 +28,8 @@ def render(result: LeaksResult, view: View) -> bytes:
     lines = ["# Known leaks, for `bpfsee leaks --suppressions FILE`. Delete each as it is fixed."]
     if without_stack := rules.pop((), None):
         lines.append(f"# No rule can match {_amount(without_stack)} without a stack.")
+    if any(map(result.fails_on, result.bad_frees)) or any(map(result.fails_on, result.resources)):
+        lines.append("# The run also fails for bad frees or resources, which no rule can hide.")
     for frames, sites in sorted(rules.items()):  # a steady order keeps the file's history readable
         kinds = sorted({kind for site in sites for kind in _KINDS.get(site.state, _LOST)})
         own = next(filter(is_own, sites[0].stack), sites[0].stack[0])

@@ -76,10 +76,10 @@ def piled_up(result: LeaksResult) -> list[Resource]:
 
 
 def resources(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
-    listed = _listed(result, view)
+    rows_listed = listed(result, view)
     for kind, (heading, _) in _RESOURCES.items():
         groups: defaultdict[Hashable, list[Resource]] = defaultdict(list)
-        for row in listed:
+        for row in rows_listed:
             if row.kind == kind:
                 groups[row.exe, tuple(map(frame_text, row.stack))].append(row)
         if groups:
@@ -97,8 +97,8 @@ def resources(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
 
 def unlisted(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     """One line for the few that many a correct program ends with, and one for what is unchecked."""
-    listed = set(map(id, _listed(result, view)))
-    rest = [row for row in result.resources if not row.distribution and id(row) not in listed]
+    shown = set(map(id, listed(result, view)))
+    rest = [row for row in result.resources if not row.distribution and id(row) not in shown]
     if rest:
         yield doc.Paragraph(f"Also left: {resources_text(rest)}. `--show all` lists them.", "dim")
     others = [row for row in result.bad_frees if row.distribution]
@@ -110,7 +110,7 @@ def unlisted(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         yield doc.Paragraph(f"Not checked in this run: {names}.", "dim")
 
 
-def _listed(result: LeaksResult, view: doc.View) -> list[Resource]:
+def listed(result: LeaksResult, view: doc.View) -> list[Resource]:
     if "all" in view.show:
         return result.resources
     piled = set(map(id, piled_up(result)))

@@ -14,6 +14,7 @@ from bpfsee.reporters.formats import render
 from bpfsee.results.codec import encode
 from bpfsee.results.common import Frame, Gap
 from bpfsee.results.hunt import Finding, HuntResult
+from bpfsee.results.leaks import BadFree, Resource
 
 
 @pytest.fixture
@@ -82,6 +83,21 @@ def test_a_flood_of_leaks_is_summed_up_past_a_thousand():
     *listed, last = run_of(made_up.leaks_of(sites))["results"]
     assert (len(listed), last["level"]) == (1000, "error")
     assert last["message"]["text"].startswith("5 more problems")
+
+
+def test_bad_frees_and_resources_fail_just_where_the_gate_does():
+    here = {"count": 1, "stack": made_up.stack("main")}
+    result = made_up.leaks_of(
+        [],
+        bad_frees=[BadFree(kind=kind, **here) for kind in ("mismatched", "double")],
+        resources=[Resource(kind=kind, **here) for kind in ("descriptor", "mapping")],
+        fail_on=["descriptors"],
+    )
+    assert [(each["ruleId"], each["level"]) for each in run_of(result)["results"]] == [
+        ("double-free", "error"),
+        ("descriptor", "error"),
+        ("mismatched-free", "note"),
+    ]
 
 
 def test_only_a_checked_run_passes():

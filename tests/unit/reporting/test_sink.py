@@ -19,7 +19,7 @@ import pytest
 from unit.reporting import made_up
 
 from bpfsee.errors import BpfseeError
-from bpfsee.reporters import destination
+from bpfsee.files import destination
 from bpfsee.reporters.formats import render
 from bpfsee.reporters.options import OutputOptions
 from bpfsee.results.calls import CallsResult, FunctionRow
