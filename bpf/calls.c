@@ -200,7 +200,7 @@ static __always_inline bool lands_jump(struct thread_state *s, u64 slot, u64 fun
 static __always_inline enum origin origin_of(struct pt_regs *ctx, struct site_role *role,
                                              u64 returns_to, struct image *image)
 {
-    u64 address = returns_to - (ctx->ip - role->address);
+    u64 address = returns_to - (ctx->REG_PC - role->address);
 #if FAULTS
     u64 rule, frame = frame_at(image ? image->layout : 0, returns_to - 1, &rule);
     u32 number = frame >> 32;
@@ -406,7 +406,7 @@ static __always_inline void end_call(struct thread_state *s, u64 return_slot, s6
 static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site)
 {
     struct thread_state *s = &t->state;
-    u64 return_slot = ctx->sp + site->return_slot;
+    u64 return_slot = ctx->REG_SP + site->return_slot;
     u32 kind = site->role.kind;
     if (kind == SITE_ENTRY || kind == SITE_WRAPPER)
         begin_call(ctx, t, &site->role, return_slot);

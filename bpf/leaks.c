@@ -241,7 +241,7 @@ static __always_inline void end_request(struct thread *t, u64 result)
 static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site)
 {
     u32 image = t->process.image;
-    u64 return_slot = ctx->sp + site->return_slot;
+    u64 return_slot = ctx->REG_SP + site->return_slot;
     if (site->role.kind == SITE_ALLOCATE || site->role.kind == SITE_RETURN) {
         if (site->role.kind == SITE_ALLOCATE)
             begin_request(ctx, t, &site->role, return_slot);
@@ -251,7 +251,7 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
         if (return_slot > t->state.request.return_slot)
             forget_request(t); /* an exception left it, and is now being freed itself */
         struct block block;
-        struct account *account = give_up_block(image, ctx->di, &block);
+        struct account *account = give_up_block(image, ctx->REG_ARG1, &block);
         if (account)
             count_free(account, image, &block);
     } else {

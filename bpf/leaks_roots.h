@@ -5,10 +5,6 @@
 #include "stacks.h"
 
 #define SIGNAL_GROUP_EXIT 4
-#define SYS_MMAP 9
-#define SYS_BRK 12
-#define SYS_MREMAP 25
-#define SYS_EXIT_GROUP 231
 
 struct thread_key {
     u32 image;
@@ -45,7 +41,7 @@ static __always_inline void keep_registers(u32 image, u32 tid, struct last_regis
 {
     struct thread_key key = {image, tid};
     void *task = (void *)bpf_get_current_task_btf();
-    last->thread_pointer = kernel_field(u64, task, task_struct__thread + thread_struct__fsbase);
+    last->thread_pointer = kernel_field(u64, task, THREAD_POINTER_OFFSET);
     if (replaces)
         last_registers.delete(&key);
     if (last_registers.insert(&key, last) && !last_registers.lookup(&key))
@@ -56,8 +52,8 @@ static __always_inline void keep_registers(u32 image, u32 tid, struct last_regis
 static __always_inline void note_exiting_thread(u32 image, u32 tid, struct pt_regs *regs)
 {
     struct last_registers last = {
-        .sp = regs->sp,
-        .values = {regs->bx, regs->bp, regs->r12, regs->r13, regs->r14, regs->r15},
+        .sp = regs->REG_SP,
+        .values = {PRESERVED_REGISTERS(regs)},
     };
     /* The first are best: exit() runs over main's old frame, and uncovers stale pointers. */
     keep_registers(image, tid, &last, false);
@@ -75,7 +71,7 @@ static __always_inline void note_killed_thread(struct thread *t)
     if (is_killed && !is_by_signal && ((struct pt_regs *)regs)->REG_SYSCALL == SYS_EXIT_GROUP)
         return note_exiting_thread(t->process.image, t->tid, regs);
     struct last_registers last = {
-        .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, sp)),
+        .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, REG_SP)),
         .was_killed = is_killed,
     };
     if (is_killed)
@@ -115,7 +111,7 @@ int peek_at_thread(struct task_visit *visit)
 int on_mapped(struct bpf_raw_tracepoint_args *ctx)
 {
     struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
-    u64 number = regs->orig_ax, result = ctx->args[1];
+    u64 number = regs->REG_SYSCALL, result = ctx->args[1];
     if ((number != SYS_MMAP && number != SYS_BRK && number != SYS_MREMAP) || (s64)result <= 0)
         return 0;
     struct thread *t = current_thread(get_control());
@@ -123,7 +119,7 @@ int on_mapped(struct bpf_raw_tracepoint_args *ctx)
     if (!image)
         return 0;
     struct region_key key = {t->process.image, number == SYS_BRK ? 0 : result};
-    u64 length = regs->si, new_length = regs->dx;
+    u64 length = regs->REG_ARG2, new_length = regs->REG_ARG3;
     opaque(length);
     opaque(new_length);
     struct region region = {

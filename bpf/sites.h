@@ -8,7 +8,7 @@
 struct site {
     u64 hits;
     s32 return_slot; /* how far the call's return address is above the stack pointer */
-    u32 condition;   /* which way a conditional jump must go: see bpfsee/arch/x86_64/code/ */
+    u32 condition;   /* which way a conditional jump must go: see `Site` in bpfsee/arch/ */
     u64 result;      /* its register, at an exit */
     struct site_role role;
 };

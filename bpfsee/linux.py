@@ -20,11 +20,10 @@ def check(result: int, filename: str | None = None) -> int:
     return result
 
 
-def syscall(name: str | int, *arguments: object) -> int:
-    number = SYSCALLS[name] if isinstance(name, str) else name
+def syscall(name: str, *arguments: object) -> int:
     # ctypes would cut a plain int, such as an address, down to 32 bits.
     widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
-    return check(libc.syscall(ctypes.c_long(number), *widened))
+    return check(libc.syscall(ctypes.c_long(SYSCALLS[name]), *widened))
 
 
 def unattached_mount(kind: str) -> int:

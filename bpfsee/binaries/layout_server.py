@@ -45,6 +45,7 @@ class LayoutServer:
             rules = self._stored.get(module, (_NO_RULES_YET, 0))
             ranges.append(_RANGE(start, end, vaddr, module.number, *rules))
         ranges_at = self._append(b"".join(ranges))
+        self._modules.let_go((each.module for each in code), request.tid)
         # This comes before the answer, since the process may end right after that.
         self._spaces.append(AddressSpace(code, request.tid))
         self._socket.send(_ANSWER(len(self._spaces) - 1, ranges_at, len(code), self._rules.tell()))

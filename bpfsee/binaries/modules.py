@@ -22,6 +22,7 @@ from bpfsee.results.gaps import Gaps
 _VDSO = "[vdso]"
 _FILELESS = ("/memfd:", "/dev/zero", "/SYSV")  # shared memory, which /proc lists like files
 _MOST_MODULES = 10_000  # each takes two descriptors
+_MOST_COPIED_BYTES = 256 << 20
 _MOST_REMEMBERED_MAPPINGS = 50_000
 
 
@@ -103,6 +104,9 @@ class Modules:
         self._by_file: dict[Hashable, Module] = {}
         self._by_mapping: dict[Hashable, Module | None] = {}
         self._all: list[Module] = []
+        self._lasting = procfs.mounted_devices(os.getpid())
+        self._copied: set[Elf] = set()
+        self._copied_bytes = 0
         self.unreadable: set[str] = set()
 
     def __iter__(self) -> Iterator[Module]:
@@ -111,7 +115,9 @@ class Modules:
     def of_file(self, fd: int, path: str, root: int | None = None) -> Module:
         """Raises ElfError."""
         known = self._by_file.get(_device_and_inode(fd))  # spares reading it at each exec
-        if known and not known.elf.was_rewritten():
+        if known and known.elf.is_let_go and not known.elf.take_back(fd):
+            del self._by_file[_device_and_inode(fd)]
+        elif known and not known.elf.was_rewritten():
             return known
         try:
             elf = Elf(fd, path, root)
@@ -135,6 +141,22 @@ class Modules:
                 lambda: self._gaps.add(cause, "`bpfsee syscalls` needs no files.", name=path)
             )
         return module
+
+    def let_go(self, modules: Iterable[Module], tid: int) -> None:
+        """Trades files for copies, if they are on a file system that the thread's command mounted.
+
+        Otherwise it couldn't unmount that again. `mapped_by` opens the real files anew.
+        """
+        for elf in (each.elf for each in modules if each.elf.status.st_dev not in self._lasting):
+            if elf not in self._copied:
+                is_affordable = elf.status.st_size <= _MOST_COPIED_BYTES - self._copied_bytes
+                if elf.status.st_dev not in procfs.mounted_devices(tid):  # such as a subvolume's
+                    self._lasting.add(elf.status.st_dev)
+                elif is_affordable and not elf.has_changed():
+                    self._copied.add(elf)
+                    self._copied_bytes += elf.status.st_size
+            if elf in self._copied:
+                elf.let_go()
 
     def add_alias(self, fd: int, module: Module) -> None:
         """From now on, a mapping of the open file counts as one of the module."""
@@ -187,7 +209,7 @@ class Modules:
         if len(self._by_mapping) > _MOST_REMEMBERED_MAPPINGS:
             self._by_mapping.clear()
         module = self._by_mapping.get(key)
-        if module is None or module.elf.was_rewritten():
+        if module is None or module.elf.is_let_go or module.elf.was_rewritten():
             module = self._by_mapping[key] = self._open(tid, mapping)
         return module
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from bpfsee.binaries import cache
+from bpfsee.linux import memfd_create
 
 MAX_READ_BYTES = 1 << 30  # of one table or segment
 _MAX_HASHED_BYTES = 256 << 20
@@ -28,6 +29,8 @@ class OpenFile:
         self.fd = self._keep(fd)
         self.root = None if root is None else self._keep(root)
         self.note_damage: Callable[[], None] = lambda: None  # called when a part is given up
+        self.is_let_go = False
+        self._copy: int | None = None
         self._opener, self._has_failed_to_read = os.getpid(), False
 
     @cached_property
@@ -51,7 +54,25 @@ class OpenFile:
             return self._hash_content().hex()
         return cache.cached("digest", identity, self._hash_content).hex()
 
+    def let_go(self) -> None:
+        """Puts a copy in memory behind `fd`, so that the file system can be unmounted."""
+        if self._copy is None:
+            with open(memfd_create("bpfsee-copy"), "wb") as copy:
+                copy.write(self._read_file(0, self.status.st_size))
+                self._copy = self._keep(copy.fileno())
+        os.dup2(self._copy, self.fd, inheritable=False)
+        self.is_let_go = True
+
+    def take_back(self, fd: int) -> bool:
+        """Undoes `let_go`, if `fd` is still the same file. Its inode may be another's by now."""
+        if _identity(os.fstat(fd)) == _identity(self.status):
+            os.dup2(fd, self.fd, inheritable=False)
+            self.is_let_go = False
+        return not self.is_let_go
+
     def has_changed(self) -> bool:
+        if self.is_let_go:
+            return False
         now = os.fstat(self.fd)
         return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.arch import sites
 from bpfsee.binaries import cache, worker
 from bpfsee.binaries.elf import Elf
 
@@ -29,20 +29,20 @@ class Request(NamedTuple):
 class Jump(NamedTuple):
     """A way from inside the file to a function's entry site, other than a call."""
 
-    site: Site
+    site: sites.Site
     origins: list[int]  # the functions whose calls lead to it; 0 for any through a pointer
     is_tail_call: bool  # as opposed to shared code, or a loop
 
 
 class Plan(NamedTuple):
-    entry: Site  # its condition says when the call ends there too
-    exits: list[Site]
+    entry: sites.Site  # its condition says when the call ends there too
+    exits: list[sites.Site]
     sees_every_exit: bool
     jumps: list[Jump]
     is_self_contained: bool  # it can't call back
 
     @property
-    def all_exits(self) -> list[Site]:
+    def all_exits(self) -> list[sites.Site]:
         return self.exits + [self.entry] * bool(self.entry.condition)
 
 
@@ -105,9 +105,9 @@ class ProbePlans:
         if answer is None:
             return None
         entry, exits, sees_every_exit, jumps, is_self_contained = answer
-        jumps = [Jump(Site(*site), *rest) for site, *rest in jumps]
-        exits = [Site(*site) for site in exits]
-        return Plan(Site(*entry), exits, sees_every_exit, jumps, is_self_contained)
+        jumps = [Jump(sites.Site(*site), *rest) for site, *rest in jumps]
+        exits = [sites.Site(*site) for site in exits]
+        return Plan(sites.Site(*entry), exits, sees_every_exit, jumps, is_self_contained)
 
     @functools.cached_property
     def functions(self) -> list[Function]:
@@ -159,11 +159,11 @@ class ProbePlans:
 
     def _hire(self) -> worker.Worker:
         if self._worker is None:
-            from bpfsee.arch.x86_64.code.planner import Planner  # a warm run needs no disassembler
+            from bpfsee.arch import planner  # a warm run needs no disassembler
 
             if len(self._working) >= _MOST_WORKERS:
                 self._working[0]._dismiss()
-            self._worker = worker.Worker(Planner(self.elf).answer, [self.elf], ["numpy.ma"])
+            self._worker = worker.Worker(planner.Planner(self.elf).answer, [self.elf], ["numpy.ma"])
             self._working.append(self)
         return self._worker
 

@@ -62,6 +62,11 @@ def is_debugged(pid: int) -> bool:
     return tracer not in ("", "0") and not os.path.exists(f"/proc/self/task/{tracer}")
 
 
+def mounted_devices(tid: int) -> set[int]:
+    numbers = re.findall(rb"^\d+ \d+ (\d+):(\d+) ", read(tid, "mountinfo"), re.MULTILINE)
+    return {os.makedev(int(major), int(minor)) for major, minor in numbers}
+
+
 def executable_mappings(tid: int) -> list[Mapping]:
     return parse_maps(b"".join(_EXECUTABLE.findall(read(tid, "maps"))))
 

@@ -6,7 +6,7 @@ import os
 import struct
 from typing import NamedTuple
 
-from bpfsee.arch.x86_64.registers import VECTOR_SET, VECTOR_WORDS, Registers
+from bpfsee.arch import registers as cpu
 from bpfsee.linux import check, libc
 
 WAIT_FOR_THREADS = 0x40000000  # __WALL, without which a wait sees only main threads
@@ -63,17 +63,17 @@ class Tracee:
     def detach(self, signal: int = 0) -> None:
         self._request(_DETACH, 0, signal)
 
-    def registers(self) -> Registers:
-        registers = Registers()
+    def registers(self) -> cpu.Registers:
+        registers = cpu.Registers()
         self._move_set(_GETREGSET, _GENERAL_SET, registers)
         return registers
 
-    def set_registers(self, registers: Registers) -> None:
+    def set_registers(self, registers: cpu.Registers) -> None:
         self._move_set(_SETREGSET, _GENERAL_SET, registers)
 
     def vector_registers(self) -> list[int]:
-        words = (ctypes.c_int64 * VECTOR_WORDS)()
-        self._move_set(_GETREGSET, VECTOR_SET, words)
+        words = (ctypes.c_int64 * cpu.VECTOR_WORDS)()
+        self._move_set(_GETREGSET, cpu.VECTOR_SET, words)
         return list(words)
 
     def event_message(self) -> int:

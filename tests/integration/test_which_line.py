@@ -134,3 +134,16 @@ def test_a_stripped_file_is_named_from_debuginfod(stacks_of, build, server, tmp_
         False,
         ["debuginfod failed: Connection refused"],
     )
+
+
+def test_a_command_can_unmount_what_it_ran_a_program_from(result_of, build, tmp_path):
+    """The second program gets the first one's device and inode numbers."""
+    script = 'for each; do mount -t tmpfs none "$0"; cp "$each" "$0/a"; "$0/a"; umount "$0"; done'
+    programs = [build("stacks_jit.c", "-O0", f"-Dleaf={name}") for name in ("first", "second")]
+    for engine in ("probes", "ptrace"):
+        options = ("--engine", engine, "--stacks", "-e", "umask", "--")
+        command = ["unshare", "-m", "sh", "-ec", script, tmp_path, *programs]
+        result, process = result_of("syscalls", *options, *command)
+        assert (process.returncode, process.stderr) == (0, "")
+        [row] = result["syscalls"]
+        assert {functions(caller)[1] for caller in row["callers"]} >= {"first", "second"}

@@ -1,5 +1,6 @@
 """Only arch/ knows a CPU, and one that has no folder there gets a clear refusal."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,19 @@ def test_another_cpu_is_refused_by_name(subcommand):
 def test_a_saved_result_is_reported_on_another_cpu():
     ran = on_arm("report", SAVED)
     assert (ran.stdout[:6], ran.stderr) == ("Leaked", "")
+
+
+def test_nothing_else_names_a_cpu_or_its_registers():
+    telltale = re.compile(
+        r"arch[./]x86|iced_x86|ld-linux-x86|\b(?:ctx|regs)->(?:[a-d]x|[sd]i|[sbi]p|r\d+|orig_ax)\b"
+        r"|%r[a-ds][xpi]\b|#define (?:SYS|NR)_[A-Z_]+ \d"
+    )
+    folders = {"bpfsee": "*.py", "bpf": "*.[chS]", "shim": "*.[chS]"}
+    paths = [path for name, kind in folders.items() for path in (ROOT / name).rglob(kind)]
+    outside = [
+        path.relative_to(ROOT) for path in paths if "arch" not in path.relative_to(ROOT).parts
+    ]
+    assert [str(path) for path in outside if telltale.search((ROOT / path).read_text())] == []
 
 
 def test_every_module_in_the_table_is_there():

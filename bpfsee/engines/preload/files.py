@@ -67,7 +67,7 @@ class Files:
         # The process may have another root, or the file may be gone but for /proc.
         for code in self._modules.mapped_by(image.pid) if image.is_alive else ():
             is_there = record.start <= code.start < record.end
-            if is_there and os.fstat(code.module.elf.fd).st_ino == record.inode:
+            if is_there and code.module.elf.status.st_ino == record.inode:
                 return code.module
         return self._modules.of_path(path, -1)  # No file has that inode, so this notes the gap.
 

@@ -5,7 +5,7 @@ import enum
 from bpfsee.analysis.calls.choice import Library
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.calls.volumes import Volume, volume_of
-from bpfsee.arch.x86_64.code.site import NO_RESULT, Site
+from bpfsee.arch import sites
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function, Plan, Request
 from bpfsee.engines.probes.following.linker import Probe
@@ -44,9 +44,9 @@ def volume_in(library: Library, function: Function) -> Volume | None:
 def without_repeats(probes: list[Probe]) -> list[Probe]:
     """An exit that sees the result does for one that doesn't, and one hit is charged once."""
     covered = {
-        probe._replace(site=probe.site._replace(result=NO_RESULT))
+        probe._replace(site=probe.site._replace(result=sites.NO_RESULT))
         for probe in probes
-        if probe.site.result != NO_RESULT
+        if probe.site.result != sites.NO_RESULT
     }
     return [probe for probe in probes if probe not in covered]
 
@@ -117,7 +117,7 @@ class ProbeMaker:
         return Request(address, volume.argument, result, exits, walks=self._options.callers)
 
     def _probe(
-        self, site: Site, kind: SiteKind, number: int = 0, of_entry: tuple[int, ...] = ()
+        self, site: sites.Site, kind: SiteKind, number: int = 0, of_entry: tuple[int, ...] = ()
     ) -> Probe:
         cost_ns = self._costs.of(site) + HANDLER_NS
         ways_on = (site.to_next, site.to_target, site.is_return)

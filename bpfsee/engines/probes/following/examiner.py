@@ -126,6 +126,10 @@ class Examiner:
                 linker.link(module, image, *sites, copy=copies.file_of(module))
             if module in original and module not in remaps.modules:
                 linker.link(module, image, *sites)
+        if stopped_thread and self._trace.target.launch:
+            self._modules.let_go(
+                (original | copied).difference(needy, linker.modules), stopped_thread
+            )
         self._trace.delay_ns += linker.mapping_cost_ns(remaps.modules)
         image.has_own_links = linker.has_own_links(image)
         self._trace.images.publish(image, linker.linked_thread(image))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.arch import sites
 from bpfsee.binaries.modules import MappedCode, Module
 from bpfsee.engines.probes.following.hooks import HookSite
 from bpfsee.engines.probes.following.images import Image
@@ -28,7 +28,7 @@ _INSTALL_NS = 3000  # for each probe, when a process maps its file
 
 
 class Probe(NamedTuple):
-    site: Site
+    site: sites.Site
     cost_ns: int
     role: tuple[int, ...]  # the collector's `struct site_role`
 

@@ -20,13 +20,14 @@ from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import MACROS
 from bpfsee.errors import BpfseeError
-from bpfsee.linux import memfd_create
+from bpfsee.linux import SYSCALLS, memfd_create
 from bpfsee.processes import memory_limit
 from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.sources import source_dir
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL_OFFSET = re.compile(r"\b[a-z][a-z_]*[a-z]__[a-z][a-z0-9_]*\b")
+_SYSCALL = re.compile(r"\bSYS_([A-Z0-9_]+)")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
 _FAILED = b"failed: "
@@ -52,13 +53,15 @@ class Compiled(NamedTuple):
 
 
 def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
-    """In the C source, a name such as `task_struct__mm` is that member's offset in this kernel."""
+    """In the C source, a name such as `task_struct__mm` is that member's offset in this kernel,
+    and one such as `SYS_MMAP` is that system call's number."""
     if obstacle := obstacle_to_bpf():
         raise BpfseeError(obstacle)
     text = _with_headers(source, is_header=False)
     callbacks = sorted(set(_CALLBACK.findall(text)))
     numbers = {
         "PAGE_SIZE": mmap.PAGESIZE,
+        **{f"SYS_{name}": SYSCALLS[name.lower()] for name in _SYSCALL.findall(text)},
         **MACROS,
         **kernel_offsets(_KERNEL_OFFSET.findall(text)),
         **{f"CALLBACK_{name}": number for number, name in enumerate(callbacks)},

@@ -8,19 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.arch import machine, sites
 from bpfsee.binaries import cache
 from bpfsee.engines.probes.kernel.btf import boot_id
 from bpfsee.engines.probes.kernel.uprobes import Uprobes
 from bpfsee.linux import memfd_create
 
-_EMULATED, _STEPPED, _DRIVER = 0, 8, 16
-_CODE = bytes.fromhex(
-    "53 5b c3 cccccccccc"  # push rbx; pop rbx; ret
-    "48 89 f8 c3 cccccccc"  # mov rax, rdi; ret
-    # Calls rdi, rsi times.
-    "53 55 50 48 89 fb 48 89 f5 ff d3 48 ff cd 75 f9 58 5d 5b c3"
-)
 _CALLS_A_ROUND, _ROUNDS = 100, 15
 
 
@@ -28,7 +21,7 @@ class Costs(NamedTuple):
     emulated_ns: int
     stepped_ns: int
 
-    def of(self, site: Site) -> int:
+    def of(self, site: sites.Site) -> int:
         return self.stepped_ns if site.stepped else self.emulated_ns
 
 
@@ -43,11 +36,11 @@ def probe_costs(uprobes: Uprobes, function: str) -> Costs:
 
 def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int]:
     with open(memfd_create("bpfsee"), "wb", buffering=0) as file:
-        file.write(_CODE.ljust(mmap.PAGESIZE, b"\xcc"))
+        file.write(machine.TIMING_CODE.ljust(mmap.PAGESIZE, b"\0"))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
         with mmap.mmap(file.fileno(), mmap.PAGESIZE, mmap.MAP_PRIVATE, protection) as code:
             base = np.frombuffer(code, np.uint8).ctypes.data
-            entries = [(offset, 0) for offset in (_EMULATED, _STEPPED)]
+            entries = [(offset, 0) for offset in (machine.EMULATED_AT, machine.STEPPED_AT)]
             links = [uprobes.link(function, file.fileno(), entries)]
             try:
                 emulated, stepped = (_time_calls(base, offset) for offset, _ in entries)
@@ -57,7 +50,7 @@ def _time_probes(uprobes: Uprobes, function: str) -> tuple[int, int]:
 
 
 def _time_calls(base: int, offset: int) -> int:
-    drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long)(base + _DRIVER)
+    drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long)(base + machine.DRIVER_AT)
     times = []
     for _ in range(_ROUNDS):
         began = time.perf_counter_ns()

@@ -15,7 +15,7 @@ from bpfsee.engines.probes.kernel import loading
 from bpfsee.engines.probes.kernel.btf import boot_id
 from bpfsee.engines.probes.kernel.links import event_settings, link_event
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
-from bpfsee.linux import unattached_mount
+from bpfsee.linux import SYSCALLS, unattached_mount
 from bpfsee.processes import procfs
 
 PERF_VARIABLE = "BPFSEE_PERF_TRACEPOINTS"
@@ -24,7 +24,7 @@ _PERF_TYPE_TRACEPOINT, _DISABLED = 2, 1
 _PREEMPTIONS, _PAUSE_SECONDS = 20, 200e-6
 _LINGER_IN_GETPPID = bytes.fromhex(
     "7910080000000000"  # r0 = the system call's number
-    "550003006e000000"  # if r0 isn't getppid, skip three
+    f"55000300{SYSCALLS['getppid'].to_bytes(4, 'little').hex()}"  # if r0 isn't getppid, skip three
     "b7000000d0070000"  # r0 = 2000
     "1700000001000000"  # r0 -= 1
     "5500feff00000000"  # if r0 != 0, go back one

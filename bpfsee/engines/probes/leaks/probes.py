@@ -4,7 +4,7 @@ import enum
 
 from bpfsee.analysis.leaks.allocators import Arguments, entry_points
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
-from bpfsee.arch.x86_64.code.site import Site
+from bpfsee.arch import sites
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Request
 from bpfsee.engines.probes.collector import Trace
@@ -65,7 +65,11 @@ class ProbePlacer:
         return [entry, *(self._probe(site, SiteKind.RETURN) for site in plan.exits)]
 
     def _probe(
-        self, site: Site, kind: SiteKind, number: int = 0, arguments: tuple[int, ...] = (0, 0, 0, 0)
+        self,
+        site: sites.Site,
+        kind: SiteKind,
+        number: int = 0,
+        arguments: tuple[int, ...] = (0, 0, 0, 0),
     ) -> Probe:
         assert self._trace.costs
         cost_ns = self._trace.costs.of(site) + _HANDLER_NS[kind]
