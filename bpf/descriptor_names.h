@@ -271,11 +271,12 @@ static __always_inline void *file_of(void *task, u32 fd)
     return kernel_field(void *, typed_field(void *, table, fdtable__fd), 8 * (u64)fd);
 }
 
-/* Returns the key of what is at `place`, a `struct path`. A folder needs no `file`. */
+/* Returns the key of what is at `place`, a `struct path`. Without `file`, only what is in a
+ * folder is named, which takes much less of the 512 bytes of stack that all callbacks share. */
 static __always_inline u64 name_file(void *file, void *place, struct name *name)
 {
     struct name_head *head = &name->head;
-    *head = (struct name_head){};
+    __builtin_memset(head, 0, sizeof *head);
     read_span(path, place, path__mnt, path__dentry);
     u64 dentry = in_span(u64, path, path__dentry);
     u64 mount = in_span(u64, path, path__mnt) - mount__mnt;
@@ -290,6 +291,8 @@ static __always_inline u64 name_file(void *file, void *place, struct name *name)
         if (!at.is_done)
             bpf_loop(MAX_STEPS / STEPS_A_CALL, CALLBACK(hash_components), &at, 0);
         key = at.key;
+    } else if (!file) {
+        return 0;
     } else { /* it is in no folder */
         super = kernel_field(void *, dentry, dentry__d_sb);
         u64 magic = kernel_field(u64, super, super_block__s_magic);

@@ -31,7 +31,10 @@ static __always_inline u64 name_text(struct name *name, u64 folder, u64 copied)
         return UNREADABLE_SUBJECT;
     __builtin_memset((u64 *)(name->text + length), 0, 8 * WORDS_A_STEP);
     folder = name->text[0] == '/' ? 0 : folder;
-    name->head = (struct name_head){stir(FORM_PATH, folder), 0, folder, FORM_PATH, length};
+    __builtin_memset(&name->head, 0, sizeof name->head);
+    name->head.key = stir(FORM_PATH, folder);
+    name->head.folder = folder;
+    name->head.form = FORM_PATH;
     struct name *context = name;
     bpf_loop(length / (8 * WORDS_A_STEP) + 1, CALLBACK(hash_text), &context, 0);
     u64 key = name->head.key |= KEY_MARK;
@@ -47,40 +50,28 @@ static __always_inline u64 name_folder(void *task, s32 fd, struct name *name)
     if (fd != AT_FDCWD && !file)
         return 0;
     char *own = kernel_field(char *, task, task_struct__fs) + fs_struct__pwd;
-    return name_file(file, file ? (char *)file + file__f_path : own, name);
+    return name_file(NULL, file ? (char *)file + file__f_path : own, name);
 }
 
-struct path_search {
-    struct call *call;
-    u64 program;
-};
-
 /* Names the current call's first or second path, unless that is done. */
-int name_path(void *index)
+static __always_inline void name_path(struct call *call, struct role *role, u64 which,
+                                      struct name *name)
 {
-    struct path_search *search = callback_context();
-    struct call *call = search->call;
-    int program = search->program;
-    u64 which = (u64)index & 1;
-    struct role *role = role_of(call->what);
-    struct name *name = name_space.lookup(&program);
-    if (!role || !name || !role->paths[which])
-        return 1;
     if (call->paths[which] && call->paths[which] != UNREADABLE_SUBJECT)
-        return 0;
+        return;
 
     void *task = bpf_get_current_task_btf();
     struct pt_regs *regs = registers_of(task);
     u64 address = argument_of(regs, call->what, role->paths[which]), space = MAX_PATH;
     if (!address)
-        return 0;
+        return;
     if (role->path_kind == PATH_OF_SOCKET) {
         u16 family = 0;
         bpf_probe_read_user(&family, sizeof family, (void *)address);
         space = (u32)argument_of(regs, call->what, role->paths[which] + 1) - sizeof family;
         opaque(space);
         if (family != AF_UNIX || space > MAX_UNIX_PATH)
-            return 0;
+            return;
         address += sizeof family;
         space++;
     }
@@ -88,18 +79,23 @@ int name_path(void *index)
     bpf_probe_read_user(&first, 1, (void *)address);
     s32 fd = role->folders[which] ? argument_of(regs, call->what, role->folders[which]) : AT_FDCWD;
     if (!first && (fd != AT_FDCWD || role->path_kind == PATH_OF_SOCKET))
-        return 0; /* The call is about a descriptor, or an abstract socket. */
+        return; /* The call is about a descriptor, or an abstract socket. */
     if (first != '/' && (which || !call->folder))
         call->folder = name_folder(task, fd, name);
     long copied = bpf_probe_read_user_str(name->text, space, (void *)address);
     call->paths[which] = name_text(name, call->folder, copied);
-    return 0;
 }
 
-static __always_inline void name_paths(struct call *call, int program)
+static __always_inline void name_paths(struct call *call, struct role *role, int program)
 {
-    struct path_search search = {call, program};
-    bpf_loop(2, CALLBACK(name_path), &search, 0);
+    struct name *name = name_space.lookup(&program);
+#pragma nounroll
+    for (u64 turn = 0; name && turn < 2; turn++) {
+        u64 which = turn;
+        opaque(which);
+        if (role->paths[which & 1])
+            name_path(call, role, which & 1, name);
+    }
 }
 
 /* Two kinds of call destroy what their path is made of, so they get a try at their entry too. */
@@ -107,14 +103,14 @@ static __always_inline void name_paths_early(struct call *call)
 {
     struct role *role = role_of(call->what);
     if (role && role->path_kind >= PATH_OF_PROGRAM)
-        name_paths(call, PROGRAM_ENTER);
+        name_paths(call, role, PROGRAM_ENTER);
 }
 
 static __always_inline void name_paths_late(struct call *call, u64 error)
 {
     struct role *role = role_of(call->what);
     if (role && role->paths[0] && (error || role->path_kind != PATH_OF_PROGRAM))
-        name_paths(call, PROGRAM_LEAVE);
+        name_paths(call, role, PROGRAM_LEAVE);
 }
 
 /* The old program's memory is gone by now, but the kernel has a copy of the path. */

@@ -4,10 +4,44 @@
  * doesn't, and the signal then ends a wait with EINTR or cuts a blocked write short. So the call is
  * restarted, with the rest of its timeout or its data. */
 
+#define _GNU_SOURCE
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <sys/xattr.h>
+
 #include "parts.h"
 
-#define TIMEOUT_ARGUMENT 3
+#ifndef SYS_epoll_pwait2
+#define SYS_epoll_pwait2 441
+#endif
 #define NS_PER_MS 1000000
+#define NS_PER_SECOND 1000000000
+#define LONGEST_TIMEOUT_SECONDS (1 << 30)
+#define MOST_BUFFERS 64
+#define NONE (-1)
+
+enum shape { MILLISECONDS, TIMESPEC, BYTES, VECTOR, MESSAGE };
+
+/* `argument` holds the timeout, or points to the data. Both it and `length` count from 0. */
+static const struct resumable {
+    long nr;
+    enum shape shape;
+    int argument, length;
+} resumables[] = {
+    {SYS_epoll_wait, MILLISECONDS, 3, NONE},
+    {SYS_epoll_pwait, MILLISECONDS, 3, NONE},
+    {SYS_epoll_pwait2, TIMESPEC, 3, NONE},
+    {SYS_rt_sigtimedwait, TIMESPEC, 2, NONE},
+    {SYS_semtimedop, TIMESPEC, 3, NONE},
+    {SYS_io_getevents, TIMESPEC, 4, NONE},
+    {SYS_write, BYTES, 1, 2},
+    {SYS_sendto, BYTES, 1, 2},
+    {SYS_recvfrom, BYTES, 1, 2},
+    {SYS_getrandom, BYTES, 0, 1},
+    {SYS_sendfile, BYTES, NONE, 3},
+    {SYS_writev, VECTOR, 1, 2},
+    {SYS_sendmsg, MESSAGE, 1, NONE},
+};
 
 bool is_caught(struct task *task, int signal)
 {
@@ -21,52 +55,129 @@ static bool is_ignored(struct task *task, int signal)
     return status_field(task->tid, "\nSigIgn:", 16) >> (signal - 1) & 1;
 }
 
-static void begin_amendment(struct task *task, registers *r)
+static const struct resumable *resumable_of(s64 nr)
 {
-    task->amendment.is_active = true;
-    task->amendment.written = 0;
-    for (int at = 0; at < 6; at++)
-        task->amendment.arguments[at] = *argument_in(r, at);
+    for (size_t at = 0; at < sizeof resumables / sizeof *resumables; at++)
+        if (resumables[at].nr == nr)
+            return &resumables[at];
+    return NULL;
 }
 
-static void shorten_timeout(struct task *task, registers *r)
+/* Puts data where a signal's frame would go, and points an argument to it. */
+static bool pass_on_stack(struct task *task, registers *r, int argument, void *data, size_t size)
 {
-    int timeout_ms = *argument_in(r, TIMEOUT_ARGUMENT);
-    if (timeout_ms <= 0)
-        return;
+    struct iovec ours = {data, size}, theirs = {(void *)free_stack_for(r, size), size};
+    *argument_in(r, argument) = (u64)theirs.iov_base;
+    return process_vm_writev(task->tid, &ours, 1, &theirs, 1, 0) == (ssize_t)size;
+}
+
+static u64 time_left(struct task *task, u64 timeout_ns)
+{
     /* If the filter has let the call pass, its start is unknown, and it may wait for too long. */
     u64 now = now_ns(), began_ns = task->phase == INTERRUPTED ? task->call.began_ns : now;
     u64 *deadline = &task->amendment.deadline_ns;
-    *deadline = *deadline ?: began_ns + (u64)timeout_ms * NS_PER_MS;
-    begin_amendment(task, r);
-    *argument_in(r, TIMEOUT_ARGUMENT) = *deadline > now ? (*deadline - now - 1) / NS_PER_MS + 1 : 0;
+    *deadline = *deadline ?: began_ns + timeout_ns;
+    return *deadline > now ? *deadline - now : 0;
+}
+
+/* This and the next two change `r`, and return whether they could. */
+static bool shorten_timeout(struct task *task, registers *r, const struct resumable *call)
+{
+    unsigned long long *argument = argument_in(r, call->argument);
+    if (call->shape == MILLISECONDS) {
+        if ((int)*argument <= 0)
+            return false;
+        *argument = (time_left(task, (u64)(int)*argument * NS_PER_MS) + NS_PER_MS - 1) / NS_PER_MS;
+        return true;
+    }
+    struct timespec timeout;
+    if (read_memory(task, *argument, &timeout, sizeof timeout) != sizeof timeout ||
+        timeout.tv_sec > LONGEST_TIMEOUT_SECONDS)
+        return false;
+    u64 left_ns = time_left(task, timeout.tv_sec * NS_PER_SECOND + timeout.tv_nsec);
+    timeout = (struct timespec){left_ns / NS_PER_SECOND, left_ns % NS_PER_SECOND};
+    return pass_on_stack(task, r, call->argument, &timeout, sizeof timeout);
+}
+
+static bool skip_in_vector(struct task *task, registers *r, const struct resumable *call, u64 done)
+{
+    static struct iovec all[UIO_MAXIOV];
+    struct {
+        struct msghdr message; /* The address and the ancillary data have been sent already. */
+        struct iovec vector[MOST_BUFFERS];
+    } rest = {};
+    struct msghdr given = {.msg_iov = (void *)*argument_in(r, 1), .msg_iovlen = *argument_in(r, 2)};
+    if (call->shape == MESSAGE && read_memory(task, *argument_in(r, 1), &given, sizeof given) != sizeof given)
+        return false;
+    size_t size = (given.msg_iovlen < UIO_MAXIOV ? given.msg_iovlen : UIO_MAXIOV) * sizeof *all;
+    size_t count = read_memory(task, (u64)given.msg_iov, all, size) / sizeof *all, kept = 0;
+    for (size_t at = 0; at < count && kept < MOST_BUFFERS; at++) {
+        u64 skipped = done < all[at].iov_len ? done : all[at].iov_len;
+        done -= skipped;
+        if (skipped < all[at].iov_len)
+            rest.vector[kept++] = (struct iovec){(char *)all[at].iov_base + skipped, all[at].iov_len - skipped};
+    }
+    size = kept * sizeof *all;
+    if (call->shape == VECTOR) {
+        *argument_in(r, call->length) = kept;
+        return kept && pass_on_stack(task, r, call->argument, rest.vector, size);
+    }
+    size += sizeof rest.message;
+    rest.message.msg_iov = (void *)(free_stack_for(r, size) + sizeof rest.message);
+    rest.message.msg_iovlen = kept;
+    return kept && pass_on_stack(task, r, call->argument, &rest, size);
+}
+
+/* Only on a stream, and with MSG_WAITALL, does a receive wait for more once it has something. */
+static bool waits_for_all(struct task *task, registers *r)
+{
+    char link[64], protocol[32] = {};
+    sprintf(link, "/proc/%d/fd/%d", task->tid, (int)*argument_in(r, 0));
+    return (*argument_in(r, 3) & (MSG_WAITALL | MSG_PEEK)) == MSG_WAITALL &&
+           getxattr(link, "system.sockprotoname", protocol, sizeof protocol - 1) > 0 &&
+           (strstr(protocol, "TCP") || strstr(protocol, "STREAM"));
+}
+
+static bool skip_data(struct task *task, registers *r, const struct resumable *call, u64 done)
+{
+    if (call->shape != BYTES)
+        return skip_in_vector(task, r, call, done);
+    if (done >= *argument_in(r, call->length) || (call->nr == SYS_recvfrom && !waits_for_all(task, r)))
+        return false;
+    if (call->argument != NONE)
+        *argument_in(r, call->argument) += done;
+    *argument_in(r, call->length) -= done;
+    return true;
 }
 
 /* Call it when a thread is about to get a signal. */
 void undo_interruption(struct task *task, int signal)
 {
-    registers r;
-    if (!get_registers(task, &r) || number_in(&r) < 0)
+    registers given;
+    if (!get_registers(task, &given) || number_in(&given) < 0)
         return;
-    s64 nr = is_native(&r) ? number_in(&r) : -1, result = result_in(&r);
+    s64 nr = is_native(&given) ? number_in(&given) : NONE, result = result_in(&given);
+    const struct resumable *call = resumable_of(nr);
     /* These two have taken effect even if they fail with EINTR. */
     bool has_failed = result == -EINTR && nr != SYS_close && nr != SYS_connect;
     /* A write that is short for a reason of its own raises one of these two signals. */
-    bool is_short = (nr == SYS_write || nr == SYS_sendto) && result > 0 &&
-                    (u64)result < *argument_in(&r, 2) && signal != SIGPIPE && signal != SIGXFSZ;
-    if (!(has_failed || is_short) || !is_ignored(task, signal))
+    bool may_be_short =
+        call && call->shape >= BYTES && result > 0 && signal != SIGPIPE && signal != SIGXFSZ;
+    if (!(has_failed || may_be_short) || !is_ignored(task, signal))
         return;
 
-    if (is_short) {
-        begin_amendment(task, &r);
-        task->amendment.written = result;
-        *argument_in(&r, 1) += result;
-        *argument_in(&r, 2) -= result;
-    } else if (nr == SYS_epoll_wait || nr == SYS_epoll_pwait) {
-        shorten_timeout(task, &r);
-    }
-    put_result(&r, task->call.result = -ERESTARTNOHAND);
-    set_registers(task, &r);
+    registers amended = given;
+    bool is_amended = may_be_short ? skip_data(task, &amended, call, result)
+                                   : call && call->shape < BYTES && shorten_timeout(task, &amended, call);
+    if (!is_amended && !has_failed)
+        return;
+    task->amendment.is_active = is_amended;
+    task->amendment.written = may_be_short ? result : 0;
+    for (int at = 0; at < 6; at++)
+        task->amendment.arguments[at] = *argument_in(&given, at);
+    registers *next = is_amended ? &amended : &given;
+    put_result(next, task->call.result = -ERESTARTNOHAND);
+    set_registers(task, next);
 }
 
 /* Gives the program its own arguments back, and returns the result of the call as a whole. */

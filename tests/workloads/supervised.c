@@ -1,60 +1,15 @@
 /* Does what ptrace could disturb, and prints what it saw. The argument names the case. */
 #define _GNU_SOURCE
-#include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 static volatile int is_done;
-
-/* Starts a child that sends its parent a signal every 10 ms, which that ignores. */
-static pid_t pester(void)
-{
-    pid_t parent = getpid(), child = fork();
-    while (!child)
-        if (usleep(10000), kill(parent, SIGWINCH))
-            _exit(0);
-    return child;
-}
-
-static void wait_among_signals(void)
-{
-    struct epoll_event event;
-    pid_t child = pester();
-    printf("%d\n", epoll_wait(epoll_create(1), &event, 1, 200));
-    kill(child, SIGKILL);
-}
-
-static void write_among_signals(void)
-{
-    static int sent[1 << 18], got[1 << 18];
-    int ends[2];
-    for (int at = 0; at < 1 << 18; at++)
-        sent[at] = at;
-    pipe(ends);
-    pid_t reader = fork();
-    if (!reader) {
-        close(ends[1]);
-        size_t done = 0;
-        for (ssize_t step; usleep(15000), (step = read(ends[0], (char *)got + done, sizeof got - done));)
-            done += step;
-        _exit(!!memcmp(sent, got, sizeof sent));
-    }
-    pid_t child = pester();
-    ssize_t wrote = write(ends[1], sent, sizeof sent);
-    close(ends[1]);
-    int status;
-    waitpid(reader, &status, 0);
-    printf("%zd %d\n", wrote, status);
-    kill(child, SIGKILL);
-}
 
 static void *call_until_done(void *unused)
 {
@@ -113,8 +68,7 @@ static const struct {
     const char *name;
     void (*run)(void);
 } cases[] = {
-    {"wait", wait_among_signals}, {"write", write_among_signals}, {"crowd", crowd},
-    {"stops", count_stops},       {"echo", echo},                 {"user", show_user},
+    {"crowd", crowd}, {"stops", count_stops}, {"echo", echo}, {"user", show_user},
 };
 
 int main(int count, char **words)

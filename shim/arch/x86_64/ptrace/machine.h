@@ -55,6 +55,12 @@ static inline unsigned long long *argument_in(registers *r, int at)
     return places[at];
 }
 
+/* Returns a place for `size` bytes below the thread's stack and its red zone. */
+static inline u64 free_stack_for(registers *r, size_t size)
+{
+    return (r->rsp - 128 - size) & -16;
+}
+
 /* At a handler's first instruction, returns what the interrupted code will get as its result. */
 static inline s32 result_after_handler(struct task *task, registers *r)
 {
