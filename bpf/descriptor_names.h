@@ -8,6 +8,7 @@
 #define MAX_STEPS 2200 /* a component takes two bytes or more, and a mount none */
 #define STEPS_A_CALL 4
 #define RECENT_NAMES 4096
+#define NAMES_MANY (BY_FD || BY_PATH || LISTS_SLOW) /* Otherwise only blocked calls get names. */
 
 #define PIPEFS_MAGIC 0x50495045
 #define SOCKFS_MAGIC 0x534f434b
@@ -27,11 +28,11 @@ struct naming {
     u64 merged;  /* calls on those that came too late for one */
 };
 
-BPF_F_TABLE("hash", u64, u8, named, MAX_ROWS, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u64, u8, named, NAMES_MANY ? MAX_ROWS : 1 << 14, BPF_F_NO_PREALLOC);
 BPF_ARRAY(recently_named, u64, RECENT_NAMES);
 BPF_F_TABLE("array", int, struct naming, naming, 1, BPF_F_MMAPABLE);
 BPF_PERCPU_ARRAY(name_space, struct name, PROGRAMS);
-BPF_RINGBUF_OUTPUT(names, 2048);
+BPF_RINGBUF_OUTPUT(names, NAMES_MANY ? 2048 : 64);
 
 /* A read costs the same for a word as for a few, so neighbouring members are read together. */
 #define read_span(words, base, one, other)                                              \

@@ -6,7 +6,7 @@
 
 BPF_F_TABLE("hash", struct traffic_key, struct traffic, traffic, BY_FD ? MAX_ROWS : 1,
             BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", struct traffic_key, struct traffic, other_traffic, MAX_PROCESSES,
+BPF_F_TABLE("hash", struct traffic_key, struct traffic, other_traffic, BY_FD ? MAX_PROCESSES : 1,
             BPF_F_NO_PREALLOC);
 
 static __always_inline bool has_flag(struct role *role, struct pt_regs *regs, u64 what)
@@ -31,6 +31,15 @@ static __always_inline void name_arguments(struct call *call, void *task, int pr
         fd = argument_of(regs, call->what, role->destination);
         call->descriptors[1] = name_descriptor(task, fd, program);
     }
+}
+
+/* For a call that began a while ago. After a close, the number may stand for another file. */
+static __always_inline void name_arguments_late(struct call *call, void *task, int program)
+{
+    struct role *role = role_of(call->what);
+    call->descriptors[0] = call->descriptors[1] = 0;
+    if (role && role->kind != KIND_CLOSES)
+        name_arguments(call, task, program);
 }
 
 struct messages {

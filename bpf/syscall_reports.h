@@ -1,4 +1,4 @@
-/* The part of syscalls.c that bpfsee runs on each living thread, to see what it has yet to count. */
+/* The part of syscalls.c that bpfsee runs on each living thread, to see its uncounted calls. */
 
 /* What `report_thread` writes. */
 struct record {
@@ -86,7 +86,7 @@ int report_thread(struct task_visit *visit)
     if (ONLY_FAILED)
         return 0;
 
-    bool has_stack = STACKS;
+    bool was_entered = true;
     u64 ended_ns = set->stopped_ns ?: bpf_ktime_get_ns();
     if (phase == UNSEEN || (!SEES_ENTRIES && phase == OUTSIDE)) {
         struct pt_regs *regs = registers_of(task);
@@ -96,16 +96,15 @@ int report_thread(struct task_visit *visit)
         if (FILTER && !is_chosen(call.what))
             return 0;
         call.began_ns = first_seen_ns(p->image, set) ?: ended_ns;
-#if BY_FD
-        name_arguments(&call, task, PROGRAM_REPORT);
-#endif
-        has_stack = false;
+        was_entered = false;
     } else if (phase < INSIDE) {
         return 0;
     }
     u64 ns = TIMING && ended_ns > call.began_ns ? ended_ns - call.began_ns : 0;
+    if (!BY_FD || !was_entered)
+        name_arguments_late(&call, task, PROGRAM_REPORT);
 #if WALKS
-    if (!has_stack)
+    if (!STACKS || !was_entered)
         call.stack = stack_of_other(task, p->image);
 #endif
     r.tid = number_of(task, c);

@@ -1,4 +1,4 @@
-/* Sends the calls that `--slower-than` lists. All of the work is done once a call has proved slow. */
+/* Sends the calls that `--slower-than` lists. The work is done once a call has proved slow. */
 
 BPF_RINGBUF_OUTPUT(slow_calls, 512);
 
@@ -17,11 +17,8 @@ static __always_inline void send_slow_call(struct thread *t, struct settings *se
     struct pt_regs *regs = registers_of(task);
     if (!BY_PATH)
         name_paths_late(call, error);
-    if (!BY_FD) {
-        call->descriptors[0] = call->descriptors[1] = 0;
-        if (role->kind != KIND_CLOSES) /* Its number may stand for another file by now. */
-            name_arguments(call, task, PROGRAM_LEAVE);
-    }
+    if (!BY_FD)
+        name_arguments_late(call, task, PROGRAM_LEAVE);
     bool has_stack = (STACKS || (role->path_kind == PATH_OF_PROGRAM && !error)) && !ONLY_FAILED;
     u64 stack = has_stack ? call->stack : stack_of(t);
 

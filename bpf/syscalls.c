@@ -97,9 +97,7 @@ BPF_F_TABLE("hash", u32, struct thread_name, ended_threads, BY_THREAD ? 1 << 16 
             BPF_F_NO_PREALLOC);
 BPF_ARRAY(bystanders, u64, KNOWN_BYSTANDERS); /* their threads' start times */
 
-#if BY_FD || LISTS_SLOW
 #include "descriptors.h"
-#endif
 #if NAMES_PATHS
 #include "syscall_paths.h"
 #endif
@@ -227,8 +225,7 @@ static __always_inline void begin_call(struct thread *t, u32 nr, u64 began_ns, u
 #endif
 #if NAMES_PATHS
     s->call.paths[0] = s->call.paths[1] = s->call.folder = 0;
-    /* For a slow call alone, only an exec's path is worth the early try. */
-    if (program == PROGRAM_ENTER && !ONLY_FAILED && (BY_PATH || is_exec(nr)))
+    if (program == PROGRAM_ENTER && !ONLY_FAILED)
         name_paths_early(&s->call);
 #endif
     u64 after_ns = STACKS ? bpf_ktime_get_ns() : now_ns();

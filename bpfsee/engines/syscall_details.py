@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from bpfsee.analysis.syscalls.records import NUMBERS, Details, OpenCall, unpack
-from bpfsee.analysis.syscalls.roles import as_int, path_use_of, use_of
+from bpfsee.analysis.syscalls.roles import as_int, path_use_of
 from bpfsee.analysis.syscalls.single_calls import longest
 from bpfsee.analysis.syscalls.subjects import Subjects, link_name, resolved
 from bpfsee.arch import syscalls as abi
@@ -33,39 +33,25 @@ class SocketCompleter:
             self._subjects.update_sockets(sockets.look_up({n: unsettled[n] for n in inodes}, pids))
 
 
-def details_of(calls: Iterable[OpenCall], subjects: Subjects) -> dict[int, Details]:
-    """By TID. Sockets that it meets are added to `subjects`, so complete those afterwards."""
+def details_of(calls: Iterable[OpenCall]) -> dict[int, Details]:
+    """By TID."""
     details = {}
     for call in longest(calls):
-        details[call.tid] = Details(procfs.comm(call.tid))
+        details[call.tid] = known = Details(procfs.comm(call.tid))
         with contextlib.suppress(OSError, OverflowError):
-            details[call.tid] = _look_at(call, details[call.tid], subjects)
+            details[call.tid] = _look_at(call, known)
     return details
 
 
-def _look_at(call: OpenCall, known: Details, subjects: Subjects) -> Details:
+def _look_at(call: OpenCall, known: Details) -> Details:
     syscall, tid = unpack(call.what).syscall, call.tid
     number, *registers = procfs.read(tid, "syscall").split() or [b""]
     if number != b"%d" % syscall.nr or syscall.operation:  # It may have returned meanwhile.
         return known
     arguments = tuple(int(register, 16) for register in registers[:6])
-    fds = use_of(syscall).descriptors_in(arguments)
     is_locking = syscall.name.startswith(("flock", "fcntl"))
-    return Details(
-        known.comm,
-        arguments,
-        _paths(tid, syscall, arguments),
-        tuple(_descriptor(f"/proc/{tid}/fd/{fd}", subjects) for fd in fds),
-        lock_holder(call.pid, tid, fds[0]) if is_locking else None,
-    )
-
-
-def _descriptor(link: str, subjects: Subjects) -> str | int:
-    name = link_name(os.readlink(link))
-    if name.startswith("socket:") and (found := sockets.socket_at(link)):
-        subjects.add_socket(found)
-        return found.inode
-    return name
+    holder = lock_holder(call.pid, tid, as_int(arguments[0])) if is_locking else None
+    return Details(known.comm, arguments, _paths(tid, syscall, arguments), holder)
 
 
 def _paths(tid: int, syscall: abi.Syscall, arguments: Sequence[int]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from bpfsee.processes import procfs
@@ -10,8 +11,10 @@ from bpfsee.processes import procfs
 def lock_holder(pid: int, tid: int, fd: int) -> str | None:
     """Returns a name such as "backup (4242)", or None, for a thread that waits to lock `fd`."""
     with contextlib.suppress(OSError):
-        link = f"/proc/{tid}/fd/{fd}"
-        inode, path = os.stat(link).st_ino, os.readlink(link)
+        path = os.readlink(f"/proc/{tid}/fd/{fd}")
+        # A `stat` could hang on the very file system that is in trouble.
+        found = re.search(rb"\nino:\s*(\d+)", procfs.read(tid, f"fdinfo/{fd}"))
+        inode = int(found[1]) if found else 0
         holders = blocking_locks(Path("/proc/locks").read_text(), pid, inode)
         if holders and procfs.live_thread(holders[0]):
             return _describe(holders[0])

@@ -15,14 +15,6 @@ _CLONE_NEWNET = 0x40000000
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp", 58: "icmp", 132: "sctp", 136: "udplite", 262: "mptcp"}
 _LISTENING = 10
-_KINDS = {
-    b"TCP": (socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP),
-    b"TCPv6": (socket.AF_INET6, socket.SOCK_STREAM, socket.IPPROTO_TCP),
-    b"UDP": (socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_UDP),
-    b"UDPv6": (socket.AF_INET6, socket.SOCK_DGRAM, socket.IPPROTO_UDP),
-    b"UNIX": (socket.AF_UNIX, socket.SOCK_DGRAM, 0),
-    b"UNIX-STREAM": (socket.AF_UNIX, socket.SOCK_STREAM, 0),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +65,6 @@ def unix_address(raw: bytes) -> str:
     """An abstract one is written as `ss` does."""
     is_abstract = raw.startswith(b"\0")
     return os.fsdecode(raw.replace(b"\0", b"@") if is_abstract else raw.partition(b"\0")[0])
-
-
-def socket_at(link: str) -> Socket | None:
-    """Returns a socket without its endpoints, given its link in /proc. `look_up` can add them."""
-    kind = _KINDS.get(os.getxattr(link, "system.sockprotoname").rstrip(b"\0"))
-    return Socket(os.stat(link).st_ino, *kind) if kind else None
 
 
 def look_up(unsettled: dict[int, Socket], pids: Iterable[int]) -> Iterator[Socket]:

@@ -136,7 +136,8 @@ static bool handle_entry(struct task *task, struct ptrace_syscall_info *info)
     struct syscall *call = &task->call;
     call->what = identify(info->arch, info->entry.nr, info->entry.args[0]);
     for (int at = 0; at < 6; at++)
-        call->arguments[at] = variant_of(call->what) ? (u32)info->entry.args[at] : info->entry.args[at];
+        call->arguments[at] =
+            variant_of(call->what) ? (u32)info->entry.args[at] : info->entry.args[at];
     call->pc = info->instruction_pointer;
     call->sp = info->stack_pointer;
     has_begun |= call->what == SYS_execve;
@@ -354,7 +355,8 @@ static void collect(struct stops *batch)
     struct stop stop;
     batch->count = errno = 0;
     do {
-        stop.tid = waitpid(-1, &stop.status, __WALL | (batch->count || is_batch_late ? WNOHANG : 0));
+        stop.tid =
+            waitpid(-1, &stop.status, __WALL | (batch->count || is_batch_late ? WNOHANG : 0));
         if (stop.tid > 0)
             append(batch, stop);
     } while (stop.tid > 0 && batch->count < task_count());
@@ -368,8 +370,9 @@ void follow(char **arguments)
     has_filter = atoi(arguments[2]);
     dup2(atoi(arguments[3]), RULES_FD);
     listen_to_bpfsee();
-    bool has_failed = ptrace(PTRACE_SEIZE, pid, 0, OPTIONS | (has_filter * PTRACE_O_TRACESECCOMP)) ||
-                      ptrace(PTRACE_INTERRUPT, pid, 0, 0);
+    bool has_failed =
+        ptrace(PTRACE_SEIZE, pid, 0, OPTIONS | (has_filter * PTRACE_O_TRACESECCOMP)) ||
+        ptrace(PTRACE_INTERRUPT, pid, 0, 0);
     int error = has_failed ? errno : 0;
     send(CHANNEL_FD, &error, sizeof error, MSG_NOSIGNAL);
     if (has_failed)

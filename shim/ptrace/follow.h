@@ -59,7 +59,8 @@ struct task {
     struct task *next;
 };
 
-#define WILL_RESTART (-ERESTARTSYS) /* as a result: a handler runs, and then the call is made anew */
+/* As a result, this says that a handler runs, and then the call is made anew. */
+#define WILL_RESTART (-ERESTARTSYS)
 
 /* The hooks. A thread stands still during each, except in `on_gone`. */
 void on_born(struct task *task, struct task *parent); /* The command itself has no parent. */

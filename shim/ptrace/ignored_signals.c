@@ -107,7 +107,8 @@ static bool skip_in_vector(struct task *task, registers *r, const struct resumab
         struct iovec vector[MOST_BUFFERS];
     } rest = {};
     struct msghdr given = {.msg_iov = (void *)*argument_in(r, 1), .msg_iovlen = *argument_in(r, 2)};
-    if (call->shape == MESSAGE && read_memory(task, *argument_in(r, 1), &given, sizeof given) != sizeof given)
+    if (call->shape == MESSAGE &&
+        read_memory(task, *argument_in(r, 1), &given, sizeof given) != sizeof given)
         return false;
     size_t size = (given.msg_iovlen < UIO_MAXIOV ? given.msg_iovlen : UIO_MAXIOV) * sizeof *all;
     size_t count = read_memory(task, (u64)given.msg_iov, all, size) / sizeof *all, kept = 0;
@@ -115,7 +116,8 @@ static bool skip_in_vector(struct task *task, registers *r, const struct resumab
         u64 skipped = done < all[at].iov_len ? done : all[at].iov_len;
         done -= skipped;
         if (skipped < all[at].iov_len)
-            rest.vector[kept++] = (struct iovec){(char *)all[at].iov_base + skipped, all[at].iov_len - skipped};
+            rest.vector[kept++] =
+                (struct iovec){(char *)all[at].iov_base + skipped, all[at].iov_len - skipped};
     }
     size = kept * sizeof *all;
     if (call->shape == VECTOR) {
@@ -142,7 +144,8 @@ static bool skip_data(struct task *task, registers *r, const struct resumable *c
 {
     if (call->shape != BYTES)
         return skip_in_vector(task, r, call, done);
-    if (done >= *argument_in(r, call->length) || (call->nr == SYS_recvfrom && !waits_for_all(task, r)))
+    if (done >= *argument_in(r, call->length) ||
+        (call->nr == SYS_recvfrom && !waits_for_all(task, r)))
         return false;
     if (call->argument != NONE)
         *argument_in(r, call->argument) += done;
@@ -167,8 +170,9 @@ void undo_interruption(struct task *task, int signal)
         return;
 
     registers amended = given;
-    bool is_amended = may_be_short ? skip_data(task, &amended, call, result)
-                                   : call && call->shape < BYTES && shorten_timeout(task, &amended, call);
+    bool is_amended = may_be_short
+                          ? skip_data(task, &amended, call, result)
+                          : call && call->shape < BYTES && shorten_timeout(task, &amended, call);
     if (!is_amended && !has_failed)
         return;
     task->amendment.is_active = is_amended;

@@ -99,7 +99,8 @@ void begin_call(struct task *task)
         t->stack = record_stack(task);
     if (settings.by_fd || (settings.lists_slow && role->kind == KIND_CLOSES))
         name_descriptors(task, role);
-    if (!settings.only_failed && (settings.by_path || (may_be_slow && role->path_kind >= PATH_OF_PROGRAM)))
+    if (!settings.only_failed &&
+        (settings.by_path || (may_be_slow && role->path_kind >= PATH_OF_PROGRAM)))
         name_paths(task, role);
     statistics.hook_ns += now_ns() - began_ns;
 }
@@ -233,7 +234,8 @@ void end_call(struct task *task, s64 result)
     }
     ns *= settings.is_timed;
     bool has_result = result != WILL_RESTART;
-    u64 error = result < 0 && result >= -MAX_ERRNO && has_result && !role->is_sigreturn ? -result : 0;
+    u64 error =
+        result < 0 && result >= -MAX_ERRNO && has_result && !role->is_sigreturn ? -result : 0;
     if (settings.only_failed && !error)
         return;
     if (settings.only_failed) {
@@ -264,6 +266,9 @@ void put_open_call(struct task *task)
     if (task->phase == OUTSIDE || !t->is_counted || settings.only_failed)
         return;
     u64 ns = age_of_call(task);
+    struct role *role = role_of(task->call.what);
+    if (!t->descriptors[0] && role->kind != KIND_CLOSES)
+        name_descriptors(task, role);
     if (settings.walks_stacks && !t->stack)
         t->stack = record_stack(task);
     struct open_call call = {

@@ -7,7 +7,7 @@
 /* One process running one program: fork and exec each begin a new image. */
 struct image {
     struct image_head head;
-    struct buffer paths; /* the one that execve was given and the file's real one, each with a NUL */
+    struct buffer paths; /* as execve was given it, and without links; each ends in a NUL */
     struct layout layout;
     u32 threads;
 };

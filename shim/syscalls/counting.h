@@ -32,7 +32,8 @@ extern struct buffer sections[SECTIONS];
 void read_settings(void);
 struct role *role_of(u64 what);
 void put(enum section section, const void *record, size_t size);
-void put_sized(enum section section, const void *head, size_t head_size, const void *rest, size_t size);
+void put_sized(enum section section, const void *head, size_t head_size, const void *rest,
+               size_t size);
 void send_answer(enum section end);
 
 /* tables.c */

@@ -28,7 +28,8 @@ void put(enum section section, const void *record, size_t size)
     append_bytes(&sections[section], record, size);
 }
 
-void put_sized(enum section section, const void *head, size_t head_size, const void *rest, size_t size)
+void put_sized(enum section section, const void *head, size_t head_size, const void *rest,
+               size_t size)
 {
     u64 whole = head_size + size;
     put(section, &whole, sizeof whole);

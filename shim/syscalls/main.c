@@ -17,7 +17,8 @@ static void put_thread(enum section section, pid_t tid, u32 trouble)
 static void put_image(struct image *image)
 {
     if (settings.by_image)
-        put_sized(SECTION_IMAGES, &image->head, sizeof image->head, image->paths.bytes, image->paths.size);
+        put_sized(SECTION_IMAGES, &image->head, sizeof image->head, image->paths.bytes,
+                  image->paths.size);
 }
 
 static struct image *new_image(struct task *task)

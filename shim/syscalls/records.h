@@ -20,7 +20,7 @@
 #define ANY_PORT 0xffff   /* A shared name has this in place of the client's port. */
 #define FIRST_EPHEMERAL_PORT 32768
 #define MOST_PAST_THREADS 10000 /* Ended threads past this many share rows. */
-#define SLOW_BACKLOG 256 /* While more slow calls are unread, only those that will be kept are sent. */
+#define SLOW_BACKLOG 256 /* Past this many unread slow calls, only the slowest are sent. */
 
 /* What a call does with its descriptor. */
 enum kind {
@@ -107,7 +107,7 @@ enum form {
     FORM_COMPONENTS, /* a path's components, innermost first, each with a NUL */
     FORM_SOCKET,     /* a Unix socket's address, and at UNIX_PATH_SPACE its peer's */
     FORM_PATHLESS,   /* the name of a file system and a label, each with a NUL */
-    FORM_PATH,       /* a path as the program gave it, which is relative to `folder` if that is set */
+    FORM_PATH,       /* a path as the program gave it; a relative one has a `folder` */
     FORM_LINK        /* the target of a link in /proc */
 };
 
@@ -131,7 +131,7 @@ struct name_head {
     struct endpoints endpoints;
 };
 
-/* These results never reach a program. The kernel restarts the call, or makes it fail with EINTR. */
+/* A program never sees these. The kernel restarts the call, or makes it fail with EINTR. */
 #define ERESTARTSYS 512
 #define ERESTARTNOINTR 513
 #define ERESTARTNOHAND 514

@@ -128,7 +128,8 @@ static u64 name_socket(struct task *task, int fd, u64 inode)
     bool is_connected = describe_socket(copy, &head, text);
     close(copy);
     if (must_merge(&head, text, sizeof text))
-        drop_clients_port(e, is_listened_on[e->port] || (e->port && e->port < FIRST_EPHEMERAL_PORT));
+        drop_clients_port(e,
+                          is_listened_on[e->port] || (e->port && e->port < FIRST_EPHEMERAL_PORT));
     u64 key = send_name(&head, text, sizeof text);
     if (e->is_listening || (is_connected && e->type != SOCK_DGRAM)) {
         known_sockets[inode % KNOWN_SOCKETS].inode = inode;
@@ -182,6 +183,7 @@ u64 name_path(struct task *task, struct role *role, int which)
     int fd = role->folders[which] ? (int)argument_of(task, role->folders[which]) : AT_FDCWD;
     if (!text[0] && (fd != AT_FDCWD || role->path_kind == PATH_OF_SOCKET))
         return 0; /* The call is about a descriptor, or an abstract socket. */
-    struct name_head head = {.form = FORM_PATH, .folder = text[0] == '/' ? 0 : name_descriptor(task, fd)};
+    struct name_head head = {.form = FORM_PATH,
+                             .folder = text[0] == '/' ? 0 : name_descriptor(task, fd)};
     return send_name(&head, text, strlen(text));
 }

@@ -73,7 +73,11 @@ def test_an_open_call_counts_in_every_table():
     assert (file.name, file.calls, file.total_ns, file.max_ns) == ("/var/log/old", 3, 104, 100)
     assert (path.path, path.calls, path.errors) == ("/run/fifo", 1, {})
     assert [(row.blocked, row.errors) for row in result.syscalls] == [(1, {})] * 3
-    assert [call.subject for call in result.blocked] == [None, "/run/fifo", "futex 0xbeef"]
+    assert [call.subject for call in result.blocked] == [
+        "/var/log/old",
+        "/run/fifo",
+        "futex 0xbeef",
+    ]
 
 
 def test_a_path_whose_name_never_came_is_a_gap():

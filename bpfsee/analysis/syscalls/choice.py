@@ -58,10 +58,12 @@ CLASSES = {
 
 def matching(globs: str, names: Iterable[str]) -> set[str]:
     """`globs` are separated by spaces. One that begins with ! takes names out again."""
-    names, found = list(names), set[str]()
+    names, found = set(names), set[str]()
     for glob in globs.split():
         if glob.startswith("!"):
             found -= set(fnmatch.filter(found, glob[1:]))
+        elif glob.isidentifier():  # Compiling a pattern for each plain name would be slow.
+            found |= names & {glob}
         else:
             found.update(fnmatch.filter(names, glob))
     return found

@@ -49,8 +49,3 @@ class SyscallsOptions(TraceOptions[SyscallsResult]):
     @property
     def walks_stacks(self) -> bool:
         return self.stacks or self.slower_than is not None
-
-    @property
-    def names_subjects(self) -> bool:
-        """Whether any call's file, socket or path has to be named."""
-        return self.by_fd or self.lists_paths or self.slower_than is not None

@@ -92,7 +92,7 @@ class OpenCall(NamedTuple):
     what: int
     stack: int
     ns: int
-    descriptors: tuple[int, ...] = ()  # their keys, with `--by fd`
+    descriptors: tuple[int, ...] = ()  # their keys
 
 
 class Details(NamedTuple):
@@ -101,7 +101,6 @@ class Details(NamedTuple):
     comm: str = ""
     arguments: tuple[int, ...] = ()
     paths: tuple[str, ...] = ()
-    descriptors: tuple[str | int, ...] = ()  # A number is the inode of a socket.
     holder: str | None = None  # of the lock that it waits for
 
 

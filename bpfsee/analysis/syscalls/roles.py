@@ -94,7 +94,7 @@ def path_use_of(syscall: abi.Syscall) -> PathUse:
     return _path_uses().get(syscall) or PathUse((0, 0))
 
 
-def role_table(choice: Choice | None, names_subjects: bool) -> Any:
+def role_table(choice: Choice | None) -> Any:
     """Returns an array of `struct role`, by slot."""
     table = (STRUCTS["role"] * abi.ROLE_SLOTS)()
     for syscall, name in abi.known_syscalls().items():
@@ -106,14 +106,13 @@ def role_table(choice: Choice | None, names_subjects: bool) -> Any:
         for slot in choice.slots():
             table[slot].is_chosen = True
         table[-1].is_chosen = choice.takes_unknown
-    if names_subjects:
-        for syscall, use in _uses().items():
-            role = table[syscall.slot]
-            role.kind = NUMBERS[f"KIND_{use.kind}"]
-            _, role.descriptor, role.destination, role.flags_argument, role.flag = use
-        for syscall, (paths, folders, kind) in _path_uses().items():
-            role = table[syscall.slot]
-            role.paths, role.folders, role.path_kind = paths, folders, NUMBERS[f"PATH_{kind}"]
+    for syscall, use in _uses().items():
+        role = table[syscall.slot]
+        role.kind = NUMBERS[f"KIND_{use.kind}"]
+        _, role.descriptor, role.destination, role.flags_argument, role.flag = use
+    for syscall, (paths, folders, kind) in _path_uses().items():
+        role = table[syscall.slot]
+        role.paths, role.folders, role.path_kind = paths, folders, NUMBERS[f"PATH_{kind}"]
     return table
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bpfsee.analysis.syscalls.records import Details, OpenCall, error_name, unpack
 from bpfsee.analysis.syscalls.roles import use_of
-from bpfsee.analysis.syscalls.subjects import Subjects
+from bpfsee.analysis.syscalls.subjects import OTHER, Subjects
 from bpfsee.arch import syscalls as abi
 from bpfsee.results.syscalls import SingleCall, is_idle_wait
 
@@ -71,10 +71,7 @@ def blocked_call(
     open_call: OpenCall, details: Details, subjects: Subjects, at_ns: int | None, clock: Clock
 ) -> SingleCall:
     """`at_ns` is None in a trace without times."""
-    files = [subjects.name(key) for key in open_call.descriptors if key] or [
-        each if isinstance(each, str) else subjects.socket_name(each)
-        for each in details.descriptors
-    ]
+    files = [name for name in map(subjects.name, open_call.descriptors) if name != OTHER]
     call = _single_call(
         unpack(open_call.what).syscall, details.paths or files, details.arguments, at_ns, clock
     )

@@ -53,11 +53,6 @@ class Subjects:
             elif seen.inode and seen.inode not in self._settled:
                 self.unsettled[seen.inode] = seen
 
-    def add_socket(self, bare: Socket) -> None:
-        """Takes a socket without endpoints, unless more is known of it already."""
-        if bare.inode not in self.unsettled:
-            self.update_sockets([bare])
-
     def name(self, key: int) -> str:
         """A socket has its full name here, also under a key from before it was connected."""
         name = self._names.get(key, OTHER)
@@ -67,11 +62,8 @@ class Subjects:
                 return str(folder)
             return resolved(folder if isinstance(folder, str) else "", name.path)
         if isinstance(name, int):
-            return self.socket_name(name)
+            return str(self._settled.get(name) or self.unsettled[name])
         return name
-
-    def socket_name(self, inode: int) -> str:
-        return str(self._settled.get(inode) or self.unsettled[inode])
 
 
 def resolved(folder: str, path: str) -> str:

@@ -117,7 +117,7 @@ class Collector:
                 for owner, key, row in owned("PATHS", "path_row")
             ),
             open_calls=open_calls,
-            details=details_of(open_calls, self.analysis.subjects),
+            details=details_of(open_calls),
             wall_ns=wall_ns,
             name_thread=lambda tid: self._ended_threads.get(tid) or procfs.comm(tid),
             unsplit_calls=statistics.unsplit_calls,
@@ -125,7 +125,8 @@ class Collector:
             has_merged_threads=bool(statistics.merged_threads),
             has_merged_subjects=bool(statistics.merged_subjects),
         )
-        self._sockets.complete(living_processes(answer), is_running)
+        if self._options.by_fd:
+            self._sockets.complete(living_processes(answer), is_running)
         if self._stacks:
             records.name_stacks = self._stacks.named
         result = self.analysis.result(records, is_running)

@@ -60,7 +60,7 @@ class Exchange:
             lists_slow=options.slower_than is not None,
         )
         self.fd = memfd_create("bpfsee-exchange")
-        start = bytes(self._settings) + bytes(role_table(choice, names_subjects=True))
+        start = bytes(self._settings) + bytes(role_table(choice))
         self._sections_at = os.write(self.fd, start)
 
     def keep_only_above(self, least_kept_ns: list[int]) -> None:

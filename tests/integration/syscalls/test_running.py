@@ -45,6 +45,8 @@ def test_calls_that_were_blocked_before_and_still_are(serve, attached, cases, ho
         "read": (3, 2),  # one returns, one follows it, and one waits throughout
         "epoll_wait": (1, 1),
     }
+    subjects = {call["subject"] for call in result["blocked"]}
+    assert {"anon_inode:[eventpoll]", os.readlink(f"/proc/{server.pid}/fd/0")} < subjects
     if "fd" in how:
         assert rows["epoll_wait"]["blocked_ns"] == pytest.approx(result["wall_ns"], abs=0.1e9)
         assert rows["read"]["total_ns"] - rows["read"]["blocked_ns"] >= 0.2e9

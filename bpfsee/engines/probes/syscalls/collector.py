@@ -97,7 +97,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         options, program = self._options, trace.program
         self._settings = program["settings"].share()
         choice = Choice(options.syscalls) if options.syscalls else None
-        roles = np.frombuffer(role_table(choice, options.names_subjects), program["roles"].value)
+        roles = np.frombuffer(role_table(choice), program["roles"].value)
         program["roles"].put_many(np.arange(len(roles)), roles)
 
         self._owners = Owners(self._by_process, not trace.target.launch, trace.target.is_open)
@@ -110,8 +110,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self._traffic = tallies("traffic", "other_traffic", is_used=options.by_fd)
         self._paths = tallies("paths", "other_paths", is_used=options.lists_paths)
         self._threads = Threads(program["ended_threads"])
-        if options.names_subjects:
-            program.read_ring("names", self._analysis.subjects.receive)
+        program.read_ring("names", self._analysis.subjects.receive)
         if options.slower_than_ns is not None:
             self._settings["slower_than_ns"] = options.slower_than_ns
             parse = STRUCTS["slow_call"].from_buffer_copy
@@ -175,7 +174,8 @@ class SyscallsCollector(Collector[SyscallsResult]):
         counted.append(self._totals.rows_of(pending["key"], pending["total"]))
         trace.program.consume()
         self._pass_slow_calls_on()
-        self._sockets.complete([image.pid for image in trace.images], trace.is_running)
+        if self._options.by_fd:
+            self._sockets.complete([image.pid for image in trace.images], trace.is_running)
         if self._options.by_thread:
             self._threads.refresh()
         records = Records(
@@ -239,7 +239,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
             with contextlib.suppress(BpfseeError):
                 members = set(procfs.in_cgroup(cgroup_folder(cgroup)))
                 open_calls = [call for call in open_calls if call.pid in members]
-        details = details_of(open_calls, self._analysis.subjects)
+        details = details_of(open_calls)
         return _Look(records[records["tid"] == 0], open_calls, details, wall_ns)
 
     def _open_calls(self, records: NDArray[Any]) -> Iterator[OpenCall]:

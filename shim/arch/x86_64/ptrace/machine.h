@@ -32,7 +32,7 @@ static inline bool is_native(registers *r)
     return r->cs != I386_CODE_SEGMENT;
 }
 
-/* The number of the call that the thread is in or has just left. It is negative if there is none. */
+/* Returns the call that the thread is in or has just left, and else a negative number. */
 static inline s64 number_in(registers *r)
 {
     return r->orig_rax;
