@@ -1,26 +1,22 @@
 """Chooses the engine for a trace, and opens it."""
 
-import ctypes
 import importlib
 import os
 from contextlib import AbstractContextManager
 
+from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.engines.probes.kernel.bcc import is_bcc_installed
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
-from bpfsee.linux import syscall
-from bpfsee.processes import procfs
+from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.processes.privileges import ensure_root
 from bpfsee.processes.target import Target
 
 # For each kind of options, the engine that watches a launched command without privileges.
-_UNPRIVILEGED: dict[type, str] = {SyscallsOptions: "ptrace"}
+_UNPRIVILEGED: dict[type, str] = {LeaksOptions: "preload", SyscallsOptions: "ptrace"}
 ENGINES = ("probes", *dict.fromkeys(_UNPRIVILEGED.values()))
-
-_TRACING_CAPABILITIES = 1 << 21 | 1 << 38  # either of CAP_SYS_ADMIN and CAP_PERFMON
-_BPF_MAP_CREATE, _LRU_HASH = 0, 9
 
 
 def choose_engine(options: TraceOptions[R], target: Target) -> str:
@@ -54,16 +50,7 @@ def open_trace(
 
 
 def can_use_probes() -> bool:
-    """Root in a container may lack the capabilities, have them in name only, or be filtered."""
-    capabilities = int(procfs.status(os.getpid(), "CapEff") or "0", 16)
-    if os.geteuid() != 0 or not capabilities & _TRACING_CAPABILITIES or not is_bcc_installed():
-        return False
-    privileged_map = (ctypes.c_uint32 * 4)(_LRU_HASH, 4, 4, 1)
-    try:
-        os.close(syscall("bpf", _BPF_MAP_CREATE, privileged_map, ctypes.sizeof(privileged_map)))
-    except OSError:
-        return False
-    return True
+    return os.geteuid() == 0 and is_bcc_installed() and not obstacle_to_bpf()
 
 
 def _obstacle_to(engine: str, argv: tuple[str, ...]) -> str | None:

@@ -41,7 +41,8 @@ def recording_library(kind: str, *more_folders: str) -> Artifact:
     return Artifact(f"libbpfsee_{kind}.so", f"the library that records {kind}", folders, flags)
 
 
-ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY, SYSCALLS_SUPERVISOR)
+LEAKS_LIBRARY = recording_library("leaks")
+ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY, LEAKS_LIBRARY, SYSCALLS_SUPERVISOR)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
 _PROGRAM_FLAGS = ("-static", "-pthread")

@@ -148,6 +148,16 @@ void *take_chunk(uint32_t kind, uint64_t label)
     return take_chunk_for(process.reference, kind, label);
 }
 
+void *chunk_at(_Atomic uint32_t *reference, uint32_t kind)
+{
+    uint32_t found = READ(*reference);
+    if (!found) { /* If another thread is first, this chunk stays unused. */
+        uint32_t fresh = reference_to(take_chunk(kind, 0));
+        found = EXCHANGE(*reference, found, fresh) ? fresh : found;
+    }
+    return found ? referent(found) : NULL;
+}
+
 static void *allocate_for(uint32_t owner, struct pool *pool, uint32_t kind, size_t size)
 {
     size_t alignment = size % 64 ? REFERENCE_UNIT : 64;

@@ -27,8 +27,9 @@ static struct {
     uintptr_t sp;
 } exit_call;
 
-static void wait_for_release(struct image *image)
+void wait_for_release(void)
 {
+    struct image *image = this_image();
     const struct timespec pause = {0, HEARTBEAT_MS * 1000000};
     uint32_t heartbeat = PEEK(state->heartbeat), missed = 0;
     for (uint32_t hold; (hold = READ(image->hold)) == HOLD_CLAIMED || hold == HOLD_WAITING;) {
@@ -91,7 +92,7 @@ static void hold(const struct call *call, const ucontext_t *context)
         EXCHANGE(image->hold, claimed, HOLD_WAITING);
         ring_bell();
     }
-    wait_for_release(image);
+    wait_for_release();
 }
 
 static enum handling on_exit_handlers(struct call *call)

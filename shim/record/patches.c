@@ -5,6 +5,7 @@
 #include "record.h"
 
 #include <sys/mman.h>
+#include <unwind.h>
 
 #define MAX_PATCHES 256 /* in one module */
 #define PATCH_BYTES (MAX_PATCHES * sizeof(struct patch))
@@ -90,6 +91,15 @@ void hook_functions(struct module *module, const struct hook *hooks, unsigned co
         if (symbol && !patch_function(module, symbol, hook->handle, hook->detail))
             lose(LOSS_HOOK);
     }
+}
+
+/* The personality routine of entry.S. It only watches. */
+_Unwind_Reason_Code on_unwinding(int version, _Unwind_Action actions)
+{
+    (void)version;
+    if (actions & _UA_CLEANUP_PHASE && recorder.unwound)
+        recorder.unwound();
+    return _URC_CONTINUE_UNWIND;
 }
 
 void finish_patches(struct module *module)

@@ -60,6 +60,7 @@ struct recorder {
      * none of its code has run, and it may not be relocated yet. */
     void (*module_added)(struct module *);
     void (*module_removed)(struct module *); /* it is unmapped already */
+    void (*unwound)(void);                   /* an exception is passing through a handler */
     /* If this is given, a process that is about to end asks it whether to wait for bpfsee. */
     bool (*needs_last_look)(void);
 };
@@ -93,6 +94,7 @@ extern struct state *state;
 bool map_arena(void);
 void guard_arena(struct module *libc);
 void *take_chunk(uint32_t kind, uint64_t label);
+void *chunk_at(_Atomic uint32_t *reference, uint32_t kind); /* takes one on first use */
 void *allocate_from(struct pool *pool, uint32_t kind, size_t size);
 void *allocate(size_t size);         /* for this image; a multiple of 64 gets whole cache lines */
 void *allocate_lasting(size_t size); /* for the whole run */
@@ -150,6 +152,15 @@ static inline long call_original(const struct call *call)
     return call->patch->original(given[0], given[1], given[2], given[3], given[4], given[5]);
 }
 
+/* For libc's syscall(), which takes a seventh argument. */
+static inline long call_original_syscall(const struct call *call)
+{
+    const long *given = call->arguments;
+    long (*original)(long, ...) = (void *)call->patch->original;
+    return original(given[0], given[1], given[2], given[3], given[4], given[5],
+                    seventh_argument(call));
+}
+
 /* stacks.c. Returns the stack that begins with the return address at `return_slot`, or NULL if it
  * can't be recorded. `frame_pointer` is where the caller's frame pointer is saved, at a distance
  * from `return_slot` that is the same for equal labels. Stacks with different labels differ. */
@@ -179,6 +190,7 @@ void follow_programs(struct module *libc);
 /* ending.c */
 void watch_endings(struct module *libc);
 enum handling on_exit_call(struct call *call);
+void wait_for_release(void); /* while another thread has the process wait for bpfsee */
 void catch_signals(void);
 void stop_catching_signals(void);
 

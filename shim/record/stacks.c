@@ -8,6 +8,7 @@
 #define INDEX_BITS 16
 #define MEMO_BITS 18
 #define FIRST_MEMO_BITS 10
+#define SHORT_DEPTH 8
 #define MAX_GUESSES 12
 #define LARGEST_FRAME (1ul << 28)
 #define LARGEST_MAIN_STACK (1ul << 27) /* the kernel keeps so much free for it */
@@ -24,7 +25,8 @@ static struct {
 struct walk {
     uintptr_t origin;      /* the slot of the first return address */
     struct check *checks;  /* NULL while they are only counted */
-    unsigned count, limit;
+    unsigned count, limit; /* of checks */
+    unsigned frames, depth;
     uint64_t hash;
     bool is_whole, is_replayable;
 };
@@ -61,7 +63,8 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
     uintptr_t sp = walk->origin + 8, pc_slot = walk->origin;
     uintptr_t top = UINTPTR_MAX; /* Once a frame is guessed, every read is checked against it. */
     bool is_interrupted = false;
-    for (unsigned depth = 0; depth < MAX_DEPTH; depth++) {
+    while (walk->frames < walk->depth) {
+        walk->frames++;
         uintptr_t pc = read_word(walk, pc_slot, false);
         walk->hash = mix(walk->hash, pc);
         struct rule rule = rule_at(pc - !is_interrupted);
@@ -104,51 +107,62 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
 static bool give_number(struct image *image, struct stack *stack)
 {
     stack->number = ADD(image->stack_count, 1) + 1;
-    _Atomic uint32_t *place = &image->stack_lists[stack->number / STACKS_PER_LIST];
-    uint32_t list = READ(*place);
-    if (!list) {
-        uint32_t fresh = reference_to(take_chunk(CHUNK_STACK_LIST, 0));
-        list = EXCHANGE(*place, list, fresh) ? fresh : list;
-    }
+    _Atomic uint32_t *list =
+        chunk_at(&image->stack_lists[stack->number / STACKS_PER_LIST], CHUNK_STACK_LIST);
     if (list)
-        PUBLISH(((_Atomic uint32_t *)referent(list))[stack->number % STACKS_PER_LIST],
-                reference_to(stack));
+        PUBLISH(list[stack->number % STACKS_PER_LIST], reference_to(stack));
     return list;
 }
 
-/* A new stack is walked twice, to spare the room for its frames on the thread's own stack. Two
+static _Atomic uint32_t *chain_of(uint64_t hash) { return &known.index[hash >> (64 - INDEX_BITS)]; }
+
+/* The stack is walked again, to spare the room for its frames on the thread's own stack. Two
  * threads may each record the same one, which does no harm. */
+static const struct stack *record(struct image *image, const struct walk *first, uintptr_t fp_slot,
+                                  uint64_t label, uint32_t epoch)
+{
+    struct stack *stack = allocate(sizeof *stack + first->count * sizeof(struct check));
+    if (!stack)
+        return NULL;
+    *stack = (struct stack){.hash = first->hash, .label = label, .epoch = epoch,
+                            .check_count = first->count, .is_whole = first->is_whole,
+                            .is_replayable = first->is_replayable};
+    struct walk again = {.origin = first->origin, .depth = first->depth, .limit = first->count,
+                         .checks = (struct check *)(stack + 1)};
+    unwind(&again, fp_slot);
+    if (!give_number(image, stack))
+        return NULL;
+    stack->next = PEEK(*chain_of(stack->hash));
+    while (!EXCHANGE(*chain_of(stack->hash), stack->next, reference_to(stack)))
+        continue;
+    return stack;
+}
+
+/* When the table is three quarters full, new stacks are cut short. When it is full, they keep only
+ * their label. */
 __attribute__((noinline)) static const struct stack *find_or_record(uintptr_t origin,
                                                                     uintptr_t fp_slot, uint64_t label)
 {
-    uint32_t epoch = PEEK(module_epoch);
-    struct walk walk = {.origin = origin, .hash = mix(label, epoch), .is_replayable = true};
-    unwind(&walk, fp_slot);
-    _Atomic uint32_t *chain = &known.index[walk.hash >> (64 - INDEX_BITS)];
-    for (uint32_t next = READ(*chain); next;) {
-        const struct stack *stack = referent(next);
-        if (stack->hash == walk.hash)
-            return stack;
-        next = stack->next;
-    }
-
     struct image *image = this_image();
-    if (!image || PEEK(image->stack_count) >= state->max_stacks) {
-        lose(LOSS_STACK);
-        return NULL;
+    uint32_t epoch = PEEK(module_epoch);
+    for (unsigned depth = MAX_DEPTH; image;) {
+        struct walk walk = {.origin = origin, .depth = depth, .hash = mix(label, depth ? epoch : 0),
+                            .is_replayable = depth == MAX_DEPTH};
+        unwind(&walk, fp_slot);
+        for (uint32_t next = READ(*chain_of(walk.hash)); next;) {
+            const struct stack *stack = referent(next);
+            if (stack->hash == walk.hash)
+                return stack;
+            next = stack->next;
+        }
+        uint32_t count = PEEK(image->stack_count), most = state->max_stacks;
+        unsigned allowed = count >= most ? 0 : count >= most - most / 4 ? SHORT_DEPTH : MAX_DEPTH;
+        if (depth <= allowed || (allowed && walk.frames <= allowed))
+            return record(image, &walk, fp_slot, label, epoch);
+        lose(allowed ? LOSS_STACK_DEPTH : LOSS_STACK);
+        depth = allowed;
     }
-    struct stack *stack = allocate(sizeof *stack + walk.count * sizeof(struct check));
-    if (!stack)
-        return NULL;
-    *stack = (struct stack){walk.hash, label, 0, 0, epoch, walk.count, walk.is_whole, walk.is_replayable};
-    walk = (struct walk){.origin = origin, .checks = (struct check *)(stack + 1), .limit = walk.count};
-    unwind(&walk, fp_slot);
-    if (!give_number(image, stack))
-        return NULL;
-    stack->next = PEEK(*chain);
-    while (!EXCHANGE(*chain, stack->next, reference_to(stack)))
-        continue;
-    return stack;
+    return NULL;
 }
 
 /* Returns 0 if the thread has this stack now, or else a digest of the first word that differs.

@@ -22,7 +22,7 @@ void lose(enum loss loss)
 {
     ADD(state->losses[loss], 1);
     struct image *image = PEEK(process.image);
-    if (image && loss != LOSS_STACK)
+    if (image && loss != LOSS_STACK && loss != LOSS_STACK_DEPTH)
         image->has_losses = true;
 }
 

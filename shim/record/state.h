@@ -29,6 +29,7 @@ enum loss {
     LOSS_ROOM,    /* the arena had no chunk left for a record */
     LOSS_PROCESS, /* or none for a new image */
     LOSS_STACK,
+    LOSS_STACK_DEPTH,
     LOSS_MODULE,
     LOSS_HOOK, /* one of libc's functions couldn't be patched */
     LOSSES,

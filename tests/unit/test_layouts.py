@@ -10,7 +10,7 @@ from bpfsee.sources import source_dir
 
 # Each entry is the arguments of a call of read_layouts in the package.
 SHARED = [
-    ("shim", "record/state.h"),
+    ("shim", "record/state.h", "record/leaks/state.h"),
     ("shim", "syscalls/types.h", "syscalls/records.h", "arch/x86_64/syscall_numbers.h"),
     ("shim", "syscalls/types.h", "syscalls/records.h", "syscalls/exchange.h"),
     ("shim", "syscalls/types.h", "ptrace/troubles.h", "ptrace/walk_layout.h"),

@@ -5,17 +5,9 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bpfsee.analysis.leaks.allocator_names import FUNCTIONS, PREFIXED_MALLOCS, PREFIXES, Arguments
 from bpfsee.binaries.modules import Module
 from bpfsee.sources import is_shim
-
-
-class Arguments(NamedTuple):
-    """Which argument is which, counted from 1."""
-
-    size: int = 0
-    count_: int = 0
-    old: int = 0
-    result_at: int = 0
 
 
 class EntryPoint(NamedTuple):
@@ -24,34 +16,6 @@ class EntryPoint(NamedTuple):
     arguments: Arguments | None  # None for a function that frees its first argument
 
 
-_PREFIX = r"(?:je_|_rjem_|tc_|mi_)?"
-_VARIANT = r"(?:_small|_aligned(?:_at)?|_nothrow|_aligned_nothrow|_skip_new_handler)?"
-_HEAP = r"mi_t?heap_"  # mimalloc's functions that take a heap first
-_FUNCTIONS = [
-    (re.compile(pattern), arguments)
-    for pattern, arguments in (
-        (rf"{_PREFIX}(?:mallocx?|p?valloc){_VARIANT}|mi_u?[mz]alloc{_VARIANT}", Arguments(1)),
-        (rf"_Zn[wa]m.*|(?:tc|mi)_new(?:array)?{_VARIANT}", Arguments(1)),
-        (rf"{_PREFIX}calloc{_VARIANT}|mi_(?:mallocn|new_n|ucalloc)", Arguments(1, 2)),
-        (rf"{_PREFIX}(?:memalign|aligned_alloc)", Arguments(2)),
-        (rf"{_PREFIX}posix_memalign", Arguments(3, result_at=1)),
-        (rf"{_PREFIX}(?:reallocf?|rallocx){_VARIANT}", Arguments(2, old=1)),
-        (rf"mi_(?:rezalloc{_VARIANT}|new_realloc|urealloc)", Arguments(2, old=1)),
-        (rf"{_PREFIX}reallocarray|mi_(?:new_)?reallocn", Arguments(2, 3, old=1)),
-        (rf"mi_(?:aligned_(?:offset_)?)?recalloc{_VARIANT}", Arguments(2, 3, old=1)),
-        (rf"{_HEAP}(?:[mz]alloc{_VARIANT}|alloc_new)", Arguments(2)),
-        (rf"{_HEAP}(?:calloc{_VARIANT}|mallocn|alloc_new_n)", Arguments(2, 3)),
-        (rf"{_HEAP}re(?:allocf?|zalloc){_VARIANT}", Arguments(3, old=2)),
-        (rf"{_HEAP}re(?:allocn|calloc{_VARIANT})", Arguments(3, 4, old=2)),
-        (rf"{_PREFIX}(?:c?free(?:_sized?|_aligned|_small)*|s?dallocx)|mi_ufree", None),
-        (r"_Zd[la]Pv.*|tc_delete.*", None),
-    )
-]
-_ANY_FUNCTION = re.compile("|".join(pattern.pattern for pattern, _ in _FUNCTIONS))
-_PREFIXED_MALLOCS = (
-    *("je_malloc", "je_mallocx", "_rjem_malloc", "_rjem_mallocx"),
-    *("tc_malloc", "mi_malloc", "mi_malloc_aligned"),
-)
 _SANITIZER = "a sanitizer"
 # Their messages give them away in a stripped file.
 _MESSAGES = {
@@ -59,7 +23,6 @@ _MESSAGES = {
     "jemalloc": b"<jemalloc>: Malformed conf",
     "mimalloc": b"mimalloc: warning: ",
 }
-_PLACEMENT = re.compile(r"_Z(?:n[wa]m|d[la]Pv)(?!m?(?:St11align_val_t)?(?:RKSt9nothrow_t)?$)")
 # Any other function of an allocator whose name suggests that it makes or frees blocks is a gap,
 # so that one from a newer version can't go unnoticed.
 _UNFOLLOWED = re.compile(
@@ -78,12 +41,12 @@ _signatures: "weakref.WeakKeyDictionary[Module, str]" = weakref.WeakKeyDictionar
 def has_allocator(module: Module) -> bool:
     if is_shim(module.elf.path):  # it only passes calls on, and must see its callers
         return False
-    return any(map(module.addresses_of, ("malloc", *_PREFIXED_MALLOCS)))
+    return any(map(module.addresses_of, ("malloc", *PREFIXED_MALLOCS)))
 
 
 def has_foreign_allocator(module: Module) -> bool:
     """One that is neither glibc's nor musl's, whose layouts the scan knows."""
-    if any(map(module.addresses_of, _PREFIXED_MALLOCS)):
+    if any(map(module.addresses_of, PREFIXED_MALLOCS)):
         return True
     return has_allocator(module) and not (is_glibc(module) or _is_musl(module))
 
@@ -142,7 +105,7 @@ def unfollowed_functions(allocator: Module, users: Iterable[Module]) -> list[str
         return []
     used = {name for user in users for name in allocator.function_names & user.elf.imports}
     suspects = filter(_UNFOLLOWED.fullmatch, used)
-    return sorted(n for n in suspects if not (_ANY_FUNCTION.fullmatch(n) or _HARMLESS.fullmatch(n)))
+    return sorted(n for n in suspects if not (n in FUNCTIONS or _HARMLESS.fullmatch(n)))
 
 
 def entry_points(module: Module) -> list[EntryPoint]:
@@ -150,16 +113,15 @@ def entry_points(module: Module) -> list[EntryPoint]:
     if is_sanitizer(module) or not has_allocator(module):
         return []
     found: dict[int, EntryPoint] = {}
-    for name in sorted(filter(_ANY_FUNCTION.fullmatch, module.function_names), key=_preference):
-        arguments = next(each for pattern, each in _FUNCTIONS if pattern.fullmatch(name))
+    for name in sorted(FUNCTIONS.keys() & module.function_names, key=_preference):
         # A static program's operator new is libstdc++'s, and calls malloc.
         is_wrapper = name.startswith("_Z") and is_glibc(module)
-        if not is_wrapper and not _PLACEMENT.match(name):
+        if not is_wrapper:
             for address in module.addresses_of(name):
-                found.setdefault(address, EntryPoint(address, name, arguments))
+                found.setdefault(address, EntryPoint(address, name, FUNCTIONS[name]))
     return list(found.values())
 
 
 def _preference(name: str) -> tuple[bool, bool, str]:
     """Among aliases, the standard name."""
-    return name.startswith(("tc_", "mi_", "je_", "_rjem_")), name.startswith("_Zna"), name
+    return name.startswith(PREFIXES), name.startswith(("_Zna", "cfree")), name

@@ -50,10 +50,10 @@ class LeakAnalysis:
         self._frees = FreeChecker(self.gaps)
         self._fail_on = list(options.fail_on)
 
-    def number_of(self, module: Module, address: int, name: str) -> int:
+    def number_of(self, module: Module | None, address: int, name: str) -> int:
         """Gives an allocator function the number by which origins refer to it."""
-        elf = module.elf
-        frame = Frame(demangle(name), None, None, elf.name, address, False, name, elf.path)
+        file, path = (module.elf.name, module.elf.path) if module else (None, None)
+        frame = Frame(demangle(name), None, None, file, address, False, name, path)
         return self._functions.setdefault(frame, len(self._functions))
 
     def notice(self, process: Process, is_reported: bool) -> bool:

@@ -84,14 +84,9 @@ class Arena:
         is_wanted = (table["owner"] == image_reference) & (table["kind"] == kind)
         return list(is_wanted.nonzero()[0].tolist())
 
-    def written_parts(self, chunk: int) -> list[tuple[int, int]]:
-        """The offsets between which a chunk has pages."""
-        parts, position, end = [], chunk * CHUNK_SIZE, (chunk + 1) * CHUNK_SIZE
-        with contextlib.suppress(OSError):  # There is no more data.
-            while position < end and (start := os.lseek(self.fd, position, os.SEEK_DATA)) < end:
-                position = min(os.lseek(self.fd, start, os.SEEK_HOLE), end)
-                parts.append((start, position))
-        return parts
+    def read_chunk(self, chunk: int) -> bytes:
+        """Unlike the mapping, this doesn't fill the chunk's holes."""
+        return os.pread(self.fd, CHUNK_SIZE, chunk * CHUNK_SIZE)
 
     def free_chunks(self, image_references: Collection[int]) -> None:
         import numpy as np

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.engines.preload.collector import Collector
 from bpfsee.engines.preload.session import Session
@@ -15,4 +16,8 @@ def open_trace(options: TraceOptions[R], target: Target) -> Session[R]:
 
 def collector_for(options: TraceOptions[Any], target: Target) -> Collector[Any]:
     """Imports only the collector that is used, to start sooner."""
+    if isinstance(options, LeaksOptions):
+        from bpfsee.engines.preload.leaks.collector import LeaksCollector
+
+        return LeaksCollector(options, target)
     raise UsageError("the preload engine can't record this.")

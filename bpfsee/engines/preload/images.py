@@ -37,9 +37,8 @@ class Image:
     successors: "list[Image]" = field(default_factory=list)  # one for each execve that it tried
     pidfd: int | None = None
 
-    @property
-    def comm(self) -> str:
-        return os.fsdecode(os.fsencode(os.path.basename(self.exe))[:_COMM_BYTES])
+    def __post_init__(self) -> None:
+        self.comm = os.fsdecode(os.fsencode(os.path.basename(self.exe))[:_COMM_BYTES])
 
     @property
     def modules(self) -> "list[Module]":

@@ -16,6 +16,10 @@ _LOSSES = {
     ),
     "PROCESS": ("processes were not recorded, as there was no room", _PROBES),
     "STACK": ("calls have no stack, as the table of stacks was full", "Raise --max-stacks."),
+    "STACK_DEPTH": (
+        "stacks were cut to 8 frames, as the table of stacks was nearly full",
+        "Raise --max-stacks.",
+    ),
     "MODULE": ("files were not followed, as a process had over 4,096 loaded", _PROBES),
     "HOOK": (
         "functions could not be patched, so their calls were missed",
@@ -27,7 +31,7 @@ _LOSSES = {
 def add_losses(arena: Arena, gaps: Gaps) -> None:
     for name, (cause, advice) in _LOSSES.items():
         if count := arena.state.losses[NUMBERS[f"LOSS_{name}"]]:
-            gaps.add(cause, advice, count=count)
+            gaps.add(cause, advice, count=count, incomplete=name != "STACK_DEPTH")
 
 
 def add_unentered(counts: Mapping[str, int], selection: ProcessFilter, gaps: Gaps) -> None:

@@ -11,6 +11,7 @@ from bpfsee.binaries.namer import Namer, WalkedStack
 from bpfsee.engines.preload.arena import LAYOUTS, NUMBERS, UNIT, Arena
 from bpfsee.engines.preload.files import Files, Load
 from bpfsee.engines.preload.images import Image
+from bpfsee.sources import is_shim
 
 _STACK, _CHECK = (np.dtype(LAYOUTS.structs[tag]) for tag in ("stack", "check"))
 _PER_LIST = NUMBERS["STACKS_PER_LIST"]
@@ -86,10 +87,17 @@ class Stacks:
         is_frame = checks["is_relative"] == 0
         addresses, owners = checks["value"][is_frame].astype(np.int64), owners[is_frame]
 
+        for load in self._files.loads_of(image):  # The fault library may have passed a call on.
+            if load.module and is_shim(load.module.elf.path):
+                is_kept = (addresses < load.record.start) | (addresses >= load.record.end)
+                addresses, owners = addresses[is_kept], owners[is_kept]
+
         spaces, places = {}, addresses.copy()
         for epoch in set(heads["epoch"].tolist()):
             loads = loads_in_epoch(self._files.loads_of(image), epoch)
-            spaces[epoch] = AddressSpace(code for load in loads for code in load.code)
+            spaces[epoch] = AddressSpace(
+                (c for load in loads for c in load.code), image.pid or None
+            )
             is_of_epoch = heads["epoch"][owners] == epoch
             places[is_of_epoch] = _places(loads, addresses[is_of_epoch])
 

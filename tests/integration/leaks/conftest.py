@@ -21,6 +21,29 @@ FLAVOURS = {
 }
 
 
+def pytest_generate_tests(metafunc):
+    if "engine" in metafunc.fixturenames and (
+        chosen := metafunc.definition.get_closest_marker("engines")
+    ):
+        metafunc.parametrize("engine", chosen.args)
+
+
+def pytest_collection_modifyitems(items):
+    """The preload engine can't enter these builds, as test_preloaded.py checks."""
+
+    def is_possible(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        is_closed = chosen.get("flavour") in ("static", "musl", "static musl")
+        return not (is_closed and chosen.get("engine") == "preload")
+
+    items[:] = filter(is_possible, items)
+
+
+@pytest.fixture
+def engine():
+    return "probes"
+
+
 @pytest.fixture(scope="session")
 def build_with(build):
     def build_with(flavour, name="leaks_scenes.c", *flags):
@@ -60,12 +83,12 @@ class Leaks(dict):
         return "\n".join(f"{gap['cause']} {gap['advice']}" for gap in self["gaps"])
 
 
-@pytest.fixture(scope="session")
-def leaks(result_of):
+@pytest.fixture
+def leaks(result_of, engine):
     """The result has the CompletedProcess as its `process`."""
 
     def run(*args, **options):
-        found, process = result_of("leaks", *args, **options)
+        found, process = result_of("leaks", "--engine", engine, *args, **options)
         result = Leaks(found)
         result.process = process
         return result

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 GATE = ("--error-exitcode", 9)
 

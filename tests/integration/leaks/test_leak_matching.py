@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 ALLOCATORS = ["glibc", "static", "musl", "jemalloc", "tcmalloc", "mimalloc", "linked in"]
 
@@ -57,10 +57,10 @@ def test_cpp_loses_only_what_it_means_to_after_new_has_thrown(leaks, build_with,
     ]
 
 
-def test_a_clean_cpp_program_at_a_fixed_address(bpfsee, build):
+def test_a_clean_cpp_program_at_a_fixed_address(bpfsee, build, engine):
     """Its vtables are constants, which must be read before it goes."""
     program = build("leaks_objects.cpp", "-no-pie", "-fno-pie")
-    process = bpfsee("leaks", "--error-exitcode", 9, program)
+    process = bpfsee("leaks", "--engine", engine, "--error-exitcode", 9, program)
     assert (process.returncode, process.stderr.splitlines()[0]) == (0, "No leaks")
 
 
@@ -104,15 +104,17 @@ def test_endless_recursive_stacks_are_shortened_and_the_verdict_stands(leaks, sc
     assert "cut to 8 frames" in result.gap_text
 
 
-def test_full_tables_of_stacks_and_rows_change_no_total(leaks, scenes):
+def test_full_tables_of_stacks_and_rows_change_no_total(leaks, scenes, engine):
     roomy = leaks(scenes, "states", "stacks")
     tight = leaks("--max-stacks", 2, "--max-rows", 3, scenes, "states", "stacks")
     assert (roomy["complete"], tight["complete"]) == (True, False)
-    assert {"--max-stacks", "--max-rows"} == set(re.findall(r"--max-\w+", tight.gap_text))
+    limits = {"--max-stacks", "--max-rows"} if engine == "probes" else {"--max-stacks"}
+    assert limits == set(re.findall(r"--max-\w+", tight.gap_text))
     for figure in ("allocations", "frees", "allocated_bytes", "peak_bytes", "totals"):
         assert tight[figure] == roomy[figure]
 
 
+@pytest.mark.engines("probes")
 def test_a_full_table_of_blocks_names_its_option(leaks, scenes):
     result = leaks("--max-blocks", 10, scenes, "many", "list", 100)
     assert (result["complete"], result["allocations"]) == (False, 101)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 
 @pytest.mark.parametrize("flavour", ["glibc", "musl", "static musl"])
@@ -54,6 +54,7 @@ def test_separate_debug_files_and_stripped_frames(leaks, scenes, tmp_path):
     assert (bare["function"], bare["module"], bare["offset"]) == (None, "bare", linked["offset"])
 
 
+@pytest.mark.engines("probes")
 def test_a_missing_dwz_file_is_a_gap(leaks, scenes, tmp_path):
     if not shutil.which("dwz"):
         pytest.skip("dwz is not installed")

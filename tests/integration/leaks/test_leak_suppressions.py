@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 FLAGS = ("-O0", "-fno-builtin")
 

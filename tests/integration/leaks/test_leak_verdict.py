@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 LOST = {1001: 1, 1002: 1, 1024: 50, 100001: 1}
 
@@ -41,8 +41,13 @@ def test_each_state_under_each_allocator(leaks, build_with, flavour):
         ("crash-at-exit", -signal.SIGABRT),
     ],
 )
-def test_each_ending_while_other_threads_run(leaks, scenes, ending, status):
+def test_each_ending_while_other_threads_run(leaks, scenes, engine, ending, status):
     result = leaks(scenes, "hideouts", "states", "threads", ending)
+    if (engine, ending) == ("preload", "kill"):  # Its memory has gone, but its blocks are known.
+        assert (result.process.returncode, result["complete"]) == (status, False)
+        assert result.sizes("unknown").items() >= LOST.items()
+        assert "SIGKILL" in result.gap_text
+        return
     assert_states(result)
     assert (result.process.returncode, result.process.stdout) == (status, "")
     assert (result.sizes("reachable")[4020], result.sizes("reachable")[4022]) == (1, 3)
@@ -59,9 +64,21 @@ def test_after_the_main_thread_has_left(leaks, scenes):
     assert (result["complete"], result.sizes("lost")) == (True, LOST | {1030: 1})
 
 
-def test_ctrl_c(scenes, tmp_path):
+def test_ctrl_c(scenes, tmp_path, engine):
     report = tmp_path / "result.json"
-    command = [sys.executable, "-m", "bpfsee", "leaks", "-o", report, scenes, "hundred", "pause"]
+    command = [
+        sys.executable,
+        "-m",
+        "bpfsee",
+        "leaks",
+        "--engine",
+        engine,
+        "-o",
+        report,
+        scenes,
+        "hundred",
+        "pause",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as tracer:
         assert tracer.stdout.readline() == b"ready\n"
         os.killpg(tracer.pid, signal.SIGINT)
@@ -70,6 +87,7 @@ def test_ctrl_c(scenes, tmp_path):
     assert result["totals"]["lost"] == {"blocks": 100, "bytes": 6400}
 
 
+@pytest.mark.engines("probes")
 def test_a_program_that_has_ended_can_be_overwritten(leaks, scenes, tmp_path):
     """Its memory is kept past its death, and that makes its file busy."""
     shutil.copy(scenes, tmp_path / "app")
@@ -95,7 +113,7 @@ def test_suppressions_of_both_kinds(leaks, scenes, tmp_path):
     assert result.process.returncode == 0
 
 
-def test_the_gate_on_a_real_build(bpfsee, leaks, tmp_path):
+def test_the_gate_on_a_real_build(bpfsee, leaks, tmp_path, engine):
     (tmp_path / "app.c").write_text(
         "#include <stdlib.h>\n"
         "int main(int count, char **words) { void *p = malloc(77);\n"
@@ -103,7 +121,7 @@ def test_the_gate_on_a_real_build(bpfsee, leaks, tmp_path):
     )
     (tmp_path / "Makefile").write_text("check: app\n\t./app $(LOSE)\n\tsort app.c\n")
     gate = ["--error-exitcode", 9]
-    clean = bpfsee("leaks", *gate, "make", "check", cwd=tmp_path)
+    clean = bpfsee("leaks", "--engine", engine, *gate, "make", "check", cwd=tmp_path)
     assert (clean.returncode, clean.stderr.splitlines()[0]) == (0, "No leaks in your own programs")
     leaky = leaks(*gate, "make", "-B", "check", "LOSE=1", cwd=tmp_path)
     lost = [site for site in leaky["sites"] if site["state"] == "lost"]

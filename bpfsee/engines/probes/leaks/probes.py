@@ -2,7 +2,8 @@
 
 import enum
 
-from bpfsee.analysis.leaks.allocators import Arguments, entry_points
+from bpfsee.analysis.leaks.allocator_names import Arguments
+from bpfsee.analysis.leaks.allocators import entry_points
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.arch import sites
 from bpfsee.binaries.modules import Module

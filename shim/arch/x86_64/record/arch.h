@@ -25,6 +25,7 @@ struct call {
 };
 
 static inline uintptr_t caller_sp(const struct call *call) { return (uintptr_t)(call + 1); }
+static inline long seventh_argument(const struct call *call) { return *(const long *)(call + 1); }
 
 /* detour.c */
 #define DETOUR_BYTES 96

@@ -25,6 +25,7 @@
     .p2align 4
 enter_handler:
     .cfi_startproc
+    .cfi_personality 0x1b, on_unwinding
     .cfi_def_cfa_offset 16
     endbr64
     sub $FRAME, %rsp

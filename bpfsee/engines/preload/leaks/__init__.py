@@ -1,0 +1,1 @@
+"""Reads what shim/record/leaks/ records, and hands it to the analysis of leaks."""

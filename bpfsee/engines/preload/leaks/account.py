@@ -1,0 +1,143 @@
+"""Reads one image's account out of the arena. shim/record/leaks/state.h lays it out."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bpfsee.engines.preload.arena import CHUNK_SIZE, UNIT, Arena
+from bpfsee.engines.preload.images import Image
+from bpfsee.engines.preload.leaks.settings import LAYOUTS, NUMBERS
+
+HIDDEN_STACK = NUMBERS["HIDDEN_STACK"]
+
+_ROW, _BAD_FREE, _REGION, _THREAD = (
+    np.dtype(LAYOUTS.structs[tag]) for tag in ("row", "bad_free", "region", "thread_entry")
+)
+_SIZE_AT = np.uint64(NUMBERS["SIZE_AT"])
+_MOST_LANES = 1 << 16
+
+
+class LiveBlocks(NamedTuple):
+    addresses: NDArray[Any]
+    sizes: NDArray[Any]
+    origins: NDArray[Any]  # the numbers of their stacks
+    were_freed: NDArray[Any]  # since the account was closed
+
+
+class Account:
+    """Stacks are given by their numbers in the image."""
+
+    def __init__(self, arena: Arena, image: Image) -> None:
+        self._arena, self._image = arena, image
+        layout = LAYOUTS.structs["account"]
+        reference = image.record.recorder
+        self._record = arena.record(layout, reference) if reference else layout()
+
+    def close(self) -> None:
+        """Its blocks stay as they are now, and later frees only mark them."""
+        if self._record.gate == NUMBERS["GATE_OPEN"]:
+            self._record.gate = NUMBERS["GATE_CLOSED"]
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self._record.peak)
+
+    def live_bytes(self) -> int:
+        shards = self._record.shards[: self._record.lane_count]
+        return max(self.peak_bytes - int(sum(shard.slack for shard in shards)), 0)
+
+    def lanes(self) -> Iterator[Any]:
+        reference = self._record.last_lane
+        for _ in range(_MOST_LANES):
+            if not reference:
+                return
+            yield (lane := self._arena.record(LAYOUTS.structs["lane"], reference))
+            reference = lane.previous
+
+    def rows(self) -> NDArray[Any]:
+        """A copy. The figures at the peak are brought up to date."""
+        end, parts = self._record.rows.next, [np.zeros(0, _ROW)]
+        for chunk in self._arena.chunks_of(self._image.reference, NUMBERS["CHUNK_ROWS"]):
+            start = chunk * CHUNK_SIZE
+            size = end - start if start < end <= start + CHUNK_SIZE else CHUNK_SIZE
+            parts.append(self._array(start // UNIT, _ROW, size // _ROW.itemsize))
+        rows = np.concatenate(parts)
+        rows = rows[rows["blocks"] > 0]
+        is_unchanged = rows["peak"] != self.peak_bytes
+        rows["blocks_at_peak"][is_unchanged] = rows["blocks"][is_unchanged]
+        rows["bytes_at_peak"][is_unchanged] = rows["bytes"][is_unchanged]
+        return rows
+
+    def blocks(self) -> LiveBlocks:
+        table, parts = self._arena.chunk_table(), [(np.zeros(0, np.int64), np.zeros(0, np.uint64))]
+        for chunk in self._arena.chunks_of(self._image.reference, NUMBERS["CHUNK_LEAF"]):
+            words = np.frombuffer(self._arena.read_chunk(chunk), np.uint64)
+            slots = np.flatnonzero(words != 0)
+            first = int(table["label"][chunk]) << NUMBERS["LEAF_SHIFT"]
+            parts += self._live_below(first + (slots << NUMBERS["SLOT_SHIFT"]), words[slots])
+        bases, words = map(np.concatenate, zip(*parts, strict=True))
+        low = words.astype(np.uint32)
+        origins = low >> NUMBERS["STACK_AT"] & HIDDEN_STACK
+        blocks = LiveBlocks(
+            bases + 8 * (low >> NUMBERS["OFFSET_AT"] & 31),
+            (words >> _SIZE_AT).astype(np.int64),
+            origins,
+            low >> NUMBERS["IN_USE_AT"] & 1 > 0,
+        )
+        is_shown = origins != HIDDEN_STACK
+        return blocks if is_shown.all() else LiveBlocks(*(each[is_shown] for each in blocks))
+
+    def bad_frees(self) -> NDArray[Any]:
+        count = min(self._record.bad_free_count, NUMBERS["MAX_BAD_FREES"])
+        return self._array(self._record.bad_frees, _BAD_FREE, count)
+
+    @property
+    def unlisted_bad_frees(self) -> int:
+        return max(int(self._record.bad_free_count) - NUMBERS["MAX_BAD_FREES"], 0)
+
+    def regions(self) -> NDArray[Any]:
+        """Oldest first."""
+        regions = self._listed(self._record.regions, _REGION, self._record.region_count)
+        return np.asarray(regions[regions["kind"] >= NUMBERS["REGION_UNMAPPED"]])
+
+    def descriptors(self) -> dict[int, int]:
+        """The stack that opened each."""
+        if not self._record.open_descriptors:
+            return {}
+        lists, end = self._record.descriptors, self._record.descriptor_end
+        stacks = self._listed(lists, np.dtype(np.uint32), end)
+        return {number: int(stacks[number]) for number in np.flatnonzero(stacks).tolist()}
+
+    def unjoined_threads(self) -> NDArray[Any]:
+        """They may still be running."""
+        chunk = self._record.threads * UNIT // CHUNK_SIZE
+        entries = np.frombuffer(self._arena.read_chunk(chunk) if chunk else b"", _THREAD)
+        return np.asarray(entries[entries["unjoined"] > 0])
+
+    def _live_below(
+        self, bases: NDArray[Any], words: NDArray[Any]
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """Gives the words of live blocks, also behind links, each with the address of its slot."""
+        for width in (NUMBERS["NODE_WORDS"], NUMBERS["TWIG_WORDS"], 0):
+            tags = words.astype(np.uint8) & 3
+            is_live, is_link = tags == NUMBERS["TAG_LIVE"], tags == NUMBERS["TAG_LINK"]
+            yield bases[is_live], words[is_live]
+            if not is_link.any():
+                return
+            places = (words[is_link] >> _SIZE_AT).astype(np.int64)[:, None] + np.arange(width)
+            words = self._arena.view(np.uint64).take(places.ravel(), mode="clip")
+            bases = np.repeat(bases[is_link], width)
+
+    def _listed(self, chunks: Any, layout: np.dtype[Any], count: int) -> NDArray[Any]:
+        """The first records of an array that is kept in a list of chunks."""
+        each = CHUNK_SIZE // layout.itemsize
+        firsts = zip(chunks, range(0, count, each), strict=False)
+        parts = [self._array(chunk, layout, min(count - first, each)) for chunk, first in firsts]
+        return np.concatenate([np.zeros(0, layout), *parts])
+
+    def _array(self, reference: int, layout: np.dtype[Any], count: int) -> NDArray[Any]:
+        start, size = reference * UNIT, count * layout.itemsize
+        data = self._arena.memory[start : start + size] if reference else b""
+        return np.frombuffer(data.ljust(size, b"\0"), layout)
