@@ -27,6 +27,7 @@ enum claim { UNCLAIMED, BY_EXIT, BY_REPORT };
 struct call {
     u64 what; /* see `identify` */
     u64 began_ns;
+    u64 held_ns; /* when bpfsee's follower stopped it, just before its end */
     u64 stack;
     u64 descriptors[2];
     u64 paths[2];
@@ -57,6 +58,10 @@ static __always_inline void change_image(struct thread *t);
 static __always_inline void end_thread(struct thread *t);
 #define ON_EXEC change_image
 #define ON_THREAD_EXIT end_thread
+#if WALKS
+static __always_inline void stop_clock(struct thread *t, u64 waited_ns);
+#define ON_RELEASE stop_clock
+#endif
 
 #if WALKS
 #include "hooks.h"
@@ -214,6 +219,8 @@ static __always_inline void begin_call(struct thread *t, u32 nr, u64 began_ns, u
         return;
     }
     s->phase = INSIDE;
+    if (WALKS)
+        s->call.held_ns = 0;
     u64 before_ns = STACKS ? bpf_ktime_get_ns() : 0;
     /* An exec's stack is gone by the time that the call proves slow. */
     if ((STACKS || (LISTS_SLOW && is_exec(nr))) && !ONLY_FAILED)
@@ -365,7 +372,7 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
         return PASS_ON;
     }
 
-    u64 ended_ns = now_ns(), error = 0;
+    u64 ended_ns = WALKS && s->call.held_ns ? s->call.held_ns : now_ns(), error = 0;
     bool is_interrupted = false;
     if ((u64)result >= (u64)-MAX_ERRNO && !is_sigreturn(s->call.what)) {
         error = -result;
@@ -435,10 +442,23 @@ int on_rename(struct bpf_raw_tracepoint_args *ctx)
 }
 #endif
 
+#if WALKS
+/* The follower is about to stop a fork or an exec. That wait mustn't make the call look slow.
+ * A wait that is over already was outside any call. */
+static __always_inline void stop_clock(struct thread *t, u64 waited_ns)
+{
+    if (!waited_ns)
+        t->state.call.held_ns = now_ns();
+}
+#endif
+
 /* The exec itself is counted for the new program. */
 static __always_inline void change_image(struct thread *t)
 {
     struct settings *set = get_settings();
+#if WALKS
+    stop_clock(t, 0);
+#endif
     if (!set || set->stopped_ns || !(BY_IMAGE || BY_THREAD))
         return;
     flush_all(&t->state, set);

@@ -30,7 +30,7 @@ struct stops {
 static bool has_filter, has_begun, is_standing_down, is_bpfsee_gone;
 static volatile sig_atomic_t has_mail;
 static struct stops orphans; /* new threads whose first stop has come before their parent's news */
-static u64 stop_count, batch_ns, wait_began_ns;
+static u64 stop_count, batch_ns, wait_began_ns, waited_ns;
 static bool is_batch_late;
 static size_t amended_tasks;
 
@@ -408,8 +408,15 @@ void stand_down(void)
 
 void note_wait(u64 began_ns)
 {
-    if (!wait_began_ns && now_ns() - began_ns > LONGEST_UNNOTED_WAIT_NS)
+    u64 ns = now_ns() - began_ns;
+    waited_ns += ns;
+    if (!wait_began_ns && ns > LONGEST_UNNOTED_WAIT_NS)
         wait_began_ns = began_ns;
+}
+
+u64 waited_so_far_ns(void)
+{
+    return waited_ns;
 }
 
 u64 time_of_stop(bool *is_exact)

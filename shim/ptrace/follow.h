@@ -89,6 +89,7 @@ u64 stops_so_far(void);
 /* Returns when the present stop was seen. If it came while the supervisor waited for bpfsee, it
  * returns when that wait began instead, and clears `is_exact`. */
 u64 time_of_stop(bool *is_exact);
+u64 waited_so_far_ns(void); /* for bpfsee */
 
 /* Tools, in tasks.c. */
 u64 now_ns(void);

@@ -102,6 +102,7 @@ void begin_call(struct task *task)
     if (!settings.only_failed &&
         (settings.by_path || (may_be_slow && role->path_kind >= PATH_OF_PROGRAM)))
         name_paths(task, role);
+    t->waited_ns = waited_so_far_ns();
     statistics.hook_ns += now_ns() - began_ns;
 }
 
@@ -228,6 +229,9 @@ void end_call(struct task *task, s64 result)
     statistics.short_timed_calls += !is_exact && ns && settings.is_timed;
     ended_ns = now_ns();
     ns = ns ?: ended_ns - began_ns; /* It began after any wait for bpfsee. */
+    u64 waited_ns = waited_so_far_ns() - t->waited_ns;
+    if (role->is_fork && waited_ns < ns) /* A vfork lasts while its child waits for bpfsee. */
+        ns -= waited_ns;
     if (ns < QUICK_NS) {
         statistics.quick_calls++;
         statistics.quick_ns += ns;

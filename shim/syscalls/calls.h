@@ -17,6 +17,7 @@ struct thread {
     bool shares_rows; /* It has come too late for rows of its own. */
     bool is_counted;  /* Its present call is. */
     registers at_entry; /* for a walk of its stack */
+    u64 waited_ns;      /* the supervisor's total, at its entry */
     u64 stack, descriptors[2], paths[2];
     char *next_program; /* the path of its last execve */
 };

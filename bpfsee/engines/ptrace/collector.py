@@ -134,8 +134,8 @@ class Collector:
         if not self._options.count_only:
             result.stop_ns = _stop_ns(statistics)
             result.notes.append(
-                f"ptrace adds about {result.stop_ns / 1000:.0f} µs to the time of each call."
-                " A time marked < may be mostly that."
+                f"ptrace adds about {result.stop_ns / 1000:.0f} µs to the time of each call, and"
+                " more while the CPUs are busy. A time marked < may be mostly that."
             )
         if self._stacks:
             self._stacks.add_gaps_to(result, statistics)

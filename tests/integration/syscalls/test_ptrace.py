@@ -60,7 +60,7 @@ def echoing(program, *how):
     """Gives bpfsee's process, the command's PID, and a check that the command still works."""
     command = [*SYSCALLS, "--engine", "ptrace", "-o", os.devnull, *how, "--", program, "echo"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as tracer:
+    with subprocess.Popen(command, preexec_fn=os.setpgrp, **pipes) as tracer:
 
         def echoes():
             print("hello", file=tracer.stdin, flush=True)
@@ -107,6 +107,16 @@ def test_the_command_outlives_a_stopped_and_killed_bpfsee(program, how):
             wait_until(lambda: procfs.status(pid, "TracerPid") == "0")
         assert echoes()
     wait_until(lambda: not procfs.has_memory(supervisor))
+
+
+def test_job_control_reaches_the_command(program):
+    with echoing(program) as (tracer, _, echoes):
+        os.killpg(tracer.pid, signal.SIGTSTP)
+        assert os.WIFSTOPPED(os.waitpid(tracer.pid, os.WUNTRACED)[1])
+        os.killpg(tracer.pid, signal.SIGCONT)
+        assert echoes()
+        os.killpg(tracer.pid, signal.SIGINT)
+        assert tracer.wait() == -signal.SIGINT
 
 
 def test_a_stopped_command_stays_stopped(program):
