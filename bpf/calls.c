@@ -22,6 +22,7 @@ struct open_call {
     u64 hits;      /* likewise */
     u64 queued_ns; /* likewise */
     u64 sleeps;    /* likewise */
+    u64 held_ns;   /* likewise */
     u64 sampled_ns;
     u64 bytes_each;
     u32 library;
@@ -334,6 +335,7 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
     call->hits = s->hits;
     call->queued_ns = time_queued();
     call->sleeps = times_slept();
+    call->held_ns = s->held_ns;
     call->sampled_ns = 0;
     call->began_ns = thread_clock(s);
 }
@@ -359,7 +361,8 @@ static __always_inline void account(struct thread_state *s, struct open_call *ca
     /* The second half of the entry's trap, and the first half of the exit's, make one whole. */
     u64 probes_ns = s->probes_ns - call->probes_ns;
     u64 raw_ns = now_ns - call->began_ns;
-    u64 queued_ns = time_queued() - call->queued_ns;
+    /* A hold is out of the time already, with the waits for a CPU inside it. */
+    u64 queued_ns = s->held_ns == call->held_ns ? time_queued() - call->queued_ns : 0;
     add(total->timed_calls, 1);
     add(total->raw_ns, raw_ns);
     add(total->overhead_ns, probes_ns);

@@ -7,9 +7,11 @@ MOST_PAST_PROCESSES = 2000
 
 class Process(Protocol):
     pid: int
-    comm: str
     exe: str
     is_alive: bool
+
+    @property
+    def comm(self) -> str: ...
 
 
 class Owner(NamedTuple):

@@ -4,6 +4,7 @@ import importlib
 import os
 from contextlib import AbstractContextManager
 
+from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.analysis.syscalls.options import SyscallsOptions
@@ -15,7 +16,11 @@ from bpfsee.processes.privileges import ensure_root
 from bpfsee.processes.target import Target
 
 # For each kind of options, the engine that watches a launched command without privileges.
-_UNPRIVILEGED: dict[type, str] = {LeaksOptions: "preload", SyscallsOptions: "ptrace"}
+_UNPRIVILEGED: dict[type, str] = {
+    CallsOptions: "preload",
+    LeaksOptions: "preload",
+    SyscallsOptions: "ptrace",
+}
 ENGINES = ("probes", *dict.fromkeys(_UNPRIVILEGED.values()))
 
 

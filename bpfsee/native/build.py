@@ -42,7 +42,8 @@ def recording_library(kind: str, *more_folders: str) -> Artifact:
 
 
 LEAKS_LIBRARY = recording_library("leaks")
-ARTIFACTS = (FAULT_LIBRARY, FAULT_MATH_LIBRARY, LEAKS_LIBRARY, SYSCALLS_SUPERVISOR)
+CALLS_LIBRARY = recording_library("calls", f"{ARCH}/calls")
+ARTIFACTS = (CALLS_LIBRARY, FAULT_LIBRARY, FAULT_MATH_LIBRARY, LEAKS_LIBRARY, SYSCALLS_SUPERVISOR)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
 _PROGRAM_FLAGS = ("-static", "-pthread")

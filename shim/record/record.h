@@ -200,6 +200,7 @@ void stop_catching_signals(void);
 long checked_syscall(long number, long a, long b, long c, long d, long e, long f);
 #define SIX(a, b, c, d, e, f, ...) (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f)
 #define KERNEL(name, ...) checked_syscall(SYS_##name, SIX(__VA_ARGS__, 0, 0, 0, 0, 0, 0))
+extern _Atomic bool is_clock_forbidden; /* Reading it would raise SIGSEGV. */
 void watch_sandboxing(struct module *libc);
 extern handler *on_other_syscall; /* for calls of libc's syscall(), if a recorder wants them */
 

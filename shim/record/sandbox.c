@@ -10,6 +10,7 @@
 #define MAX_FILTERS 16
 
 handler *on_other_syscall;
+_Atomic bool is_clock_forbidden;
 
 static struct sock_fprog filters[MAX_FILTERS];
 static struct sock_filter copies[4 * BPF_MAXINSNS];
@@ -65,6 +66,8 @@ static enum handling install(struct call *call, const struct sock_fprog *filter)
             break;
         }
     }
+    if (!filter)
+        is_clock_forbidden = true;
     call->result = call_original(call);
     if ((int)call->result < 0)
         return RETURN;
@@ -87,6 +90,8 @@ static enum handling on_seccomp_mode(struct call *call, bool is_strict, long fil
 
 static enum handling on_prctl_with(struct call *call, const long *given)
 {
+    if ((int)given[0] == PR_SET_TSC && given[1] == PR_TSC_SIGSEGV)
+        is_clock_forbidden = true;
     if ((int)given[0] != PR_SET_SECCOMP)
         return JUMP_ON;
     return on_seccomp_mode(call, given[1] == SECCOMP_MODE_STRICT, given[2]);

@@ -15,6 +15,7 @@ SHARED = [
     ("shim", "syscalls/types.h", "syscalls/records.h", "syscalls/exchange.h"),
     ("shim", "syscalls/types.h", "ptrace/troubles.h", "ptrace/walk_layout.h"),
     ("shim", "fault/state.h"),
+    ("shim", "record/calls/counts.h"),
 ]
 
 

@@ -20,7 +20,7 @@ static long cpu_ns(void)
     {                                                  \
         long began = cpu_ns(), spent;                  \
         while ((spent = cpu_ns() - began) < ms * 1000000L) \
-            for (int round = 0; round < 200; round++)  \
+            for (int round = 0; round < 8000; round++) \
                 step;                                  \
         printf(#name " %ld\n", spent);                 \
     }

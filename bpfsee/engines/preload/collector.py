@@ -81,3 +81,6 @@ class Collector(Generic[R]):
     def result(self) -> R:
         """Everything so far. The session adds the gaps of `trace`, and those of naming stacks."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Comes last, and after a failure too."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.engines.preload.collector import Collector
@@ -20,4 +21,8 @@ def collector_for(options: TraceOptions[Any], target: Target) -> Collector[Any]:
         from bpfsee.engines.preload.leaks.collector import LeaksCollector
 
         return LeaksCollector(options, target)
+    if isinstance(options, CallsOptions):
+        from bpfsee.engines.preload.calls.collector import CallsCollector
+
+        return CallsCollector(options)
     raise UsageError("the preload engine can't record this.")

@@ -43,6 +43,7 @@ class Session(Generic[R]):
         check_own_procfs()
         with contextlib.ExitStack() as cleanup:
             arena = cleanup.enter_context(contextlib.closing(Arena()))
+            cleanup.callback(self._collector.close)
             self._collector.prepare(arena)
             images = cleanup.enter_context(contextlib.closing(Images(arena)))
             self._trace = Trace(self._target, arena, images)

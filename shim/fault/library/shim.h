@@ -10,7 +10,10 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define LIST(...) __VA_ARGS__
-#define CALLER __builtin_return_address(0)
+/* Under `bpfsee calls`, the preload engine's stubs stand in for functions and return addresses. */
+extern void *bpfsee_real_address(void *) __attribute__((weak, visibility("default")));
+#define REAL(address) (bpfsee_real_address ? bpfsee_real_address(address) : (address))
+#define CALLER REAL(__builtin_return_address(0))
 
 /* A function of another module. Those that have a wrapper lie together in one section. */
 struct symbol {

@@ -13,7 +13,8 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     struct walk *walk = argument;
     uintptr_t address = _Unwind_GetIP(context);
     bool ours = address >= (uintptr_t)__ehdr_start && address < (uintptr_t)__etext;
-    if (!address || (walk->depth ? ours : address != walk->caller))
+    bool is_stub = REAL((void *)address) != (void *)address;
+    if (!address || is_stub || (walk->depth ? ours : address != walk->caller))
         return _URC_NO_REASON;
     if (walk->for_site)
         walk->slots[walk->depth] = (uintptr_t *)_Unwind_GetCFA(context) - 1;

@@ -64,7 +64,9 @@ static void *definition(const struct link_map *module, uint32_t index, const str
         return NULL;
     void *address = (void *)(module->l_addr + symbol->st_value);
     int type = ELF64_ST_TYPE(symbol->st_info);
-    return type == STT_GNU_IFUNC ? ((void *(*)(void))address)() : type == STT_FUNC ? address : NULL;
+    if (type == STT_GNU_IFUNC)
+        address = ((void *(*)(void))address)();
+    return type == STT_GNU_IFUNC || type == STT_FUNC ? REAL(address) : NULL;
 }
 
 void *find_in(const struct link_map *module, const struct symbol *wanted)

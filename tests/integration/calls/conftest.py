@@ -1,5 +1,6 @@
 """Compares a result with the calls that a workload says it made (see calls_expect.h)."""
 
+import functools
 from collections import Counter
 
 import pytest
@@ -46,9 +47,36 @@ class Profile:
 
 
 @pytest.fixture(scope="session")
-def profile(result_of):
-    """profile("-e", "str*", "--", program) runs `bpfsee calls`."""
-    return lambda *args, **options: Profile(*result_of("calls", *args, **options))
+def profile_with(result_of):
+    """profile_with("probes")("-e", "str*", "--", program) runs `bpfsee calls`."""
+
+    def run(engine, *args, **options):
+        return Profile(*result_of("calls", "--engine", engine, *args, **options))
+
+    return lambda engine: functools.partial(run, engine)
+
+
+@pytest.fixture(
+    scope="session", params=[pytest.param("probes", marks=pytest.mark.kernel), "preload"]
+)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def profile(profile_with, engine):
+    """A test that takes this runs through each engine."""
+    return profile_with(engine)
+
+
+@pytest.fixture(scope="session")
+def probes(profile_with):
+    return profile_with("probes")
+
+
+@pytest.fixture(scope="session")
+def preload(profile_with):
+    return profile_with("preload")
 
 
 @pytest.fixture(scope="session")

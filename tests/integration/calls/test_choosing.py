@@ -36,8 +36,8 @@ def test_callers_are_the_users_code(profile, build, source, flags):
         assert sum(count for frame, count in callers if function in frame["function"]) >= calls
 
 
-def test_internal_calls(profile, workload):
-    seen = profile(
+def test_internal_calls(probes, workload):
+    seen = probes(
         "--internal",
         "-e",
         "wmemcpy,wcsncpy,reallocarray,strdup,memcpy",
@@ -66,16 +66,16 @@ def test_other_libraries(profile, workload):
     assert "no traced process loaded a library of --lib: none" in seen.gaps
 
 
-def test_vdso_functions_are_named(profile, build):
-    seen = profile("--", build("calls_few"))
+def test_vdso_functions_are_named(probes, build):
+    seen = probes("--", build("calls_few"))
     assert "in the vDSO, where no probe can sit, and aren't counted: time" in seen.gaps
 
 
-def test_calls_that_may_be_the_librarys_own_are_flagged(profile, workload):
+def test_calls_that_may_be_the_librarys_own_are_flagged(probes, workload):
     library = workload("calls_tables", "-DLIBRARY", "-shared", "-fPIC", output="libtables.so")
     plain, walker = (workload("calls_tables", *how, str(library)) for how in ([], ["-DWALKS"]))
-    profile("--lib", "tables", "--", plain).assert_exact()
-    seen = profile("--lib", "tables", "--count-only", "--", walker)
+    probes("--lib", "tables", "--", plain).assert_exact()
+    seen = probes("--lib", "tables", "--count-only", "--", walker)
     assert (seen["free"]["calls"], seen["free"]["lower_bound"]) == (1, True)
     assert "may be the library's own: free" in seen.gaps
     assert "own jumps through its tables of functions: method" in seen.gaps

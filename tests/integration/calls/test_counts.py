@@ -46,9 +46,16 @@ def tree(built, workload):
     return tree
 
 
-@pytest.mark.parametrize("kind", BUILDS)
-def test_every_family_in_every_build(profile, built, kind):
-    seen = profile("--", built("calls_families", kind))
+def takes_preload(kind):
+    return "static" not in kind and "musl" not in kind
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind"),
+    [("probes", kind) for kind in BUILDS] + [("preload", k) for k in BUILDS if takes_preload(k)],
+)
+def test_every_family_in_every_build(profile_with, built, engine, kind):
+    seen = profile_with(engine)("--", built("calls_families", kind))
     seen.assert_exact()
     untimed = [name for name in seen.announced if seen[name]["timed_calls"] < seen[name]["calls"]]
     assert untimed == []
@@ -68,22 +75,25 @@ def test_other_implementations_and_counting_alone(profile, built):
 
 
 @pytest.mark.parametrize("first", ["lazy", "static", "musl"])
-def test_process_trees(profile, tree, first):
-    profile("--", *tree(first, "lazy", "static", "musl")).assert_exact()
+def test_process_trees(probes, tree, first):
+    probes("--", *tree(first, "lazy", "static", "musl")).assert_exact()
 
 
-def test_one_cpu(profile, tree):
+def test_process_trees_that_take_a_preload(preload, tree):
+    preload("--", *tree("lazy", "now", "no-pie")).assert_exact()
+
+
+def test_one_cpu(profile, tree, engine):
+    other = "static-pie" if engine == "probes" else "no-plt"
     cpu = min(os.sched_getaffinity(0))
-    seen = profile(
-        "--", *tree("lazy", "static-pie"), preexec_fn=lambda: os.sched_setaffinity(0, {cpu})
-    )
+    seen = profile("--", *tree("lazy", other), preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
     seen.assert_exact()
 
 
-def test_one_perf_event_for_each_probe(profile, tree):
+def test_one_perf_event_for_each_probe(probes, tree):
     chosen = ("strrchr", "strcspn", "cbrt", "fork")
     environment = {**os.environ, "BPFSEE_PER_PROBE": "1"}
-    seen = profile("-e", ",".join(chosen), "--", *tree("lazy", "lazy"), env=environment)
+    seen = probes("-e", ",".join(chosen), "--", *tree("lazy", "lazy"), env=environment)
     seen.assert_exact(ignored=seen.announced.keys() - chosen)
 
 
@@ -94,7 +104,8 @@ def test_the_fault_shim_is_not_counted(profile, built, tree):
 
 
 def test_a_faulted_call_counts_once(profile, built):
-    seen = profile("--fail", "write:nth=2", "--callers", "--", built("calls_families", "lazy"))
+    fault = ("--fail", "write:nth=11", "--path", "/dev/zero")  # The first nine are stdio's.
+    seen = profile(*fault, "--callers", "--", built("calls_families", "lazy"))
     seen.assert_exact()
     assert (seen["write"]["timed_calls"], seen["write"]["bytes"]) == (3, 14)
     assert {site["stack"][0]["function"] for site in seen["write"]["callers"]} == {
@@ -133,20 +144,20 @@ def test_parallel_make(profile, built, tmp_path):
         (("-m32", "-static"), "64-bit"),
     ],
 )
-def test_what_cannot_be_probed_is_a_gap(profile, build, flags, gap):
-    seen = profile("--", build("calls_few", *flags))
+def test_what_cannot_be_probed_is_a_gap(probes, build, flags, gap):
+    seen = probes("--", build("calls_few", *flags))
     assert (seen.process.returncode, seen.rows, seen.result["complete"]) == (0, {}, False)
     assert re.search(gap, seen.gaps), seen.gaps
 
 
-def test_a_sandboxed_program_gets_links_of_its_own(profile, build, tree):
+def test_a_sandboxed_program_gets_links_of_its_own(probes, build, tree):
     """Its seccomp filter rules private copies out."""
     sandbox = (build("undisturbed", "-w"), "sandbox")
     script = ("sh", "-c", '"$0" "$1" && "$0"', *tree("lazy", "lazy"))
-    profile("--process", "calls_tree", "--", *sandbox, *script).assert_exact()
+    probes("--process", "calls_tree", "--", *sandbox, *script).assert_exact()
 
 
-def test_many_static_programs_that_fork_at_once(profile, built):
+def test_many_static_programs_that_fork_at_once(probes, built):
     script = 'for each in 1 2 3 4 5 6 7 8 9 10 11 12; do "$0" & done; wait'
     command = ("sh", "-c", script, built("calls_tree", "musl-static"))
-    profile("--process", "calls_tree", "--", *command).assert_exact()
+    probes("--process", "calls_tree", "--", *command).assert_exact()

@@ -55,8 +55,8 @@ def test_every_way_out_is_timed(profile, workload, library):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("flags", [(), ("-static",)])
-def test_bytes_where_other_functions_share_the_way_out(profile, workload, flags):
-    seen = profile("--", workload("calls_moving", *flags, compiler="musl-gcc"))
+def test_bytes_where_other_functions_share_the_way_out(probes, workload, flags):
+    seen = probes("--", workload("calls_moving", *flags, compiler="musl-gcc"))
     names = ["read", "write", "readv", "writev", "pread", "pwrite", "send", "recv"]
     assert {name: seen[name]["bytes"] for name in names} == dict.fromkeys(names, 100)
     assert {seen[name]["timed_calls"] for name in (*names, "dup", "lseek")} == {10}

@@ -4,8 +4,7 @@ from fnmatch import filter as matching
 
 import pytest
 
-from bpfsee.analysis.calls.choice import plain_name
-from bpfsee.analysis.calls.options import GROUPS
+from bpfsee.analysis.calls.options import GROUPS, plain_name
 from bpfsee.binaries.elf import open_elf
 from bpfsee.binaries.files import system_library
 

@@ -68,16 +68,16 @@ def test_go(profile, build):
     seen = profile("--", "sh", "-c", f"{build('calls_cgo')} && {build('calls_pure')}")
     assert (seen.process.returncode, seen.process.stderr) == (0, "done\n")
     assert seen["strcspn"]["calls"] >= 800
-    assert re.search("use no C library.*calls_pure", seen.gaps)
+    assert re.search("(use no C library|can't enter programs).*calls_pure", seen.gaps)
 
 
 @needs("gdb")
-def test_gdb_as_the_target(profile, workload):
+def test_gdb_as_the_target(probes, workload):
     steps = ["break main", "run", "break qsort", "continue", "bt", "finish", "delete"]
     steps += ["break strdup", "continue", "bt", "delete", "handle SIGUSR1 noprint", "continue"]
     command = ["gdb", "-nx", "-batch", "-readnever", *(f"-ex={step}" for step in steps)]
     command.append(workload("calls_families"))
-    seen, plain = profile("-e", "qsort,strdup,strlen", "--", *command), untraced(*command)
+    seen, plain = probes("-e", "qsort,strdup,strlen", "--", *command), untraced(*command)
 
     def story(process):
         text = re.sub(r"0x\w+|(process|LWP) \d+", "", process.stdout)
@@ -88,9 +88,9 @@ def test_gdb_as_the_target(profile, workload):
 
 
 @needs("strace")
-def test_strace_as_the_target(profile, workload):
+def test_strace_as_the_target(probes, workload):
     command = ["strace", "-qq", workload("calls_families")]
-    seen, plain = profile("--process", "calls_families", "--", *command), untraced(*command)
+    seen, plain = probes("--process", "calls_families", "--", *command), untraced(*command)
     assert seen.process.stdout == plain.stdout
     assert "started by a debugger" in seen.gaps and not seen.result["complete"]
 

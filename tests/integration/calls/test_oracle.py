@@ -13,7 +13,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("command", ["sort --parallel=1", "wc", "gzip -k -f", "diff /dev/null"])
+@pytest.mark.parametrize("command", ["sort --parallel=1", "wc", "gzip -k -f", "tac"])
 def test_counts_equal_ltraces(profile, tmp_path, command):
     text, table = tmp_path / "text", tmp_path / "table"
     text.write_text("".join(f"{number * 7919 % 101} lines of text\n" for number in range(40)))

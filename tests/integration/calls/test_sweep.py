@@ -1,5 +1,6 @@
 """Calls every function that libc and libm export, and checks every count."""
 
+import re
 import subprocess
 
 import pytest
@@ -14,8 +15,12 @@ NOT_SWEPT = {"__libc_start_main", "__cxa_finalize"}
 # A program that imports these gets no private libc, which the driver's raw forks need.
 NOT_SWEPT |= {"mount", "umount", "umount2", "fsmount", "move_mount"}
 
-# These end in a jump into the loader.
-UNTIMED = {"_dl_mcount_wrapper", "_dl_find_object"}
+UNTIMED = {
+    # These end in a jump into the loader.
+    "probes": "_dl_mcount_wrapper|_dl_find_object",
+    # These look at their caller, or don't return just once.
+    "preload": "_?dl.*|_?mcount|__fentry__|.*setjmp|.*context|.*vfork|sigreturn|f?exec.*",
+}
 
 
 def public_functions(library):
@@ -28,7 +33,7 @@ def public_functions(library):
 
 
 @pytest.mark.parametrize("library", ["libc.so.6", "libm.so.6"])
-def test_every_export(profile, workload, tmp_path, library):
+def test_every_export(profile, engine, workload, tmp_path, library):
     names = public_functions(library)
     (tmp_path / "names.h").write_text("".join(f"F({name})\n" for name in names))
     seen = profile("--", workload("calls_sweep", "-w", f"-DSEED={SEED}", f"-I{tmp_path}"))
@@ -48,4 +53,4 @@ def test_every_export(profile, workload, tmp_path, library):
             if row["timed_calls"] < least:
                 untimed.add(row["names"][0])
     assert wrong == {}
-    assert untimed <= UNTIMED
+    assert [name for name in untimed if not re.fullmatch(UNTIMED[engine], name)] == []

@@ -20,6 +20,7 @@ def test_a_time_is_between_the_callees_clock_and_the_callers(timed, name, timing
     assert 0.9 * least <= timed[name]["total_ns"] <= most
 
 
+@pytest.mark.parametrize("engine", ["probes"], indirect=True)
 def test_the_probes_inside_a_call_are_taken_out(timed):
     assert timed["lsearch"]["total_ns"] < timed.bounds["lsearch"][1] - 40 * 100 * 100
 
@@ -28,6 +29,7 @@ def test_blocking_is_timed(timed):
     assert 5 * 3_000_000 <= timed["usleep"]["total_ns"] <= timed.bounds["usleep"][1]
 
 
+@pytest.mark.parametrize("engine", ["probes"], indirect=True)
 def test_a_hold_is_taken_out(timed):
     least, most = timed.bounds["tsearch"]
     assert 900_000 <= 0.9 * least <= timed["tsearch"]["total_ns"] < most - 200_000
@@ -43,7 +45,7 @@ def test_short_functions_outrank_nothing(timed):
 def test_shares_hold_for_any_mix_of_short_and_long_calls(profile, workload, order):
     seen = profile("--", workload("calls_phases"), order)
     spent = {name: int(ns) for name, ns in map(str.split, seen.process.stdout.splitlines())}
-    assert (seen["strlen"]["calls"], seen["strlen"]["timing"]) == (30_000 + 200, "estimate")
+    assert seen["strlen"]["calls"] == 30_000 + 200
     for name in ("strlen", "snprintf"):
         assert seen[name]["share"] == pytest.approx(spent[name] / sum(spent.values()), rel=0.2)
 

@@ -294,7 +294,8 @@ class CallsCollector(Collector[CallsResult]):
         name = "/".join(self._choice.label(library, function))
         if function.in_vdso:
             cause = "imported functions run in the vDSO, where no probe can sit, and aren't counted"
-            self.trace.gaps.add(cause, "--sample sees their time.", name=name, incomplete=False)
+            advice = "--engine preload counts them, and --sample sees their time."
+            self.trace.gaps.add(cause, advice, name=name, incomplete=False)
         else:
             cause = "functions have no instruction that can be probed, and aren't counted"
             self.trace.gaps.add(cause, "--sample sees their time.", name=name)

@@ -1,0 +1,1 @@
+"""Library calls, as shim/record/calls/ counts them inside the process."""

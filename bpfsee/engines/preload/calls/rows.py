@@ -1,0 +1,103 @@
+"""Reads an image's rows out of the arena, and adds up those of its threads."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bpfsee.analysis.calls.records import Counters
+from bpfsee.analysis.owners import Owner
+from bpfsee.engines.preload.arena import UNIT, Arena
+from bpfsee.engines.preload.calls import sampler
+from bpfsee.engines.preload.calls.plan import LAYOUTS, NUMBERS
+from bpfsee.engines.preload.collector import Trace
+from bpfsee.engines.preload.images import Image
+
+
+class RowKey(NamedTuple):
+    owner: Owner
+    library: str
+    name: str
+    stack: int  # its key in the trace's stacks
+
+
+@dataclass
+class Totals:
+    counters: dict[RowKey, Counters] = field(default_factory=dict)
+    bars: dict[RowKey, Counter[int]] = field(default_factory=dict)
+    # A sample that finds a thread asleep isn't in `running_ns`. Those of untimed calls are here.
+    asleep_untimed_ns: Counter[RowKey] = field(default_factory=Counter)
+    code: set[tuple[str, str, int]] = field(default_factory=set)  # a library, a name, its address
+    running_ns: int = 0
+
+    def copy(self) -> "Totals":
+        bars = {key: each.copy() for key, each in self.bars.items()}
+        asleep = self.asleep_untimed_ns.copy()
+        return Totals(dict(self.counters), bars, asleep, set(self.code), self.running_ns)
+
+    def add_image(
+        self, trace: Trace, image: Image, owner: Owner, times: Mapping[tuple[int, int], int]
+    ) -> None:
+        arena = trace.arena
+        rows = list(rows_of(arena, image))
+        has_stacks = any(row.stack for _, row in rows)
+        stacks = trace.stacks.of(image).keys.tolist() if has_stacks else []
+        sonames = {each: _soname(arena, each) for each in {row.library for _, row in rows}}
+        self.running_ns += times.get((sampler.WHOLE_RUN, 0), 0)
+        for reference, row in rows:
+            stack = stacks[row.stack] if row.stack < len(stacks) else 0
+            key = RowKey(owner, sonames[row.library], arena.text(row.name), stack)
+            spent = [times.get((reference, how), 0) for how in sampler.WAYS_TO_SPEND]
+            self.counters[key] = self.counters.get(key, Counters()).plus(_counters_of(row, spent))
+            self.asleep_untimed_ns[key] += spent[sampler.ASLEEP_UNTIMED]
+            self.code.add((key.library, key.name, row.code))
+            if row.bars:
+                self.bars.setdefault(key, Counter()).update(_bars_at(arena, row.bars))
+
+
+def rows_of(arena: Arena, image: Image) -> Iterator[tuple[int, Any]]:
+    for _, thread in linked(arena, "thread", image.record.recorder):
+        yield from linked(arena, "row", thread.last_row)
+
+
+def linked(arena: Arena, tag: str, reference: int) -> Iterator[tuple[int, Any]]:
+    """Follows a list of records, which the program may have overwritten."""
+    seen = set()
+    with suppress(ValueError):
+        while reference and reference not in seen:
+            seen.add(reference)
+            record = arena.record(LAYOUTS.structs[tag], reference)
+            yield reference, record
+            reference = record.previous
+
+
+def _soname(arena: Arena, library: int) -> str:
+    return next(
+        (arena.text(each.soname) for _, each in linked(arena, "library_record", library)), ""
+    )
+
+
+def _counters_of(row: Any, spent: list[int]) -> Counters:
+    calls, timed_calls = row.calls, row.timed_calls
+    returned = calls - row.unfinished_calls if row.is_wrapped else 0
+    return Counters(
+        calls=calls,
+        doubtful_calls=row.doubtful_calls,
+        bytes=row.bytes,
+        timed_calls=timed_calls,
+        sampled_calls=max(returned - timed_calls, 0),
+        long_calls=row.long_calls,
+        nested_calls=row.nested_calls,
+        raw_ns=row.raw_ns,
+        overhead_ns=row.overhead_ns,
+        queued_ns=spent[sampler.QUEUED_TIMED],
+        asleep_ns=spent[sampler.ASLEEP_TIMED],
+        sampled_timed_ns=spent[sampler.TIMED],
+        sampled_untimed_ns=spent[sampler.UNTIMED],
+    )
+
+
+def _bars_at(arena: Arena, reference: int) -> dict[int, int]:
+    counts = arena.memory[reference * UNIT : reference * UNIT + 8 * NUMBERS["BARS"]]
+    return {bar: count for bar, count in enumerate(memoryview(counts).cast("Q")) if count}
