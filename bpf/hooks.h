@@ -61,7 +61,7 @@ int on_hook(struct pt_regs *ctx)
         e->amount = request == PTRACE_TRACEME ? 0 : wanted;
     }
     e->tid = number_of(task, c);
-    e->flags = stop_for_follower(c) ? FLAG_WILL_STOP : 0;
+    e->flags = stop_for_follower(c) ? FLAG_FOLLOWED : 0;
     announce(e, sizeof space, EVENT_HOOK, pid, p);
     return 0;
 }

@@ -45,8 +45,9 @@ struct event {
     u8 path[240]; /* exec: the program; dlsym's hook: a struct symbol */
 };
 
-#ifndef EVENT_FLAGS /* BPF_RB_NO_WAKEUP, where news can wait for bpfsee's next tick */
-#define EVENT_FLAGS(kind) 0
+/* Whether news wakes bpfsee. If not, it is read at the next tick, or when a thread stops. */
+#ifndef IS_URGENT
+#define IS_URGENT(kind) true
 #endif
 #define SHORT_EVENT __builtin_offsetof(struct event, path)
 #define MAX_PROCESSES 65536
@@ -101,7 +102,8 @@ static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pi
     e->image = p->image;
     e->owner = p->owner;
     bpf_get_current_comm(e->comm, sizeof e->comm);
-    if (!events.ringbuf_output(e, size, EVENT_FLAGS(kind)))
+    bool wakes = IS_URGENT(kind) && !(e->flags & FLAG_FOLLOWED);
+    if (!events.ringbuf_output(e, size, wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
         return true;
     lose(LOSS_EVENT);
     return false;
@@ -358,11 +360,11 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     if (known)
         inherited = *known;
     u32 image = child.image = child.owner = new_image(c);
-    u32 flags = is_followed(task, c) ? FLAG_WILL_STOP : 0;
+    u32 flags = is_followed(task, c) ? FLAG_FOLLOWED : 0;
     /* A sanitizer makes a child that can't be traced, which then traces its parent's threads. */
     if (is_parent_followed && !flags && stop_for_follower(c))
         tell_more(EVENT_HOOK, parent_pid, number_of((void *)ctx->args[0], c), parent,
-                  HOOK_SANITIZER, FLAG_WILL_STOP, 0);
+                  HOOK_SANITIZER, FLAG_FOLLOWED, 0);
     if (kernel_field(u64, task, task_struct__mm) == kernel_field(u64, ctx->args[0], task_struct__mm))
         flags |= FLAG_SHARES_MEMORY;
     if (processes.update(&pid, &child) || images.update(&image, &inherited))
@@ -425,7 +427,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
 #endif
 
     struct event e = {.tid = pid, .detail = before};
-    e.flags = is_followed((void *)ctx->args[0], c) ? FLAG_WILL_STOP : 0;
+    e.flags = is_followed((void *)ctx->args[0], c) ? FLAG_FOLLOWED : 0;
     char *path = kernel_field(char *, ctx->args[2], linux_binprm__interp);
     if (bpf_probe_read_kernel_str(e.path, sizeof e.path, path) == sizeof e.path)
         e.path[0] = 0; /* cut short: better unknown than wrong */
@@ -470,7 +472,7 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
         u64 cpu_ns = kernel_field(u64, signal, signal_struct__sum_sched_runtime) +
                      kernel_field(u64, task, task_struct__se + sched_entity__sum_exec_runtime);
         u32 status = kernel_field(u32, task, task_struct__exit_code);
-        tell_more(EVENT_EXIT, pid, tid, &ended, status, 0, cpu_ns);
+        tell_more(EVENT_EXIT, pid, tid, &ended, status, FLAG_FOLLOWED * is_followed(task, c), cpu_ns);
     }
     return 0;
 }

@@ -69,7 +69,6 @@ static __always_inline void stop_clock(struct thread *t, u64 waited_ns);
 /* Waking bpfsee costs more than all of a short process's calls. But it must look a newcomer up
  * while that still runs, and an exit may end the trace. */
 #define IS_URGENT(kind) ((kind) == EVENT_JOIN || (ENDS_AT_AN_EXIT && (kind) == EVENT_EXIT))
-#define EVENT_FLAGS(kind) (IS_URGENT(kind) ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP)
 #endif
 #include "scope.h"
 

@@ -11,12 +11,6 @@ BREAKPOINT = b"\xcc"
 # The set that PTRACE_GETREGSET calls NT_X86_XSTATE, up to the end of AVX-512's registers.
 VECTOR_SET, VECTOR_WORDS = 0x202, 336
 
-# A system call, and then a way back to where the thread was. `Registers.way_back` fills its stack.
-CALL_AND_GO_BACK = bytes.fromhex(
-    "0f05"  # syscall
-    "58 5f 5e 5a 415a 4158 4159 59 415b"  # pop rax, rdi, rsi, rdx, r10, r8, r9, rcx, r11
-    "c28000"  # ret 128
-)
 SYSCALL_BYTES = 2
 
 _NAMES = (
@@ -26,6 +20,23 @@ _NAMES = (
 _ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _CALLEE_SAVED = ("rbx", "rbp", "r12", "r13", "r14", "r15")
 _64_BIT_CODE_SEGMENT = 0x33
+
+
+def call_and_go_back(close: int) -> bytes:
+    """Returns code that makes one system call, closes descriptors by the call numbered `close`, and
+    goes back to where the thread was. `Registers.way_back` gives the stack that it needs."""
+    return bytes.fromhex(
+        "0f05"  # syscall
+        "5f 83ffff 7c0e"  # pop rdi; if it is below -1, leave this loop
+        f"48b8 {close.to_bytes(8, 'little').hex()} 0f05 ebec"  # mov rax, close; syscall; repeat
+        "9d 58 5f 5e 5a 415a 4158 4159 59 415b"  # pop the flags and nine registers
+        "c28000"  # ret 128
+    )
+
+
+def can_go_back(status: bytes) -> bool:
+    """Takes /proc/PID/status. A shadow stack would refuse that code's `ret`."""
+    return b"x86_Thread_features:\tshstk" not in status
 
 
 class Registers(ctypes.Structure):
@@ -89,8 +100,9 @@ class Registers(ctypes.Structure):
             setattr(changed, name, value)
         return changed
 
-    def way_back(self) -> tuple[int, bytes]:
-        """The stack pointer with which CALL_AND_GO_BACK restores these, and what must lie there."""
-        words = (self.rax, *self.arguments, self.rcx, self.r11, self.rip)
+    def way_back(self, descriptors: Sequence[int]) -> tuple[int, bytes]:
+        """Returns the stack pointer for `call_and_go_back`, and what must lie there."""
+        restored = (self.eflags, self.rax, *self.arguments, self.rcx, self.r11, self.rip)
+        words = (*descriptors, -2, *restored)
         saved = struct.pack(f"{len(words)}q", *words)
         return self.sp - RED_ZONE_BYTES - len(saved), saved

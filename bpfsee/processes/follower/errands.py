@@ -6,7 +6,7 @@ from bpfsee.processes.tracee import SyscallStop
 
 
 class Errand(Protocol):
-    """Both methods return whether it is over, in which case the thread's registers are restored."""
+    """Both methods return whether it is over, so that the thread needs no more stops."""
 
     def at_syscall(self, stop: SyscallStop) -> bool:
         """The thread is entering or leaving a system call."""

@@ -1,7 +1,8 @@
 """Has a stopped thread map some of its code anew, from files that bpfsee hands to it.
 
-The thread makes a pair of sockets, receives the files, maps them and closes everything again. Each
-call is followed by code that restores its registers, so it goes on even if the follower is killed.
+The thread makes a pair of sockets, receives the files and maps them. Each call is followed by code
+that closes those descriptors and restores its registers, so it goes on even if the follower is
+killed. We let it run into that code after the last call.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from bpfsee.processes.follower.messages import INJECTED, MOST_FILES, Release, Re
 from bpfsee.processes.tracee import SyscallStop, Tracee
 
 _MAP_FIXED = 0x10
+_CODE = registers.call_and_go_back(INJECTED << 32 | SYSCALLS["close"])
 _SOCKETS = struct.Struct("2i")
 _MESSAGE = struct.Struct("32x2Q8x")  # a `struct msghdr` with only its control data
 _CONTROL = struct.Struct(f"Q8x{MOST_FILES}i")  # a `struct cmsghdr`, and the descriptors
@@ -30,20 +32,30 @@ class Remapping:
     def __init__(self, thread: Tracee, pid: int, request: Release, files: Sequence[int]) -> None:
         self.has_failed = True
         self._thread, self._pid, self._code = thread, pid, request.spare_code
-        self._files = [open(fd, "rb", buffering=0) for fd in files]  # noqa: SIM115
+        self._files, self._memory = list(files), -1
         self._calls = self._all_calls(request.remaps)
         self._saved: registers.Registers | None = None
         self._sp = 0
 
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.pop())
+        if self._memory >= 0:
+            os.close(self._memory)
+            self._memory = -1
+
+    __del__ = close  # for a thread that is killed on the way
+
     def begin(self) -> bool:
         """Returns whether it is over already. Inside execve, it begins at that call's exit."""
         self._saved = self._thread.registers()
-        self._sp, way_back = self._saved.way_back()
         try:
-            self._thread.write(self._code, registers.CALL_AND_GO_BACK)
-            self._thread.write(self._sp, way_back)
+            self._memory = os.open(f"/proc/{self._thread.tid}/mem", os.O_RDWR)
+            os.pwrite(self._memory, _CODE, self._code)
+            self._close_afterwards(())
         except OSError:
-            return self._end()
+            self.close()
+            return True
         self._call(*next(self._calls))
         return False
 
@@ -54,8 +66,9 @@ class Remapping:
         if is_ours and stop.is_exit:
             try:
                 self._call(*self._calls.send(stop.result))
-            except StopIteration:
-                return self._end()
+            except (StopIteration, OSError):
+                self.close()
+                return True
         return False
 
     def at_handler(self) -> bool:
@@ -67,12 +80,11 @@ class Remapping:
         number = INJECTED << 32 | SYSCALLS[name]
         self._thread.set_registers(self._saved.calling(self._code, self._sp, number, arguments))
 
-    def _end(self) -> bool:
+    def _close_afterwards(self, descriptors: Sequence[int]) -> None:
         assert self._saved
-        self._thread.set_registers(self._saved)
-        for file in self._files:
-            file.close()
-        return True
+        unused = [-1] * (2 + len(self._files) - len(descriptors))
+        self._sp, stack = self._saved.way_back([*descriptors, *unused])
+        os.pwrite(self._memory, stack, self._sp)
 
     def _all_calls(self, remaps: Sequence[Remap]) -> _Calls:
         # These lie below the stack pointer, in the zone that signal handlers leave alone.
@@ -81,20 +93,22 @@ class Remapping:
         pair = message - _SOCKETS.size
         if (yield "socketpair", (socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0, pair)):
             return
-        sockets = _SOCKETS.unpack(self._thread.read(pair, _SOCKETS.size))
-        self._thread.write(message, _MESSAGE.pack(control, _CONTROL.size) + bytes(_CONTROL.size))
+        sockets = _SOCKETS.unpack(os.pread(self._memory, _SOCKETS.size, pair))
+        self._close_afterwards(sockets)
+        os.pwrite(
+            self._memory, _MESSAGE.pack(control, _CONTROL.size) + bytes(_CONTROL.size), message
+        )
         self._send_files(sockets[0])
         yield "recvmsg", (sockets[1], message, socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
-        length, *files = _CONTROL.unpack(self._thread.read(control, _CONTROL.size))
-        files = files[: max(length - socket.CMSG_LEN(0), 0) // 4]
+        length, *files = _CONTROL.unpack(os.pread(self._memory, _CONTROL.size, control))
+        files = files[: min(max(length - socket.CMSG_LEN(0), 0) // 4, len(self._files))]
+        self._close_afterwards([*sockets, *files])
         if len(files) == len(self._files):
             self.has_failed = False
             how = (mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE | _MAP_FIXED)
             for each in remaps:
                 at = yield "mmap", (each.start, each.length, *how, files[each.file], each.offset)
                 self.has_failed |= at != each.start
-        for fd in (*sockets, *files):
-            yield "close", (fd,)
 
     def _send_files(self, their_socket: int) -> None:
         """If this fails, the thread receives nothing, and that ends the errand."""
@@ -103,5 +117,5 @@ class Remapping:
             opened.callback(os.close, copy := pidfd_getfd(process, their_socket))
             channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, 0, copy)
             opened.callback(channel.detach)
-            fds = struct.pack(f"{len(self._files)}i", *(file.fileno() for file in self._files))
+            fds = struct.pack(f"{len(self._files)}i", *self._files)
             channel.sendmsg([], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)], socket.MSG_DONTWAIT)

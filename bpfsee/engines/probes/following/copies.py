@@ -13,6 +13,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from bpfsee.arch import registers
 from bpfsee.binaries.modules import MappedCode, Module, Modules
 from bpfsee.linux import unattached_mount
 from bpfsee.processes import procfs
@@ -62,8 +63,7 @@ class Copies:
     ) -> Remaps:
         """Leaves out each module that the process must go on running as it is."""
         vdso = next((each for each in maps if each.path == "[vdso]"), None)
-        # A filter of the program's own might forbid the calls that remapping takes.
-        if not (vdso and _vdso_has_room()) or _filters_of(tid) != _filters_of(os.getpid()):
+        if not (vdso and _vdso_has_room() and _can_make_calls(tid)):
             return Remaps()
         remaps = Remaps(spare_code=vdso.end - _SPARE_BYTES)
         by_start = {each.start: each for each in maps}
@@ -112,8 +112,15 @@ class Copies:
         return fd
 
 
-def _filters_of(tid: int) -> str:
-    return procfs.status(tid, "Seccomp_filters")
+def _can_make_calls(tid: int) -> bool:
+    """A seccomp filter of the program's own might forbid the calls that remapping takes."""
+    status = procfs.read(tid, "status")
+    return _own_filters() in status and registers.can_go_back(status)
+
+
+@functools.cache
+def _own_filters() -> bytes:
+    return f"\nSeccomp_filters:\t{procfs.status(os.getpid(), 'Seccomp_filters')}\n".encode()
 
 
 def _is_as_in_its_file(tid: int, mapping: Mapping) -> bool:

@@ -50,7 +50,7 @@ class Dispatcher:
         lacks_links = image.origin == Event.FORK and image.has_own_links
         if not self._collector.hooks or (image.is_examined and not lacks_links):
             return
-        if news and news.flags & Flag.WILL_STOP and self._stopped:
+        if news and news.flags & Flag.FOLLOWED and self._stopped:
             self._stopped.expect(image, news)
         elif lacks_links:
             self._running.add_child(image)
@@ -67,7 +67,7 @@ class Dispatcher:
     def at_hook(self, image: Image, news: News) -> None:
         if news.detail == Hook.SYMBOL:
             self.examiner.look_up(news)
-        if news.flags & Flag.WILL_STOP and self._stopped:
+        if news.flags & Flag.FOLLOWED and self._stopped:
             self._stopped.expect(image, news)
         elif news.detail != Hook.DEBUGGER:
             self._running.add(image, news.at_ns)

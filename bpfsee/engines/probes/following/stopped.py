@@ -81,6 +81,7 @@ class StoppedThreads:
     def serve(self, stop: Stop) -> None:
         image, news = self._awaited.pop(stop.tid, (self._trace.images.of_pid(stop.pid), None))
         release, remaps = Release(stop.number), Remaps()
+        is_in_call = bool(image and image.is_examined and stop.reason == Reason.HOOK)
         if image is None or not image.is_alive:
             pass
         elif stop.reason == Reason.EXIT:
@@ -94,7 +95,10 @@ class StoppedThreads:
             if stop.reason == Reason.EXEC and _debugs_without_libc(image):
                 release.let_go = (stop.tid,)
         self._follower.release(release, remaps.files)
-        self._discount(stop)
+        held_ns = time.monotonic_ns() - stop.at_ns
+        self._trace.delay_ns += held_ns
+        if is_in_call:
+            self._discount(stop.tid, held_ns)
 
     def ended(self, image: Image) -> bool:
         """Returns whether it ran past a stop that bpfsee never served."""
@@ -139,15 +143,12 @@ class StoppedThreads:
         tids = (tid for image in self._trace.images for tid in procfs.threads(image.pid))
         return tuple(t for t in tids if str(news.amount) in procfs.status(t, "NSpid").split()[1:])
 
-    def _discount(self, stop: Stop) -> None:
-        """Counts the wait as overhead, and keeps it out of the time of the call that it fell in."""
-        held_ns = time.monotonic_ns() - stop.at_ns
-        self._trace.delay_ns += held_ns
-        if stop.reason in (Reason.HOOK, Reason.REMAP_FAILED):
-            waits = self._trace.program["waits"]
-            with contextlib.suppress(OSError):
-                waits.put(stop.tid, int(waits.get(stop.tid) or 0) + held_ns)
-            self._control["changes"] += 1
+    def _discount(self, tid: int, held_ns: int) -> None:
+        """Keeps a wait out of the time of the call that it fell in."""
+        waits = self._trace.program["waits"]
+        with contextlib.suppress(OSError):
+            waits.put(tid, int(waits.get(tid) or 0) + held_ns)
+        self._control["changes"] += 1
 
 
 def _await_other_threads(stop: Stop) -> bool:

@@ -34,7 +34,7 @@ class Hook(enum.IntEnum):
 class Flag(enum.IntEnum):
     """The bits of an event's `flags`."""
 
-    WILL_STOP = 1  # The thread is followed.
+    FOLLOWED = 1  # The follower traces the thread, and will stop it if that is needed.
     SHARES_MEMORY = 2  # The child runs in its parent's memory, as after vfork.
 
 
