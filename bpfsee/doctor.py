@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,8 +83,8 @@ def _root() -> str:
     if os.geteuid() == 0:
         return "yes"
     if shutil.which("sudo"):
-        raise BpfseeError("tracing will ask sudo for it. `sudo bpfsee doctor` checks the rest.")
-    raise BpfseeError("tracing needs it, and sudo is not installed. Run bpfsee as root.")
+        raise BpfseeError("attaching will ask sudo for it. `sudo bpfsee doctor` checks the rest.")
+    raise BpfseeError("attaching needs it, and sudo is not installed. Run bpfsee as root.")
 
 
 def _privileges() -> str:
@@ -99,20 +100,21 @@ def _btf() -> str:
     return "the kernel describes its types, so no headers are needed"
 
 
-def _syscalls() -> str:
-    rows = _trial("syscalls")["syscalls"]
-    return _counted(rows, "system calls", "The kernel needs CONFIG_BPF_EVENTS.")
+def _syscalls(engine: str = "probes") -> str:
+    rows = _trial("syscalls", engine)["syscalls"]
+    needs = "CONFIG_BPF_EVENTS" if engine == "probes" else "CONFIG_SECCOMP_FILTER"
+    return _counted(rows, "system calls", f"The kernel needs {needs}.")
 
 
-def _calls() -> str:
-    if not os.path.exists("/sys/bus/event_source/devices/uprobe"):
+def _calls(engine: str = "probes") -> str:
+    if engine == "probes" and not os.path.exists("/sys/bus/event_source/devices/uprobe"):
         raise BpfseeError("no uprobes. Mount /sys, or boot a kernel with CONFIG_UPROBE_EVENTS.")
-    rows = _trial("calls")["functions"]
+    rows = _trial("calls", engine)["functions"]
     return _counted(rows, "library calls", "Try again where /bin/cat is linked with glibc.")
 
 
-def _leaks() -> str:
-    result = _trial("leaks")
+def _leaks(engine: str = "probes") -> str:
+    result = _trial("leaks", engine)
     if unscanned := result["totals"]["unknown"]["blocks"]:
         causes = "; ".join(f"{gap['cause']}: {gap['advice']}" for gap in result["gaps"])
         raise BpfseeError(f"{unscanned} blocks were not scanned. {causes}")
@@ -160,14 +162,15 @@ def _cgroups() -> str:
     raise BpfseeError("--cgroup needs version 2. Run `mount -t cgroup2 none FOLDER`.")
 
 
-def _trial(subcommand: str) -> dict[str, Any]:
+def _trial(subcommand: str, engine: str | None = None) -> dict[str, Any]:
     """The result of the real subcommand on a small program."""
     environment = {name: value for name, value in os.environ.items() if name != "SUDO_UID"}
+    options = ["--engine", engine] if engine else []
     with tempfile.TemporaryDirectory(prefix="bpfsee-") as folder:
         report = Path(folder, "result.json")
         try:
             ran = subprocess.run(
-                [*own_command(), subcommand, "-o", report, "--", "/bin/cat"],
+                [*own_command(), subcommand, *options, "-o", report, "--", "/bin/cat"],
                 input=b"trial",
                 capture_output=True,
                 env=environment,
@@ -203,5 +206,8 @@ _CHECKS = (
     _Check("calls", _calls, _TRACING),
     _Check("syscalls", _syscalls, _TRACING),
     _Check("leaks", _leaks, _TRACING),
+    _Check("calls, no root", partial(_calls, "preload"), ("CPU", "elfutils")),
+    _Check("syscalls, no root", partial(_syscalls, "ptrace"), ("CPU",)),
+    _Check("leaks, no root", partial(_leaks, "preload"), ("CPU", "elfutils")),
     _Check("fault", _fault, ("CPU",)),
 )

@@ -28,7 +28,7 @@ def command(context: click.Context, format_: str) -> None:
         findings.append(finding)
         if format_ == "table":  # a line at a time, since the trials take a moment
             state = click.style(f"{finding.state:11}", fg=_COLOURS[finding.state])
-            line = f"{state}{finding.check:16}{finding.detail}"
+            line = f"{state}{finding.check:19}{finding.detail}"
             click.echo(line, color=False if os.environ.get("NO_COLOR") else None)
     if format_ == "json":
         checks = [dataclasses.asdict(finding) for finding in findings]

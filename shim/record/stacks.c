@@ -58,14 +58,34 @@ COLD static uintptr_t top_of_stack(uintptr_t sp)
     return 0;
 }
 
+static bool exports(uintptr_t address, const char *function)
+{
+    const struct module *module = module_at(address);
+    return module && exported_function(module, function);
+}
+
+/* Code is read only where Python returns to, since any other return address may be a made-up one. */
+COLD static bool is_pythons_trampoline(uintptr_t pc, uintptr_t callee)
+{
+    return exports(callee, "PyUnstable_WritePerfMapEntry") && !module_at(pc - 1) && ends_trampoline(pc);
+}
+
+/* Node's file holds code that V8 generated. */
+COLD static bool may_be_generated(uintptr_t address)
+{
+    return !module_at(address) || exports(address, "_ZN2v87Isolate10GetCurrentEv");
+}
+
 static void unwind(struct walk *walk, uintptr_t fp_slot)
 {
     uintptr_t sp = walk->origin + 8, pc_slot = walk->origin;
     uintptr_t top = UINTPTR_MAX; /* Once a frame is guessed, every read is checked against it. */
+    uintptr_t pc = 0;
     bool is_interrupted = false;
     while (walk->frames < walk->depth) {
         walk->frames++;
-        uintptr_t pc = read_word(walk, pc_slot, false);
+        uintptr_t callee = pc;
+        pc = read_word(walk, pc_slot, false);
         walk->hash = mix(walk->hash, pc);
         struct rule rule = rule_at(pc - !is_interrupted);
         if ((walk->is_whole = rule.base == BASE_OUTERMOST))
@@ -80,9 +100,11 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
             sp = *CONTEXT_SP(context);
             continue;
         }
+        if (rule.base == BASE_UNKNOWN && top == UINTPTR_MAX && is_pythons_trampoline(pc, callee))
+            rule = (struct rule){.base = BASE_SP, .offset = 2};
         if (rule.base == BASE_UNKNOWN) { /* Generated code mostly keeps a frame pointer. */
             uintptr_t fp = *(const uintptr_t *)fp_slot;
-            if (module_at(pc - 1) || fp < sp || !(top = top_of_stack(sp)))
+            if (!may_be_generated(pc - 1) || fp < sp || !(top = top_of_stack(sp)))
                 return;
             walk->is_replayable = false;
             rule = (struct rule){BASE_FP, 2, 2};

@@ -76,8 +76,11 @@ def test_doctor_names_the_package_without_bcc():
 @pytest.mark.kernel
 def test_doctor_explains_an_unprivileged_container():
     status, checks = doctor("setpriv", "--bounding-set=-sys_admin,-bpf")
-    assert (status, checks["private mounts"]["state"]) == (1, "limited")
+    assert (status, checks["private copies"]["state"]) == (1, "limited")
     assert "--privileged" in checks["privileges"]["detail"]
+    assert {checks[f"{name}, no root"]["state"] for name in ("calls", "syscalls", "leaks")} == {
+        "ok"
+    }
 
 
 @pytest.mark.parametrize("name", SUBCOMMANDS)

@@ -71,6 +71,15 @@ def test_frame_pointers_are_not_trusted_in_code_that_nobody_vouches_for(stacks_o
     assert [(functions(caller)[1:], caller["cut"]) for caller in callers] == [(["leaf"], True)]
 
 
+@pytest.mark.parametrize("engine", ["probes", "preload"])
+def test_allocations_are_walked_through_generated_code_too(result_of, build, engine):
+    program = build("stacks_jit.c", "-O0", "-rdynamic", output="python3.12")
+    result, _ = result_of("leaks", "--engine", engine, "--", program)
+    unnamed = ["malloc", "leaf", "[generated code]", "inner", "[generated code]", "outer", "main"]
+    assert unnamed in map(functions, result["busiest"])
+    assert "-X perf" in advice(result)
+
+
 def test_node(stacks_of):
     script = WORKLOADS / "stacks_node.js"
     flags = ("--perf-basic-prof", "--interpreted-frames-native-stack", "--logfile=/tmp/log")

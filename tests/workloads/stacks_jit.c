@@ -1,7 +1,8 @@
-/* Calls umask through two pieces of generated code: one keeps a frame pointer, and one is like a
+/* Calls umask and malloc through two pieces of generated code: one keeps a frame pointer, and one is like a
  * trampoline of Python's. With an argument, it lists them in a perf map. A forked child does the
  * same, and adds a third piece, which only its own map lists. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -29,7 +30,14 @@ static piece *generate(const char *code, const char *name)
     return (piece *)strcpy(at, code);
 }
 
-static void leaf(void) { umask(0); }
+void PyUnstable_WritePerfMapEntry(void) {} /* With -rdynamic, it passes for Python. */
+
+static void leaf(void)
+{
+    umask(0);
+    free(malloc(77));
+}
+
 static void inner(void) { trampoline(leaf); }
 static void outer(void) { framed(inner); }
 

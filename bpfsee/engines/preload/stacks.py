@@ -101,6 +101,8 @@ class Stacks:
             is_of_epoch = heads["epoch"][owners] == epoch
             places[is_of_epoch] = _places(loads, addresses[is_of_epoch])
 
+        in_no_file = places < 1 << _ADDRESS_BITS  # Each process names such code by itself.
+        places[in_no_file] += -(image.pid % (1 << 15) + 1) << _ADDRESS_BITS
         keys, text = [], places.tobytes()
         ends = np.cumsum(np.bincount(owners, minlength=len(heads))).tolist()
         columns = ([0, *ends], ends, heads["epoch"].tolist(), heads["is_whole"].tolist())

@@ -3,6 +3,7 @@
 
 #include <linux/audit.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <ucontext.h>
 
@@ -36,6 +37,13 @@ bool detour(struct patch *patch, size_t function_size);
 #define CONTEXT_PC(context) (&(context)->uc_mcontext.gregs[REG_RIP])
 #define CONTEXT_SP(context) (&(context)->uc_mcontext.gregs[REG_RSP])
 #define CONTEXT_FP(context) (&(context)->uc_mcontext.gregs[REG_RBP])
+
+/* As in `generated_code_rule` of bpfsee/arch/x86_64/unwinding.py: add rsp, 8; ret */
+static inline bool ends_trampoline(uintptr_t return_address)
+{
+    const uint8_t *code = (const uint8_t *)return_address;
+    return code[0] == 0x48 && code[1] == 0x83 && code[2] == 0xc4 && code[3] == 8 && code[4] == 0xc3;
+}
 
 /* Copies the registers that can hold a pointer. There is room for 56. */
 static inline void copy_registers(uint64_t *to, const ucontext_t *context)
