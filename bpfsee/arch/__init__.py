@@ -18,6 +18,7 @@ MODULES = {
     "syscalls": "syscalls",  # the numbers and names of the system calls of each of its ABIs
     "unwinding": "unwinding",  # the rules that lead from a frame to its caller
     "inference": "code.frames",  # such rules for code that has none
+    "raw_calls": "code.raw_calls",  # the system calls that code makes without libc
     "sites": "code.site",  # what describes a place for a probe
     "planner": "code.planner",  # chooses those places
 }
@@ -30,10 +31,19 @@ NAME = _CPU if _CPU in SUPPORTED else SUPPORTED[0]
 if TYPE_CHECKING:
     from bpfsee.arch.x86_64 import machine, registers, syscalls, unwinding
     from bpfsee.arch.x86_64.code import frames as inference
-    from bpfsee.arch.x86_64.code import planner
+    from bpfsee.arch.x86_64.code import planner, raw_calls
     from bpfsee.arch.x86_64.code import site as sites
 
-    __all__ = ["inference", "machine", "planner", "registers", "sites", "syscalls", "unwinding"]
+    __all__ = [
+        "inference",
+        "machine",
+        "planner",
+        "raw_calls",
+        "registers",
+        "sites",
+        "syscalls",
+        "unwinding",
+    ]
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -3,9 +3,10 @@
 import ctypes
 import socket
 import struct
+from typing import Any
 
 from bpfsee.binaries.address_space import AddressSpace, Place
-from bpfsee.binaries.modules import Module, Modules
+from bpfsee.binaries.modules import MappedCode, Module, Modules
 from bpfsee.binaries.stack_rules import stack_rules
 from bpfsee.layouts import read_layouts
 from bpfsee.linux import memfd_create
@@ -18,13 +19,19 @@ _RANGE, _REQUEST, _ANSWER = (
 _GENERATED_CODE, _NO_RULES_YET = (_LAYOUTS.numbers[n] for n in ("GENERATED_CODE", "NO_RULES_YET"))
 
 
+def receive_request(peer: socket.socket) -> Any:
+    """Raises ValueError if the peer has gone."""
+    return _REQUEST.from_buffer_copy(peer.recv(ctypes.sizeof(_REQUEST)))
+
+
 class LayoutServer:
     """Call `serve` whenever it is readable, since the supervisor and its command wait for that."""
 
-    def __init__(self, gaps: Gaps) -> None:
+    def __init__(self, gaps: Gaps, rules: int | None = None) -> None:
+        """`rules` is an empty file to keep the rules in, if others must find it by a name."""
         self._modules = Modules(gaps)
         self._socket, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._rules = open(memfd_create("bpfsee-rules"), "wb")  # noqa: SIM115
+        self._rules = open(memfd_create("bpfsee-rules") if rules is None else rules, "wb")  # noqa: SIM115
         self._stored: dict[Module, tuple[int, int]] = {}  # where its rules are, and how many
         self._by_number: dict[int, Module] = {}
         self._spaces: list[AddressSpace] = []
@@ -34,7 +41,13 @@ class LayoutServer:
         return self._socket.fileno()
 
     def serve(self) -> None:
-        request = _REQUEST.from_buffer_copy(self._socket.recv(ctypes.sizeof(_REQUEST)))
+        request = receive_request(self._socket)
+        answer, code = self.answer(request)
+        # This comes before the answer, since the process may end right after that.
+        self._spaces.append(AddressSpace(code, request.tid))
+        self._socket.send(answer)
+
+    def answer(self, request: Any) -> tuple[bytes, list[MappedCode]]:
         code = self._modules.mapped_by(request.tid)
         ranges = []
         for module, start, end, vaddr in code:
@@ -46,9 +59,7 @@ class LayoutServer:
             ranges.append(_RANGE(start, end, vaddr, module.number, *rules))
         ranges_at = self._append(b"".join(ranges))
         self._modules.let_go((each.module for each in code), request.tid)
-        # This comes before the answer, since the process may end right after that.
-        self._spaces.append(AddressSpace(code, request.tid))
-        self._socket.send(_ANSWER(len(self._spaces) - 1, ranges_at, len(code), self._rules.tell()))
+        return bytes(_ANSWER(len(self._spaces), ranges_at, len(code), self._rules.tell())), code
 
     def places(self, frames: bytes) -> list[Place]:
         """Reads an array of `struct frame`."""

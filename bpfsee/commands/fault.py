@@ -1,10 +1,11 @@
 """`bpfsee fault`"""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
 
-from bpfsee.commands.fault_options import fault_options
+from bpfsee.commands.fault_options import engine_option, fault_options
 from bpfsee.commands.help import Subcommand
 from bpfsee.commands.launched import command_argument
 from bpfsee.commands.output import output_options
@@ -32,6 +33,7 @@ Examples:
 @click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
 @click.option("--wait-all", is_flag=True, help="Go on until the descendants have ended too.")
 @click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
+@engine_option
 @click.option("--gdb", is_flag=True, help="Stop in gdb at the first --fail or --cut fault.")
 @click.option("--shim-path", is_flag=True, help="Print the library's path, for LD_PRELOAD.")
 @output_options("fault")
@@ -42,6 +44,7 @@ def command(
     skip_process: tuple[str, ...],
     wait_all: bool,
     user: str | None,
+    engine: str | None,
     gdb: bool,
     shim_path: bool,
     output: OutputOptions,
@@ -60,11 +63,13 @@ def command(
         return
     if not argv:
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee fault -- ./app`.")
+    from bpfsee.faults.plan import FaultPlan
     from bpfsee.faults.run import run_fault
     from bpfsee.processes.launch import Launch, pass_on
-    from bpfsee.processes.selection import ProcessFilter
+    from bpfsee.processes.selection import ProcessFilter, is_mismatch
 
     processes = ProcessFilter(process, skip_process)
+    faults = replace(faults or FaultPlan(), engine=engine)
     with output.open(launched=True) as sink:
         result = run_fault(
             Launch(argv, user),
@@ -75,4 +80,6 @@ def command(
             on_result=sink.write,
         )
     assert result.exit is not None
+    if result.exit.signal is None and any(map(is_mismatch, result.gaps)):
+        raise UsageError(f"{result.gaps[0].cause}. {result.gaps[0].advice}")
     pass_on(result.exit)

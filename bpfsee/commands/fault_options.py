@@ -7,7 +7,7 @@ import click
 
 from bpfsee.commands.output import Command
 from bpfsee.errors import UsageError
-from bpfsee.faults.catalog import QUIRKS
+from bpfsee.faults.catalog import ENGINES, QUIRKS
 
 if TYPE_CHECKING:
     from bpfsee.faults.plan import FaultPlan
@@ -44,6 +44,13 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "--stdin": ("Give the program FILE as its stdin.", {"metavar": "FILE"}),
     "--setup": ("Run this shell command first, without faults.", {"metavar": "CMD"}),
 }
+
+
+engine_option = click.option(
+    "--engine",
+    type=click.Choice(ENGINES),
+    help="Keep to the shim, or supervise every process.  [default: what each program needs]",
+)
 
 
 def _parameter(option: str) -> str:

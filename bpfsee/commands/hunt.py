@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bpfsee.commands.fault_options import engine_option
 from bpfsee.commands.help import Subcommand
 from bpfsee.commands.launched import command_argument
 from bpfsee.commands.numbers import SECONDS
@@ -58,6 +59,7 @@ def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
 @click.option("--process", multiple=True, metavar="GLOB", help="Fault only these executables.")
 @click.option("--skip-process", multiple=True, metavar="GLOB", help="Don't fault these.")
 @click.option("--user", metavar="USER", help="Run the command as USER. Needs root.")
+@engine_option
 @output_options("hunt")
 @command_argument("argv", metavar="-- CMD [ARGS]...")
 def command(

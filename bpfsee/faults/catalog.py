@@ -74,6 +74,13 @@ FUNCTIONS = (
     Function("memcpy", None),
 )
 NAMES = tuple(function.name for function in FUNCTIONS)
+BY_NAME = {  # those that can be failed, also by their aliases
+    name: function
+    for function in FUNCTIONS
+    for name in (function.name, *function.aliases.split())
+    if function.errno
+}
+ENGINES = ("preload", "ptrace")
 
 
 def _span(first: str, last: str) -> tuple[str, ...]:

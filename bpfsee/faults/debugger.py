@@ -3,6 +3,7 @@
 import os
 import select
 import shutil
+import signal
 from contextlib import ExitStack, closing
 
 from bpfsee.errors import BpfseeError, UsageError
@@ -45,15 +46,22 @@ class Debugger:
                 with Child(launch) as gdb:
                     gdb.start()
                     gdb.wait()
+                if not state.totals().release_address and folder.is_running(fault.pid):
+                    os.kill(fault.pid, signal.SIGCONT)
         state.end_waiting()
 
 
 def _command_line(fault: RawStack, release_address: int) -> tuple[str, ...]:
-    commands = [f"with language c -- set variable *(char *) {release_address} = 1", "continue"]
+    if release_address:  # The shim waits for this byte, and then traps.
+        attached = fault.pid
+        commands = [f"with language c -- set variable *(char *) {release_address} = 1", "continue"]
+    else:  # The supervisor has stopped the process, and left.
+        attached = fault.tid
+        commands = ["handle SIGSTOP SIGCONT nostop noprint nopass", f"shell kill -CONT {fault.pid}"]
     with closing(StackNamer()) as namer:
         own = own_frames(namer.stack(fault))
     commands.append("backtrace")
     if own and (name := own[0].function) and name.isidentifier():
         commands.append(f"frame function {name}")
     options = (word for command in commands for word in ("-ex", command))
-    return ("gdb", "-q", "-p", str(fault.pid), *options)
+    return ("gdb", "-q", "-p", str(attached), *options)

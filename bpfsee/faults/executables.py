@@ -1,14 +1,20 @@
-"""Tells from an executable what keeps the shim from reaching it."""
+"""Tells from an executable what keeps the shim from reaching it, or all of its calls."""
 
 import os
+import re
 import stat
 from contextlib import suppress
 
 from bpfsee.binaries.files import open_regular
+from bpfsee.faults import catalog
+from bpfsee.linux import SYSCALLS
 from bpfsee.processes.launch import caller_environment
 
 _MAX_INTERPRETERS = 4
-_INTERPRETER = 3  # PT_INTERP
+_LOADED, _INTERPRETER, _EXECUTABLE = 1, 3, 1  # PT_LOAD, PT_INTERP and PF_X
+# A debugger or a sanitizer needs ptrace itself, and its raw calls are its runtime's own.
+_TRACES_OTHERS = re.compile(rb"\0(ptrace\0|__sanitizer_)")
+_NAMES_BYTES = 2 << 20
 
 
 def obstacle(command: str, depth: int = 0) -> str | None:
@@ -33,6 +39,41 @@ def obstacle(command: str, depth: int = 0) -> str | None:
             return reason and f"is run by {interpreter!r}, which {reason}"
         return "is a 32-bit program" if start.startswith(b"\x7fELF\1") else _linking(path)
     return None
+
+
+def needs_supervisor(path: str) -> bool:
+    reason = obstacle(path)
+    return reason.endswith(("statically linked", "musl")) if reason else makes_raw_calls(path)
+
+
+def makes_raw_calls(path: str) -> bool:
+    """Returns whether a program has instructions of its own for calls that can be faulted."""
+    from bpfsee.binaries import cache
+    from bpfsee.binaries.headers import ElfError
+
+    with suppress(OSError, ElfError), open(open_regular(path), "rb") as file:
+        status = os.fstat(file.fileno())
+        key = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+        return bool(cache.cached("raw-calls", key, lambda: b"y" * _scan(file.fileno(), path)))
+    return False
+
+
+def _scan(fd: int, path: str) -> bool:
+    from bpfsee.arch import raw_calls
+    from bpfsee.binaries.headers import read_headers
+
+    segments = [each for each in read_headers(fd, path).programs if each.type == _LOADED]
+    if _TRACES_OTHERS.search(os.pread(fd, _NAMES_BYTES, 0)):
+        return False
+    wanted = {None, *(SYSCALLS[name] for name in catalog.BY_NAME if name in SYSCALLS)}
+    size = os.fstat(fd).st_size
+    return any(
+        not wanted.isdisjoint(
+            raw_calls.numbers_in(os.pread(fd, min(code.filesz, size), code.offset))
+        )
+        for code in segments
+        if code.flags & _EXECUTABLE and code.offset < size
+    )
 
 
 def _linking(path: str) -> str | None:

@@ -23,5 +23,14 @@ QUIRKS = {name.lower().replace("_", "-"): bit for name, bit in _HEADER.enums["qu
 Option = SimpleNamespace(**_HEADER.enums["option"])
 Trait = SimpleNamespace(**_HEADER.enums["trait"])
 Event, Group, Plan, Program, Rule, Site, Stack, Start, State, Totals = itemgetter(
-    "event", "group", "plan", "program", "rule", "site", "stack", "start", "state", "totals"
+    "event",
+    "group",
+    "plan",
+    "program",
+    "rule",
+    "site",
+    "recorded_stack",
+    "start",
+    "state",
+    "totals",
 )(_HEADER.structs)

@@ -9,12 +9,15 @@ from bpfsee.errors import UsageError
 from bpfsee.faults import catalog, layout
 from bpfsee.faults.layout import NUMBERS, Option, State
 from bpfsee.faults.plan import FaultPlan, Rule
+from bpfsee.linux import SYSCALLS
 from bpfsee.processes.selection import ProcessFilter
 
 
 def function_names(plan: FaultPlan) -> tuple[str, ...]:
     """Returns the names of the functions, at their numbers in this plan."""
-    return layout.FUNCTIONS
+    if len(plan.named_calls) > NUMBERS["MAX_NAMED"]:
+        raise UsageError(f"--fail can name up to {NUMBERS['MAX_NAMED']} system calls in one run.")
+    return (*layout.FUNCTIONS, *plan.named_calls)
 
 
 def write_plan(
@@ -34,6 +37,8 @@ def write_plan(
         quirks=sum({layout.QUIRKS[quirk] for quirk in plan.quirks}),
         options=options | (Option.ALL_FDS if plan.all_fds else 0),
         groups=len(groups),
+        named_count=len(plan.named_calls),
+        named=tuple(SYSCALLS[name] for name in plan.named_calls),
         parent=os.getpid(),
     )
     fixed = bytes(header)[: layout.Plan.paths.offset]
@@ -73,7 +78,9 @@ def _watched(plan: FaultPlan, options: int) -> set[str]:
     watched = set(catalog.FAILABLE if options & Option.SURVEY else plan.watched)
     if options & Option.FIND_OUTPUT:
         watched |= {*catalog.WRITES, *catalog.COPIES, "fwrite", "malloc"}
-    uses_descriptors = watched.difference(catalog.ALLOCATORS, *catalog.QUIRKS.values())
+    uses_descriptors = watched.difference(
+        catalog.ALLOCATORS, plan.named_calls, *catalog.QUIRKS.values()
+    )
     return watched | {"bookkeeping"} if uses_descriptors else watched
 
 

@@ -11,12 +11,7 @@ from bpfsee.faults import catalog
 MAX_NUMBER = 2**64 - 1
 MAX_CUT = 2**31 - 1
 
-_BY_NAME = {
-    name: function
-    for function in catalog.FUNCTIONS
-    for name in (function.name, *function.aliases.split())
-    if function.errno
-}
+_ENDLESS_CALLS = ("exit", "exit_group", "rt_sigreturn")  # These have no result to change.
 _SITE = re.compile(r"[0-9a-f]{12}")
 
 
@@ -69,6 +64,16 @@ class FaultPlan:
     stdin: str | None = None
     setup: str | None = None
     log: str | None = None
+    # "preload" keeps to the shim, and "ptrace" puts the whole command under the supervisor. By
+    # default, the supervisor takes just the programs that need it.
+    engine: str | None = None
+
+    @property
+    def named_calls(self) -> tuple[str, ...]:
+        """The system calls that the rules name, beyond the functions of the catalog."""
+        return tuple(
+            dict.fromkeys(r.function for r in self.rules if r.function not in catalog.NAMES)
+        )
 
     @property
     def has_other_faults(self) -> bool:
@@ -107,11 +112,17 @@ class FaultPlan:
             ("--rate", None if self.rate == 1 else repr(self.rate)),
             *(("--quirk", quirk) for quirk in self.quirks),
             *(("--path", path) for path in self.paths),
+            ("--engine", self.engine),
             ("--stdin", self.stdin),
             ("--setup", self.setup),
         ]
         words += [word for option, value in values if value is not None for word in (option, value)]
         return words + [word for rule in self.rules for word in rule.arguments()]
+
+
+def check_engine(engine: str | None) -> None:
+    if engine not in (None, *catalog.ENGINES):
+        raise UsageError(f"faults have no engine {engine!r}, only {' and '.join(catalog.ENGINES)}.")
 
 
 def parse_failure(text: str) -> list[Rule]:
@@ -122,7 +133,7 @@ def parse_failure(text: str) -> list[Rule]:
     if len(errnos) > 1:
         raise UsageError(f"{text!r} names more than one errno. Repeat --fail for each.")
     settings = _settings([part for part in parts if "=" in part], text, ("nth", "rate", "site"))
-    functions = [_function(each, catalog.FAILABLE) for each in names]
+    functions = [_system_call(each) or _function(each, catalog.FAILABLE) for each in names]
     return [_rule(each.name, errnos[0] if errnos else each.errno, settings) for each in functions]
 
 
@@ -154,12 +165,20 @@ def parse_quirk(text: str) -> list[str]:
     return names
 
 
+def _system_call(name: str) -> catalog.Function | None:
+    from bpfsee.linux import SYSCALLS
+
+    is_other = name in SYSCALLS and name not in (*catalog.BY_NAME, *catalog.NAMES, *_ENDLESS_CALLS)
+    return catalog.Function(name, "EPERM") if is_other else None
+
+
 def _function(name: str, allowed: tuple[str, ...]) -> catalog.Function:
-    function = _BY_NAME.get(name)
+    function = catalog.BY_NAME.get(name)
     if function is None or function.name not in allowed:
         printing = re.search("print|put", name)
         hint = " For printf and its kin, use --fail write or --stdout-full." if printing else ""
-        raise UsageError(f"can't fault {name!r}. Choose from {', '.join(allowed)}.{hint}")
+        others = ", or name a system call" if allowed is catalog.FAILABLE else ""
+        raise UsageError(f"can't fault {name!r}. Choose from {', '.join(allowed)}{others}.{hint}")
     return function
 
 

@@ -7,17 +7,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import IO
 
-from bpfsee.errors import BpfseeError
+from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.faults import layout, summary
 from bpfsee.faults.helper_commands import setup_failure, shell_launch
 from bpfsee.faults.log import open_log, write_log
-from bpfsee.faults.plan import FaultPlan
+from bpfsee.faults.plan import FaultPlan, check_engine
 from bpfsee.faults.run_folder import RunFolder
 from bpfsee.faults.scratch import lack_of_room, scratch_file
 from bpfsee.faults.unreached import NothingReachedError, unreached_gaps
 from bpfsee.processes.launch import Child, Launch
 from bpfsee.processes.privileges import as_caller
-from bpfsee.processes.selection import ProcessFilter
+from bpfsee.processes.selection import ProcessFilter, is_mismatch
 from bpfsee.quoting import shell_line
 from bpfsee.results.common import Exit, Gap, Result
 from bpfsee.results.fault import FaultResult
@@ -43,13 +43,23 @@ class FaultedRun:
         self._log = open_log(plan.log) if plan.log else None
         if self._log:
             cleanup.callback(self._log.close)
-        self.folder = cleanup.enter_context(RunFolder(with_math="inexact-math" in plan.quirks))
+        supervises = bool(options & layout.Option.SUPERVISE)
+        if plan.named_calls and not supervises:
+            raise UsageError(
+                f"failing {plan.named_calls[0]} needs ptrace, so it works only in `bpfsee fault`, "
+                "and not with --engine preload."
+            )
+        folder = RunFolder(with_math="inexact-math" in plan.quirks, supervises=supervises)
+        self.folder = cleanup.enter_context(folder)
         self.state = self.folder.new_state(
             plan, processes, options | (layout.Option.TRIAL if plan.replay else 0)
         )
         if plan.setup:
             _set_up(plan.setup, launch)
-        self.launch = self.folder.with_faults(self._with_streams(launch, cleanup))
+        self.launch = self.folder.with_faults(
+            self._with_streams(launch, cleanup),
+            always_supervised=plan.engine == "ptrace" or bool(plan.named_calls),
+        )
 
     def wait_for_survivors(self, interrupted: Callable[[], bool]) -> None:
         while not interrupted() and (pids := self._survivors()):
@@ -83,7 +93,7 @@ class FaultedRun:
     def add_summary_to(self, traced: Result) -> None:
         """`finish`, for a command that ran under a tracer."""
         faults = self.finish(traced.exit)
-        traced.gaps += faults.gaps
+        traced.gaps += [gap for gap in faults.gaps if not is_mismatch(gap)]  # It has its own.
         traced.complete &= faults.complete
         traced.notes += summary.as_notes(faults, self._plan)
         if traced.kind == "syscalls":
@@ -148,12 +158,14 @@ def run_fault(
     """
     launch = command if isinstance(command, Launch) else Launch(tuple(command), foreground=False)
     plan = plan or FaultPlan()
+    check_engine(plan.engine)
     with ExitStack() as cleanup:
-        debugger, options = None, 0
+        debugger, options = None, 0 if plan.engine == "preload" else layout.Option.SUPERVISE
         if gdb:
             from bpfsee.faults.debugger import Debugger
 
-            debugger, options = Debugger(plan, launch, cleanup), layout.Option.DEBUG
+            debugger = Debugger(plan, launch, cleanup)
+            options |= layout.Option.DEBUG
         run = cleanup.enter_context(faulted(plan, launch, processes, options))
         child = cleanup.enter_context(Child(run.launch))
         started = time.monotonic_ns()

@@ -1,4 +1,4 @@
-"""The folder from which one run at a time loads the shim and its state.
+"""The folder from which one run at a time loads the shim, the supervisor and their state.
 
 Any user can use the files, but only the run's processes know where they are.
 """
@@ -13,19 +13,28 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from bpfsee.errors import BpfseeError
+from bpfsee.faults.executables import needs_supervisor
 from bpfsee.faults.janitor import janitor
+from bpfsee.faults.layout import Option
+from bpfsee.faults.layout_service import LayoutService
 from bpfsee.faults.plan import FaultPlan
 from bpfsee.faults.state import SharedState
 from bpfsee.faults.survivors import Survivors
 from bpfsee.linux import syscall
-from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY
+from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY, FAULT_SUPERVISOR
 from bpfsee.native.paths import built_path
 from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
+from bpfsee.processes import program
 from bpfsee.processes.launch import Launch, caller_environment
 from bpfsee.processes.selection import ProcessFilter
 
 # shim/fault/rules.h has these names too.
-_SHIM_NAME, _STATE_NAME = "libbpfsee_run.so", "state"
+_SHIM_NAME, _STATE_NAME, _LAYOUTS_NAME, _RULES_NAME = (
+    "libbpfsee_run.so",
+    "state",
+    "layouts",
+    "rules",
+)
 _LINEAGE_VARIABLE = "BPFSEE_LINEAGE"
 _LOADING_SECONDS = 0.5  # for a program that is about to load the shim
 _RECORDING_SECONDS = 0.2
@@ -34,13 +43,17 @@ _RECORDING_SECONDS = 0.2
 class RunFolder:
     """A context manager. If bpfsee dies, the faults stop, and `trials` are killed."""
 
-    def __init__(self, *, trials: bool = False, with_math: bool = False) -> None:
+    def __init__(
+        self, *, trials: bool = False, with_math: bool = False, supervises: bool = False
+    ) -> None:
         library = built_path(FAULT_MATH_LIBRARY if with_math else FAULT_LIBRARY)
         self._trials = trials
         self._shim = new_library_path(_SHIM_NAME)
         self._state_path = str(self._shim.with_name(_STATE_NAME))
         self._state: SharedState | None = None
-        self._survivors = Survivors(str(self._shim))
+        self._supervisor = self._shim.with_name(FAULT_SUPERVISOR.name)
+        self._layouts: LayoutService | None = None
+        self._survivors = Survivors(self._shim, self._supervisor)
         self._group = ctypes.c_int.from_buffer(mmap.mmap(-1, 4))  # the janitor shares it
         with ExitStack() as cleanup:
             cleanup.enter_context(
@@ -49,6 +62,12 @@ class RunFolder:
             cleanup.callback(self._remove)
             cleanup.callback(self._retire)
             copy_library(library, self._shim)
+            if supervises:
+                self._supervisor.write_bytes(built_path(FAULT_SUPERVISOR).read_bytes())
+                self._supervisor.chmod(0o755)
+                address, rules = map(self._shim.with_name, (_LAYOUTS_NAME, _RULES_NAME))
+                self._layouts = LayoutService(address, rules, self._survivors.is_supervised)
+                cleanup.callback(self._layouts.close)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> "RunFolder":
@@ -60,6 +79,7 @@ class RunFolder:
     def new_state(self, plan: FaultPlan, processes: ProcessFilter, options: int = 0) -> SharedState:
         """A new file for each run, so that nothing left of an earlier one writes to it."""
         self._retire()
+        options |= Option.SUPERVISE if self._layouts else 0
         try:
             self._state = SharedState(self._state_path, os.O_CREAT | os.O_EXCL)
             self._state.prepare(plan, processes, options)
@@ -69,11 +89,18 @@ class RunFolder:
             ) from None
         return self._state
 
-    def with_faults(self, launch: Launch) -> Launch:
+    def with_faults(self, launch: Launch, *, always_supervised: bool = False) -> Launch:
         """The shim goes first, so that it stands in front of a preloaded allocator too."""
+        if self._layouts and launch.argv:
+            launch = self._supervised(launch, always_supervised)
         theirs = launch.env.get("LD_PRELOAD", caller_environment().get("LD_PRELOAD"))
         preload = f"{self._shim}:{theirs}" if theirs else str(self._shim)
         return replace(launch, env={**launch.env, "LD_PRELOAD": preload, _LINEAGE_VARIABLE: "1"})
+
+    @property
+    def keeps_program_waiting(self) -> bool:
+        """Whether bpfsee is working out how to walk a supervised program's stack."""
+        return bool(self._layouts and self._layouts.is_busy)
 
     @contextmanager
     def running(self, group: int) -> Iterator[None]:
@@ -109,6 +136,20 @@ class RunFolder:
         while len(self._state.deaths()) == known and time.monotonic() < deadline:
             time.sleep(0.002)
 
+    def _supervised(self, launch: Launch, always: bool) -> Launch:
+        name = launch.argv[0]
+        if launch.cwd and "/" in name:
+            name = os.path.abspath(os.path.join(launch.cwd, name))
+        try:
+            search_path = {**caller_environment(), **launch.env}.get("PATH")
+            path, argv = program.resolve((name, *launch.argv[1:]), search_path)
+        except (BpfseeError, ValueError):  # Starting it gives the error.
+            return launch
+        if not (always or needs_supervisor(path)):
+            return launch
+        argv = [launch.argv[0], *argv[1:]] if argv[0] == name else argv
+        return replace(launch, argv=(str(self._supervisor), path, *argv))
+
     def _follow_stop(self, is_stopped: bool) -> None:
         """While bpfsee is stopped, nothing would limit a trial's time and output."""
         with suppress(OSError):
@@ -137,4 +178,5 @@ class RunFolder:
         self._remove()
 
     def _remove(self) -> None:
-        remove_library(self._shim, self._state_path)
+        others = map(self._shim.with_name, (_LAYOUTS_NAME, _RULES_NAME))
+        remove_library(self._shim, self._state_path, self._supervisor, *others)

@@ -15,7 +15,8 @@ from bpfsee.faults import layout
 from bpfsee.faults.layout import NUMBERS, Option, State
 from bpfsee.faults.packing import function_names, write_plan
 from bpfsee.faults.plan import FaultPlan, Rule
-from bpfsee.processes.selection import ProcessFilter
+from bpfsee.processes.selection import ProcessFilter, Roster
+from bpfsee.results.common import Gap
 
 MAX_LOG = 4_000_000
 _EVENTS_PER_READ = 50_000
@@ -117,6 +118,17 @@ class SharedState:
         records = self._records(layout.Start, State.starts.offset, NUMBERS["MAX_STARTS"])
         return [(os.fsdecode(each.path), bool(each.passed_on)) for each in records if each.lineage]
 
+    def unsupervised_programs(self) -> set[str]:
+        """The executables that were faulted by the shim alone."""
+        return {os.fsdecode(each.path) for each in self._programs() if each.unsupervised}
+
+    def mismatch(self, processes: ProcessFilter) -> Gap | None:
+        """Says so if `--process` or `--skip-process` chose nothing, and lists what ran."""
+        roster = Roster(processes.include, processes.exclude)
+        for each in self._programs():
+            roster.admits(os.fsdecode(each.path), os.fsdecode(each.started_as))
+        return None if self.totals().programs_dropped else roster.mismatch()
+
     def is_starting(self) -> bool:
         """Whether a process is on its way that the list doesn't have yet."""
         starting = any(not passed_on for _, passed_on in self.starts())
@@ -153,6 +165,10 @@ class SharedState:
     def events_dropped(self) -> int:
         totals = self.totals()
         return int(max(totals.logged - self._log_capacity, 0) + totals.log_holes)
+
+    def _programs(self) -> list[Any]:
+        records = self._records(layout.Program, State.programs.offset, NUMBERS["MAX_PROGRAMS"])
+        return [each for each in records if each.key]
 
     def _stacks(self, offset: int, count: int) -> list[RawStack]:
         return [

@@ -41,8 +41,10 @@ def summarize(
         result.gaps.append(Gap("faults are missing from the log", dropped, advice))
     if huge := state.totals().partly_junked:
         result.notes.append(f"Junk filled only the first 64 MiB of {counted(huge, 'block')}.")
-    if not result.injected and not plan.stdout_full:
-        result.notes += _why_nothing(plan, processes, state, rows)
+    if mismatch := state.mismatch(processes):
+        result.gaps.insert(0, mismatch)
+    elif not result.injected and not plan.stdout_full:
+        result.notes += _why_nothing(plan, rows)
     return result
 
 
@@ -97,12 +99,7 @@ def _add_stacks(result: FaultResult, faults: list[RawStack], deaths: list[RawSta
             result.crash_stack, result.crash_signal = namer.stack(deaths[0]), deaths[0].signal
 
 
-def _why_nothing(
-    plan: FaultPlan, processes: ProcessFilter, state: SharedState, rows: list[FunctionFaults]
-) -> list[str]:
-    totals = state.totals()
-    if (processes.include or processes.exclude) and totals.images == totals.skipped_images:
-        return ["No process matched --process and --skip-process."]
+def _why_nothing(plan: FaultPlan, rows: list[FunctionFaults]) -> list[str]:
     notes = []
     calls = {row.name: row.calls for row in rows}
     for rule in plan.rules:

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from bpfsee.faults.state import SharedState
 from bpfsee.linux import pidfd_open, pidfd_send_signal
@@ -17,8 +18,8 @@ _STUCK_SECONDS = 5  # for a process that doesn't come out of the kernel
 class Survivors:
     """PIDs are reused, and the program can write any into the list, so each is checked."""
 
-    def __init__(self, shim: str) -> None:
-        self._shim = os.fsencode(shim)
+    def __init__(self, shim: Path, supervisor: Path) -> None:
+        self._shim, self._supervisor = os.fsencode(shim), os.fsencode(supervisor)
         self._since = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
     def of(self, state: SharedState) -> list[int]:
@@ -42,7 +43,8 @@ class Survivors:
             while tid := procfs.live_thread(pid):
                 # In the middle of an exec, neither the environment nor the shim can be seen.
                 before = procfs.stat(tid)[_ADDRESSES]
-                if any(self._shim in procfs.read(tid, name) for name in ("environ", "maps")):
+                has_shim = any(self._shim in procfs.read(tid, name) for name in ("environ", "maps"))
+                if has_shim or self.is_supervised(tid):
                     return True
                 is_settled = (
                     before[:1] not in ([], [b"0"]) and before == procfs.stat(tid)[_ADDRESSES]
@@ -53,6 +55,10 @@ class Survivors:
         except PermissionError:  # ssh-agent and its like hide both, even from their own user
             return os.geteuid() != 0 and self._is_new_and_own(pid)
         return False
+
+    def is_supervised(self, tid: int) -> bool:
+        tracer = int(procfs.status(tid, "TracerPid") or 0)
+        return bool(tracer) and procfs.read(tracer, "cmdline").startswith(self._supervisor + b"\0")
 
     def _is_new_and_own(self, pid: int) -> bool:
         with suppress(ProcessLookupError, PermissionError, IndexError):

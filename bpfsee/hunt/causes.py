@@ -29,9 +29,9 @@ def cause_of(judgement: Judgement, fault: RawStack | None) -> Hashable:
 
 def is_stdio_output(fault: RawStack | None) -> bool:
     """Returns whether stdio failed to write to stdout. Any printf may be the one that flushes."""
-    if fault is None or not fault.frames or not _is_libc(fault.frames[0]):
+    if fault is None or (fault.subject, fault.errno) != ("stdout", "ENOSPC"):
         return False
-    return (fault.function, fault.subject, fault.errno) == ("write", "stdout", "ENOSPC")
+    return fault.function in ("fwrite", "fflush", "fclose") or any(map(_is_libc, fault.frames[:1]))
 
 
 def outside_libc(stack: RawStack) -> Frames:

@@ -96,6 +96,7 @@ class Findings:
     def _written(self, entry: _Entry, stack: Stack, died_at: Stack) -> Finding | Notice:
         kind, rules = entry.judgement.kind, entry.trial.rules
         plan = entry.trial.plan(self._stdin.lasting_path(), self._options.setup)
+        plan = replace(plan, engine=self._options.engine if kind != "leak" else None)
         command = "leaks" if kind == "leak" else "fault"
         written: Finding | Notice
         if kind in OUTCOMES:

@@ -18,4 +18,5 @@ class HuntOptions:
     mixes: int = 20
     seed: int = 1  # of the mixes
     leaks: bool = False
+    engine: str | None = None  # as in FaultPlan
     processes: ProcessFilter = field(default_factory=ProcessFilter)

@@ -4,12 +4,13 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from bpfsee.errors import BpfseeError
+from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.faults import layout
+from bpfsee.faults.plan import check_engine
 from bpfsee.faults.state import Site
-from bpfsee.faults.unreached import NothingReachedError, unreached_gaps
+from bpfsee.faults.unreached import NothingReachedError, unreached_gaps, with_raw_calls
 from bpfsee.hunt.findings import Findings
 from bpfsee.hunt.judging import Baseline
 from bpfsee.hunt.options import HuntOptions
@@ -65,32 +66,37 @@ def hunt(
     """
     launch = command if isinstance(command, Launch) else Launch(tuple(command))
     options = options or HuntOptions()
+    check_engine(options.engine)
     if options.leaks:
         ensure_root("checking for leaks")
-    started = time.monotonic()
+    started, budget = time.monotonic(), options.budget
     result = HuntResult(target=shell_line(launch.argv))
 
     def should_stop() -> bool:
-        spent = options.budget is not None and time.monotonic() - started > options.budget
+        spent = budget is not None and time.monotonic() - started > budget
         return spent or interrupted()
 
     with ExitStack() as cleanup:
         stdin = cleanup.enter_context(RecordedInput())
 
-        def new_runner() -> Runner:
+        def new_runner(options: HuntOptions) -> Runner:
             return cleanup.enter_context(Runner(launch, options, stdin, should_stop))
 
-        runner, survey = new_runner(), _Survey()
+        runner, survey = new_runner(options), _Survey()
         with suppress(StoppedError):
             stdin.record(launch.stdin, runner.waits_for, should_stop)
             _run_clean(runner, launch.argv, options, survey)
+            if runner.can_supervise and with_raw_calls(runner.state):
+                options = replace(options, engine="ptrace")
+                runner, survey = new_runner(options), _Survey(runs=survey.runs)
+                _run_clean(runner, launch.argv, options, survey)
         if survey.baseline is None:
             cause = "the hunt was interrupted" if interrupted() else "--budget ran out"
             raise BpfseeError(f"{cause} before one clean run had ended, so nothing was tried.")
 
         trials = _trials(survey, options)
         jobs = _jobs(options, survey.sites, result)
-        runners = [runner, *(new_runner() for _ in range(jobs - 1))]
+        runners = [runner, *(new_runner(options) for _ in range(jobs - 1))]
         limits = _limits(survey, options)
         findings = Findings(launch.argv, options, stdin)
         search = Search(runners, options, survey.baseline, limits, trials, findings, on_progress)
@@ -103,7 +109,7 @@ def hunt(
         except (BpfseeError, OSError) as error:  # what was found so far is still worth having
             result.stopped = "interrupt" if interrupted() else "error"
             said = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
-            survey.gaps.insert(0, Gap(f"the hunt ended early: {said}", 0, ""))
+            survey.gaps.insert(0, Gap(f"the hunt ended early: {said}", 0, "", incomplete=True))
         findings.write_into(result)
 
     result.exit = survey.baseline.run.exit
@@ -117,7 +123,7 @@ def hunt(
     result.steady = survey.baseline.steady_status and not survey.baseline.unsteady
     result.gaps = _gaps(result, survey.baseline, search) + survey.gaps
     runner.leak_gaps.add_to(result)
-    result.complete = not result.gaps
+    result.complete = not any(gap.incomplete for gap in result.gaps)
     result.notes += _notes(survey.baseline.run, options) + stdin.notes
     result.wall_ns = round((time.monotonic() - started) * 1e9)
     return result
@@ -133,10 +139,12 @@ def _run_clean(runner: Runner, argv: Sequence[str], options: HuntOptions, survey
         if number < 2:
             survey.sites = runner.state.sites()
             survey.engine = "ptrace" if runner.state.totals().supervised_images else "preload"
-            survey.gaps = unreached_gaps(runner.state, argv[0])
+            survey.gaps = unreached_gaps(runner.state, argv[0], is_hunt=True)
             if dropped := runner.state.totals().sites_dropped:
                 cause = f"calls came from sites beyond the first {layout.NUMBERS['MAX_SITES']:,}"
-                survey.gaps.append(Gap(cause, dropped, "--process narrows the hunt."))
+                survey.gaps.append(
+                    Gap(cause, dropped, "--process narrows the hunt.", incomplete=True)
+                )
         if survey.baseline is None:
             survey.baseline = Baseline(run, argv)
         elif not survey.baseline.agrees_with(run) and not survey.baseline.steady_status:
@@ -156,6 +164,8 @@ def _refuse_unfit(run: Run, runner: Runner, command: str, options: HuntOptions) 
         )
     if not runner.state.totals().images:
         raise NothingReachedError(command)
+    if mismatch := runner.state.mismatch(options.processes):
+        raise UsageError(f"{mismatch.cause}. {mismatch.advice}")
     if run.exit.signal:
         raise BpfseeError(f"with no fault, the command dies of {ending(run.exit)}{_said(run)}.")
     if options.check is not None and run.outputs[CHECK] != "passed":
@@ -222,7 +232,7 @@ def _gaps(result: HuntResult, baseline: Baseline, search: Search) -> list[Gap]:
     if unreached := search.sites_unreached():
         advice = "The program takes another path from run to run."
         gaps.append(Gap("sites weren't reached again", unreached, advice))
-    return gaps
+    return [replace(gap, incomplete=True) for gap in gaps]
 
 
 def _notes(clean: Run, options: HuntOptions) -> list[str]:

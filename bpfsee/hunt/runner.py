@@ -70,9 +70,9 @@ class _Stopwatch:
     def __init__(self) -> None:
         self._seconds, self._read_at = 0.0, time.monotonic()
 
-    def seconds(self) -> float:
+    def seconds(self, *, is_paused: bool = False) -> float:
         before, self._read_at = self._read_at, time.monotonic()
-        self._seconds += min(self._read_at - before, 2 * _POLL_MS / 1000)
+        self._seconds += 0 if is_paused else min(self._read_at - before, 2 * _POLL_MS / 1000)
         return self._seconds
 
 
@@ -88,8 +88,12 @@ class Runner:
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
-        self._folder = RunFolder(trials=True)
-        self._faulted = self._folder.with_faults(self._launch)
+        # The leak checker traces the program, so the supervisor can't.
+        self.can_supervise = options.engine != "preload" and not options.leaks
+        self._folder = RunFolder(trials=True, supervises=self.can_supervise)
+        self._faulted = self._folder.with_faults(
+            self._launch, always_supervised=options.engine == "ptrace"
+        )
         self.leak_gaps = Gaps()  # what the leak checker missed, in any run
         self.state: SharedState  # of the last run
 
@@ -208,7 +212,8 @@ class Runner:
             try:
                 child.start()
                 while not overran and not events.poll(_POLL_MS):
-                    overran = self._limit_passed(launch, limits, clock.seconds())
+                    seconds = clock.seconds(is_paused=self._folder.keeps_program_waiting)
+                    overran = self._limit_passed(launch, limits, seconds)
                 if overran and tidy and not child.poll():
                     self._folder.ask_for_stack(child.pid)
                     asked = True

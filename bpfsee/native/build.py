@@ -29,6 +29,11 @@ FAULT_MATH_LIBRARY = Artifact(
     (*FAULT_LIBRARY.folders, "fault/math"),
     ("-Wl,--no-as-needed", "-lm"),
 )
+FAULT_SUPERVISOR = Artifact(
+    "bpfsee-faults",
+    "the fault supervisor",
+    (*_FAULT_RULES, "fault/supervisor", "ptrace", f"{ARCH}/ptrace"),
+)
 SYSCALLS_SUPERVISOR = Artifact(
     "bpfsee-syscalls", "the supervisor of `syscalls`", ("ptrace", f"{ARCH}/ptrace", "syscalls")
 )
@@ -43,7 +48,14 @@ def recording_library(kind: str, *more_folders: str) -> Artifact:
 
 LEAKS_LIBRARY = recording_library("leaks")
 CALLS_LIBRARY = recording_library("calls", f"{ARCH}/calls")
-ARTIFACTS = (CALLS_LIBRARY, FAULT_LIBRARY, FAULT_MATH_LIBRARY, LEAKS_LIBRARY, SYSCALLS_SUPERVISOR)
+ARTIFACTS = (
+    CALLS_LIBRARY,
+    FAULT_LIBRARY,
+    FAULT_MATH_LIBRARY,
+    FAULT_SUPERVISOR,
+    LEAKS_LIBRARY,
+    SYSCALLS_SUPERVISOR,
+)
 
 _FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
 _PROGRAM_FLAGS = ("-static", "-pthread")

@@ -57,6 +57,11 @@ class Roster(ProcessFilter):
             result.notes.append(f"No process matched --skip-process {', '.join(unmatched)}.")
 
 
+def is_mismatch(gap: Gap) -> bool:
+    """Whether this is the gap that `Roster.mismatch` gives."""
+    return gap.cause.startswith(("no process matched --process", "--skip-process left no"))
+
+
 def _unmatched(globs: Sequence[str], asked: Sequence[tuple[str, ...]]) -> list[str]:
     return [glob for glob in globs if not any(_matches(names, [glob]) for names in asked)]
 

@@ -89,15 +89,15 @@ static enum outcome promise_of(int fd, mode_t mode)
     return stream && socket_option(fd, SO_PROTOCOL) != IPPROTO_SCTP ? PASSED : DATAGRAM;
 }
 
-__attribute__((noinline)) static struct descriptor examine(int fd)
+__attribute__((noinline)) static struct fd_facts examine(int fd)
 {
     if (this_process.sandboxed && in_table(fd) && descriptors[fd].known)
         return descriptors[fd];
     struct stat status = {0};
-    struct descriptor found = {.inode = in_table(fd) ? inode_of(fd, &status) : 0};
+    struct fd_facts found = {.inode = in_table(fd) ? inode_of(fd, &status) : 0};
     if (!found.inode)
-        return (struct descriptor){.whole = UNKNOWN_FD};
-    struct descriptor *cached = &descriptors[fd];
+        return (struct fd_facts){.whole = UNKNOWN_FD};
+    struct fd_facts *cached = &descriptors[fd];
     if (cached->known && cached->inode == found.inode)
         return *cached;
 
@@ -120,7 +120,7 @@ __attribute__((noinline)) static struct descriptor examine(int fd)
     return found;
 }
 
-static struct descriptor describe(int fd)
+static struct fd_facts describe(int fd)
 {
     return likely(in_table(fd) && descriptors[fd].known) ? descriptors[fd] : examine(fd);
 }
@@ -134,7 +134,7 @@ static bool has_hung_up(int fd)
 
 static enum outcome promise_to(int fd, const struct call *call, bool recheck)
 {
-    struct descriptor descriptor = recheck ? examine(fd) : describe(fd);
+    struct fd_facts descriptor = recheck ? examine(fd) : describe(fd);
     bool reads = is_read(call->function), writes = !reads && !is_copy(call->function);
     if (descriptor.whole == TERMINAL) /* a read gives a line, but a signal can cut a write */
         return reads ? TERMINAL : PASSED;
@@ -191,7 +191,7 @@ bool fd_is_aimed_at(int fd)
 void forget(int fd)
 {
     if (in_table(fd))
-        descriptors[fd] = (struct descriptor){0};
+        descriptors[fd] = (struct fd_facts){0};
 }
 
 void forget_from(unsigned first)

@@ -21,6 +21,14 @@ static bool has_go_note(long fd, const Elf64_Phdr *segment)
     return false;
 }
 
+/* Go's own linker puts this first among the data, also where the build has no ID. */
+static bool has_go_data(long fd, const Elf64_Phdr *segment)
+{
+    char start[16] = "";
+    KERNEL(pread64, fd, start, sizeof start - 1, segment->p_offset);
+    return after(start, "\xff Go buildinf:");
+}
+
 static enum linking linking_of_elf(long fd, const Elf64_Ehdr *header, bool *is_go)
 {
     if (header->e_ident[EI_CLASS] != ELFCLASS64 || header->e_machine != ELF_MACHINE)
@@ -35,6 +43,8 @@ static enum linking linking_of_elf(long fd, const Elf64_Ehdr *header, bool *is_g
             linking = after(base_name(loader), "ld-musl-") ? WITH_MUSL : WITH_GLIBC;
         } else if (segments[index].p_type == PT_NOTE) {
             *is_go |= has_go_note(fd, &segments[index]);
+        } else if (segments[index].p_type == PT_LOAD && segments[index].p_flags & PF_W) {
+            *is_go |= has_go_data(fd, &segments[index]);
         }
     }
     return linking;

@@ -3,6 +3,8 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define PROBES 16
@@ -76,8 +78,28 @@ static bool is_named(const char *globs, const char *started_as)
     return matches(globs, this_process.exe) || matches(globs, started_as);
 }
 
+static void record_program(const char *started_as, bool unsupervised)
+{
+    uint64_t key = 1;
+    for (const char *at = this_process.exe; *at; at++)
+        key = key * 131 + *at;
+    key = mix(key, hash_name(started_as)) ?: 1;
+    for (unsigned probe = 0; probe < MAX_PROGRAMS; probe++) {
+        struct program *slot = &state->programs[(key + probe) % MAX_PROGRAMS];
+        if (SWAP(slot->key, 0, key)) {
+            append(slot->path, slot->path + sizeof slot->path, this_process.exe);
+            append(slot->started_as, slot->started_as + sizeof slot->started_as, started_as);
+        }
+        if (slot->key == key) {
+            slot->unsupervised |= unsupervised;
+            return;
+        }
+    }
+    ADD(state->totals.programs_dropped, 1);
+}
+
 /* Strikes a new program off the announced ones, and returns whether it is to be faulted. */
-bool arrive(const char *started_as)
+bool arrive(const char *started_as, bool is_supervised)
 {
     for (unsigned probe = 0; probe < PROBES; probe++) {
         struct start *slot = &state->starts[(this_process.lineage + probe) % MAX_STARTS];
@@ -91,8 +113,19 @@ bool arrive(const char *started_as)
     bool chosen = (!*plan->processes || is_named(plan->processes, started_as)) &&
                   !is_named(plan->skipped_processes, started_as);
     ADD(state->totals.images, 1);
-    ADD(state->totals.skipped_images, !chosen);
+    record_program(started_as, chosen && !is_supervised);
     return chosen;
+}
+
+/* A hunt's runs leave no core, and its command dies with bpfsee. This concerns the host itself. */
+void prepare_trial(bool is_command)
+{
+    if (!(state->plan.options & TRIAL))
+        return;
+    /* A limit of one byte also stops a core from going to a pipe; 0 doesn't. */
+    KERNEL(setrlimit, RLIMIT_CORE, &((struct rlimit){1, 1}));
+    if (is_command)
+        KERNEL(prctl, PR_SET_PDEATHSIG, SIGKILL);
 }
 
 void count_blind_spot(enum blind_spot spot) { ADD(state->totals.blind_spots[spot], 1); }

@@ -86,11 +86,11 @@ void record_site(uint64_t id, const struct call *call)
         site->interruptible = hits;
 }
 
-static void write_frames(struct stack *stack, void *caller, bool starts_at_pc)
+static void write_frames(struct recorded_stack *stack, void *caller, bool starts_at_pc)
 {
     struct walk walk;
     this_thread.busy = true;
-    walk_stack(&walk, caller, false);
+    walk_program(&walk, caller, false);
     walk.addresses[0] += starts_at_pc; /* Readers take every address for a return address. */
     char *at = stack->text, *end = at + sizeof stack->text;
     for (unsigned depth = 0; depth < walk.depth && end - at > 1024; depth++) {
@@ -113,7 +113,7 @@ bool record_stack(const struct call *call, int error)
     uint32_t index = ADD(state->totals.stacks, 1);
     if (index >= MAX_STACKS)
         return false;
-    struct stack *stack = &state->stacks[index];
+    struct recorded_stack *stack = &state->stacks[index];
     stack->fd = call->path ? -1 : call->fd;
     stack->function = call->function;
     stack->error = error;
@@ -140,7 +140,7 @@ void record_exit(void *caller, unsigned depth)
         return;
     struct walk walk = {.depth = 1, .addresses = {(uintptr_t)caller}};
     if (depth > 1)
-        walk_stack(&walk, caller, true);
+        walk_program(&walk, caller, true);
     walk.depth = walk.depth < depth ? walk.depth : depth;
     uint64_t place = hash_walk(&walk) ?: 1, *exits = state->totals.exits;
     for (unsigned index = 0; index < MAX_EXITS; index++)

@@ -8,6 +8,7 @@
 #undef _FORTIFY_SOURCE
 #include <errno.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -15,7 +16,7 @@
 #include <sys/types.h>
 
 #include "fault/state.h"
-#include "machine.h"
+#include "fault_machine.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -27,6 +28,8 @@
 /* The files of one run lie side by side in a folder. */
 #define SHIM_NAME "libbpfsee_run.so"
 #define STATE_NAME "state"
+#define LAYOUTS_NAME "layouts"
+#define RULES_NAME "rules"
 #define SUPERVISOR_NAME "bpfsee-faults"
 #define LINEAGE_VARIABLE "BPFSEE_LINEAGE="
 #define PRELOAD_VARIABLE "LD_PRELOAD="
@@ -45,7 +48,7 @@ struct faulted_thread {
     bool busy, vforked;
 };
 
-struct descriptor {
+struct fd_facts {
     uint32_t inode;
     bool known;
     uint8_t whole, traits;
@@ -68,7 +71,7 @@ struct faulted_process {
     bool sandboxed; /* It has limited its system calls, so the shim may make none. */
     int descriptors_end, marks_end;
     char exe[PATH_MAX];
-    struct descriptor descriptors[MAX_FDS];
+    struct fd_facts descriptors[MAX_FDS];
     struct mark marks[MAX_FDS];
 };
 
@@ -109,7 +112,7 @@ extern bool idle[FUNCTIONS]; /* known to be of no interest here */
  * prepares_stdout says whether the current call allocates the buffer of stdout. */
 #include "host.h"
 void copy_in_program(long to, long from, size_t size);
-void walk_stack(struct walk *walk, void *caller, bool for_site);
+void walk_program(struct walk *walk, void *caller, bool for_site);
 const char *to_offset(uintptr_t *address); /* Returns the path of the address's module. */
 pid_t thread_id(void);
 bool has_interrupting_handler(enum interruption interruption);
@@ -167,7 +170,8 @@ uint64_t next_child(void);
 void add_pid(pid_t pid);
 void died_of(int signal);
 struct start *announce(uint64_t lineage, const char *path);
-bool arrive(const char *started_as);
+bool arrive(const char *started_as, bool is_supervised);
+void prepare_trial(bool is_command);
 void count_blind_spot(enum blind_spot spot);
 bool watches_any(enum function first, enum function last);
 
@@ -191,6 +195,13 @@ static inline bool is_read(enum function function) { return function <= F_RECVMS
 static inline bool is_copy(enum function function)
 {
     return function >= F_SENDFILE && is_transfer(function);
+}
+
+/* bpfsee sends SIGABRT to a program that hangs. */
+static inline bool is_fatal(int signal)
+{
+    return signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE || signal == SIGILL ||
+           signal == SIGABRT;
 }
 
 static inline bool may_be(uint64_t site, const void *caller)

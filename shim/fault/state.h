@@ -60,13 +60,13 @@ enum own_call {
 
 /* Why faults couldn't reach a part of a process. */
 enum blind_spot {
-    SANDBOX, LIBC_UNCHANGED, OWN_ALLOCATOR, PLUGIN_ALLOCATOR, PLUGIN_CONSTRUCTOR, NAMED_CALLS,
-    BLIND_SPOTS
+    SANDBOX, LIBC_UNCHANGED, OWN_ALLOCATOR, PLUGIN_ALLOCATOR, PLUGIN_CONSTRUCTOR, SYSTEM_CALLS_ONLY,
+    NO_PTRACE, NO_RIGHTS, NO_DEBUGGER, BLIND_SPOTS
 };
 
 enum limit {
     MAX_GROUPS = 256, MAX_RULES = 4096, MAX_SITES = 32768, MAX_STACKS = 4, MAX_PIDS = 16384,
-    MAX_STARTS = 256, MAX_PROGRAMS = 64, MAX_EXITS = 64, MAX_LIBC_CALLS = 254, SHARDS = 4,
+    MAX_STARTS = 256, MAX_PROGRAMS = 128, MAX_EXITS = 64, MAX_LIBC_CALLS = 254, SHARDS = 4,
     MAX_NAMED = FUNCTIONS - F_NAMED, GLOBS_SIZE = 4096, STACK_TEXT = 8192, NAME_SIZE = 244
 };
 
@@ -103,7 +103,7 @@ struct totals {
     uint32_t over;             /* bpfsee has reported, so faults stop. */
     uint32_t doomed;           /* bpfsee is killing the run's processes. */
     uint32_t any_fired, blind_spots[BLIND_SPOTS];
-    uint32_t command_loaded, images, skipped_images, supervised_images;
+    uint32_t command_loaded, images, supervised_images, programs_dropped;
     uint32_t pids, pids_dropped, forks_under_way;
     uint32_t starts_unrecorded, stacks, deaths, sites, sites_dropped, partly_junked, output_found;
     uint32_t awaits_debugger; /* The thread of the first stack waits while this is set. */
@@ -117,15 +117,15 @@ struct start {
     char path[NAME_SIZE];
 };
 
-/* An executable that ran with the shim. */
+/* An executable that ran, and the link or script that it was run as. */
 struct program {
     uint64_t key;
-    uint32_t unsupervised;
-    char path[NAME_SIZE];
+    uint32_t unsupervised; /* It was faulted by the shim alone. */
+    char path[NAME_SIZE], started_as[NAME_SIZE];
 };
 
 /* Where a fault struck, or where a thread got a fatal signal afterwards. */
-struct stack {
+struct recorded_stack {
     uint32_t function, error, signal;
     int32_t fd, pid, tid;
     char subject[1024];    /* the call's file */
@@ -160,7 +160,7 @@ struct state {
     struct rule rules[MAX_RULES];
     struct start starts[MAX_STARTS];
     struct program programs[MAX_PROGRAMS];
-    struct stack stacks[MAX_STACKS], deaths[MAX_STACKS];
+    struct recorded_stack stacks[MAX_STACKS], deaths[MAX_STACKS];
     int32_t pids[MAX_PIDS];
     struct site sites[MAX_SITES];
     uint32_t site_index[2 * MAX_SITES];

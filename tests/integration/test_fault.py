@@ -243,6 +243,12 @@ def test_processes_are_chosen_by_executable(family, transfers):
         assert lines == {"family": "1," * 12, "pread": "8192"}
 
 
+@pytest.mark.parametrize("command", ["fault", "hunt"])
+def test_a_filter_that_matches_nothing_is_an_error_that_lists_what_ran(bpfsee, command):
+    process = bpfsee(command, "--process", "leek", "--", "sh", "-c", "cat /dev/null; true")
+    assert process.returncode == 2 and "These ran: cat, dash, sh." in process.stderr
+
+
 def test_a_process_goes_by_its_links_name_too(family, tmp_path):
     (tmp_path / "alias").symlink_to(family)
     script = f"{family} report plain; {tmp_path}/alias report link"
@@ -250,22 +256,11 @@ def test_a_process_goes_by_its_links_name_too(family, tmp_path):
     assert lines == {"plain": "1000," * 12, "link": "1," * 12}
 
 
-def test_a_static_program_is_refused_or_named(bpfsee, build):
-    static = build("faults/transfers.c", "-static")
-    process = bpfsee("fault", "--", static, "sizes", 1)
-    assert process.returncode == 125 and "is statically linked" in process.stderr
-    result, _ = run("sh", "-c", f"{static} sizes 1; true")
-    assert "is statically linked" in result.gaps[0].cause and not result.complete
-
-
-@pytest.mark.parametrize(
-    ("flags", "compiler", "reason"), [(("-m32",), None, "32-bit"), ((), "musl-gcc", "musl")]
-)
-def test_a_foreign_child_runs_as_ever_and_is_named(bpfsee, build, flags, compiler, reason):
-    child = build("faults/planted.c", *flags, compiler=compiler)
+def test_a_32_bit_child_runs_as_ever_and_is_named(bpfsee, build):
+    child = build("faults/planted.c", "-m32")
     process = bpfsee("fault", "--", "sh", "-c", f"{child} full-disk abc")
     assert (process.returncode, process.stdout) == (0, "3\n")
-    assert reason in process.stderr and "LD_PRELOAD" not in process.stderr
+    assert "32-bit" in process.stderr and "LD_PRELOAD" not in process.stderr
 
 
 def test_a_setuid_program_is_refused(bpfsee, transfers, public_dir):

@@ -215,7 +215,6 @@ def test_ctrl_c_reports_what_there_is(planted):
         (["true"], "nothing to try"),
         (["sh", "-c", "kill -SEGV $$"], "dies of SIGSEGV"),
         (["sleep", "9"], "still running after 0.3 s"),
-        (["/sbin/ldconfig", "-V"], "statically linked"),
     ],
 )
 def test_an_unfit_command_is_refused(bpfsee, argv, cause):

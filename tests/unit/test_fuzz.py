@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from bpfsee.faults.stage import Stage
 
 from bpfsee.analysis.leaks import suppression_files, suppressions
 from bpfsee.arch.x86_64.code.planner import Planner
@@ -26,6 +25,7 @@ from bpfsee.comparing import diff, report
 from bpfsee.errors import BpfseeError
 from bpfsee.faults import layout, log, summary
 from bpfsee.faults.plan import FaultPlan, parse_cut, parse_failure
+from bpfsee.faults.run_folder import RunFolder
 from bpfsee.processes.mappings import parse_maps
 from bpfsee.processes.selection import ProcessFilter
 from bpfsee.reporters.document import View
@@ -215,9 +215,9 @@ def test_saved_results(kind, seed):
 def test_a_state_that_the_program_scribbles_on(seed):
     rng = random.Random(seed)
     plan = FaultPlan(rules=tuple(parse_failure("read:nth=2")), log="unused")
-    with Stage() as stage:
-        state = stage.arm(plan, ProcessFilter())
-        for name in ("totals", "counts", "rules", "starts", "stacks", "sites"):
+    with RunFolder() as folder:
+        state = folder.new_state(plan, ProcessFilter())
+        for name in ("totals", "counts", "rules", "starts", "stacks", "deaths", "sites"):
             field = getattr(layout.State, name)
             junk = mutated(rng, bytes(min(field.size, 2000)), counts=(5, 500))
             os.pwrite(state._fd, junk, field.offset)
@@ -225,5 +225,5 @@ def test_a_state_that_the_program_scribbles_on(seed):
         result = summary.summarize(plan, ProcessFilter(), state, Exit(signal=11))
         assert all(b"\x1b" not in render(result, format) for format in ("table", "json"))
         events = next(state.events(), [])[:100]
-        assert all(log._line(event).encode().count(b"\n") == 1 for event in events)
-        assert stage.survivors() == []
+        assert all(log._line(event, state).encode().count(b"\n") == 1 for event in events)
+        assert folder.survivors() == []

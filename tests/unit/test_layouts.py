@@ -29,6 +29,6 @@ def test_python_and_the_compiler_agree(arguments):
             facts[f"__builtin_offsetof(struct {tag}, {name})"] = getattr(struct, name).offset
     lines = [f'#include "{source_dir(arguments[0]) / header}"' for header in arguments[1:]]
     lines += [f'_Static_assert(({fact}) == {n}ull, "{fact}");' for fact, n in facts.items()]
-    command = ["gcc", "-fsyntax-only", "-xc", "-"]
+    command = ["gcc", "-fsyntax-only", f"-iquote{source_dir(arguments[0])}", "-xc", "-"]
     compiled = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
     assert compiled.stderr == "" and layouts.structs

@@ -5,8 +5,6 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-/* bpfsee sends SIGABRT to a program that hangs. */
-static const int fatal_signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
 static struct sigaction programs_actions[SIGSEGV + 1];
 
 pid_t thread_id(void) { return KERNEL(gettid, 0); }
@@ -31,10 +29,10 @@ void watch_for_death(void)
         return;
     struct sigaction ours = {.sa_sigaction = on_fatal_signal,
                              .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND | SA_RESTART};
-    for (unsigned index = 0; index < COUNT(fatal_signals); index++) {
-        struct sigaction *theirs = &programs_actions[fatal_signals[index]];
-        if (sigaction(fatal_signals[index], NULL, theirs) == 0 && theirs->sa_handler != SIG_IGN)
-            sigaction(fatal_signals[index], &ours, NULL);
+    for (unsigned signal = 0; signal < COUNT(programs_actions); signal++) {
+        struct sigaction *theirs = &programs_actions[signal];
+        if (is_fatal(signal) && !sigaction(signal, NULL, theirs) && theirs->sa_handler != SIG_IGN)
+            sigaction(signal, &ours, NULL);
     }
 }
 

@@ -128,8 +128,8 @@ static long start_program(const struct starter *starter, char *const *environmen
         *at++ = name;
     *at = NULL;
 
-    long result = supervised ? run_supervised(*starter, found, changed)
-                             : starter->run(starter, changed);
+    long result = supervised && !shim.supervised ? run_supervised(*starter, found, changed)
+                                                 : starter->run(starter, changed);
     if (slot && (starter->failure ? result == starter->failure : result != 0))
         SWAP(slot->lineage, lineage, 0);
     return result;

@@ -21,7 +21,7 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     return add_frame(walk, address) ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-void walk_stack(struct walk *walk, void *caller, bool for_site)
+void walk_program(struct walk *walk, void *caller, bool for_site)
 {
     walk->caller = (uintptr_t)caller;
     walk->for_site = for_site;
@@ -59,7 +59,7 @@ uint64_t learn_site(void *caller, unsigned kind, uint64_t key)
     static unsigned evictions;
     struct walk walk;
     this_thread.busy = true;
-    walk_stack(&walk, caller, true);
+    walk_program(&walk, caller, true);
     uint64_t site = name_site(&walk, kind);
     this_thread.busy = false;
     if (!memos) {

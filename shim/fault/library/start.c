@@ -2,12 +2,9 @@
 #include "shim.h"
 
 #include <fcntl.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #define DEFAULT_SEED 1
@@ -59,37 +56,11 @@ static struct state *state_from_environment(void)
     return own;
 }
 
-static void prepare_trial(bool is_command)
-{
-    /* A limit of one byte also stops a core from going to a pipe; 0 doesn't. */
-    struct rlimit no_core = {1, 1};
-    KERNEL(setrlimit, RLIMIT_CORE, &no_core);
-    if (is_command)
-        KERNEL(prctl, PR_SET_PDEATHSIG, SIGKILL);
-}
-
-/* bpfsee looks into these programs for system calls that go past libc. */
-static void record_program(void)
-{
-    uint64_t key = mix(hash_name(this_process.exe), length(this_process.exe)) ?: 1;
-    for (unsigned probe = 0; probe < MAX_PROGRAMS; probe++) {
-        struct program *slot = &state->programs[(key + probe) % MAX_PROGRAMS];
-        if (SWAP(slot->key, 0, key))
-            append(slot->path, slot->path + sizeof slot->path, this_process.exe);
-        if (slot->key == key) {
-            slot->unsupervised |= !shim.supervised;
-            return;
-        }
-    }
-}
-
 static void count_blind_spots(void)
 {
     static const struct symbol allocator = {.name = "malloc"};
     if (watches_any(F_MALLOC, F_VALLOC) && find_in(_r_debug.r_map, &allocator))
         count_blind_spot(OWN_ALLOCATOR);
-    if (state->plan.named_count && !shim.supervised)
-        count_blind_spot(NAMED_CALLS);
 }
 
 static bool join(void)
@@ -108,17 +79,16 @@ static bool join(void)
     KERNEL(readlinkat, AT_FDCWD, "/proc/self/exe", this_process.exe, sizeof this_process.exe - 1);
     bool is_command = KERNEL(getppid, 0) == plan->parent;
     state->totals.command_loaded |= is_command;
-    if (plan->options & TRIAL)
-        prepare_trial(is_command);
+    prepare_trial(is_command);
     follow_forks();
     shim.supervised = plan->options & SUPERVISE && KERNEL(close, ASK_SUPERVISOR) == 0;
 
-    shim.chosen = arrive((const char *)getauxval(AT_EXECFN) ?: this_process.exe);
+    const char *started_as = (const char *)getauxval(AT_EXECFN) ?: this_process.exe;
+    shim.chosen = arrive(started_as, shim.supervised);
     shim.quirks = shim.chosen ? plan->quirks : 0;
     for (int function = 0; function < FUNCTIONS; function++)
         idle[function] = !shim.chosen || !plan->watched[function];
     if (shim.chosen && !state->totals.over) {
-        record_program();
         count_blind_spots();
         redirect_calls_in(libc_beside(self));
     }

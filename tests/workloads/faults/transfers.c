@@ -26,10 +26,18 @@ static char data[8192];
 static volatile size_t hundred = 100; /* unknown to the compiler, so the fortified names are used */
 static const struct iovec parts[] = {{data, 0}, {data, 40}, {data + 40, 60}}; /* read-only */
 
+/* In a static build even __write can come out short. */
+static ssize_t write_all(void *fd, const char *text, size_t size)
+{
+    for (size_t done = 0; done < size;)
+        done += __write((long)fd, text + done, size - done);
+    return size;
+}
+
 static int file(void)
 {
     int fd = fileno(tmpfile());
-    __pwrite64(fd, data, sizeof data, 0);
+    assert(ftruncate(fd, sizeof data) == 0);
     return fd;
 }
 
@@ -37,7 +45,7 @@ static int loaded_socket(int type, int *other)
 {
     int pair[2];
     socketpair(AF_UNIX, type, 0, pair);
-    __write(pair[1], data, type == SOCK_STREAM ? sizeof data : 100);
+    write_all((void *)(long)pair[1], data, type == SOCK_STREAM ? 1000 : 100);
     if (other)
         *other = pair[1];
     return pair[0];
@@ -159,14 +167,9 @@ static void reuse(void)
     SHOW("nothing", read(fd, data, 0));
 }
 
-static ssize_t write_unfaulted(void *cookie, const char *text, size_t size)
-{
-    return __write((long)cookie, text, size);
-}
-
 int main(int argc, char **argv)
 {
-    stdout = fopencookie((void *)1, "w", (cookie_io_functions_t){.write = write_unfaulted});
+    stdout = fopencookie((void *)1, "w", (cookie_io_functions_t){.write = write_all});
     if (!strcmp(argv[1], "functions"))
         functions();
     if (!strcmp(argv[1], "promises"))

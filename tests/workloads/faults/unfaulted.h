@@ -2,7 +2,6 @@
 #include <sys/types.h>
 
 ssize_t __write(int fd, const void *data, size_t size);
-ssize_t __pwrite64(int fd, const void *data, size_t size, off_t at);
 int __open(const char *path, int flags, ...);
 int __close(int fd);
 int __connect(int fd, const void *address, unsigned size);

@@ -2,13 +2,28 @@
 #pragma once
 
 #include <elf.h>
+#include <linux/audit.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 #define ELF_MACHINE EM_X86_64
+#define SECCOMP_ARCH AUDIT_ARCH_X86_64
 #define IS_FUNCTION_SLOT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
 #define INTERRUPTED_PC(context) ((void *)((ucontext_t *)(context))->uc_mcontext.gregs[REG_RIP])
 #define BREAKPOINT() __asm__ volatile("int3; nop")
+
+/* In the registers that ptrace gives. */
+#define PC_IN(r) ((r)->rip)
+#define SP_IN(r) ((r)->rsp)
+#define PUT_NUMBER(r, number) ((r)->orig_rax = (number))
+
+/* Returns whether these bytes end in `mov $number, %eax; syscall`, or its form with xor for 0. */
+#define FIXED_CALL_SIZE 7
+static inline bool makes_fixed_call(const uint8_t *code, long number)
+{
+    return (code[0] == 0xb8 && code[1] + (code[2] << 8) == number && !code[3] && !code[4]) ||
+           (code[3] == 0x31 && code[4] == 0xc0);
+}
 
 static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
