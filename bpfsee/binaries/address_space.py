@@ -35,10 +35,10 @@ class AddressSpace:
             return self._fileless, address
         return mapped.module, address - mapped.start + mapped.vaddr
 
-    def places(self, addresses: Iterable[int], *, starts_at_pc: bool = False) -> list[Place]:
-        """Locates return addresses, innermost first. The first may be a program counter instead."""
+    def places(self, addresses: Iterable[int]) -> list[Place]:
+        """Locates return addresses, innermost first."""
         places = []
-        is_exact = starts_at_pc
+        is_exact = False
         for address in addresses:
             places.append(self.locate(address if is_exact else address - 1))
             is_exact = is_signal_return(places[-1])  # a signal interrupts, and doesn't call

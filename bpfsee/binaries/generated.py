@@ -59,6 +59,12 @@ class GeneratedCode:
         child.pid, child._parent, child._earlier_bytes, child._found = pid, self, 0, {}
         return child
 
+    def has_map(self) -> bool:
+        with contextlib.suppress(OSError):
+            os.close(self._open_map())
+            return True
+        return False
+
     def look_up(self, addresses: Iterable[int]) -> None:
         """Reads the map anew for those that have no name yet, since it may have grown."""
         missing = sorted(address for address in set(addresses) if not self._found.get(address))

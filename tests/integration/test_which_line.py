@@ -55,6 +55,7 @@ def test_go_is_whole_through_c_and_back(stacks_of, build):
     assert not caller["cut"]
 
 
+@pytest.mark.core
 def test_generated_code_is_named_in_a_container_that_has_gone(stacks_of, build):
     program = build("stacks_jit.c", "-O0", output="node")
     callers, result = stacks_of(*CONTAINER, program, "/dev/fd/9", "lists")

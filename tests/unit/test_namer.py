@@ -10,8 +10,7 @@ import pytest
 from bpfsee.binaries import modules
 from bpfsee.binaries.address_space import AddressSpace, UnreadFile
 from bpfsee.binaries.modules import Modules
-from bpfsee.binaries.namer import Namer
-from bpfsee.binaries.walker import Registers, Walker
+from bpfsee.binaries.namer import Namer, WalkedStack
 from bpfsee.processes import procfs
 from bpfsee.results.common import Frame, Result
 from bpfsee.results.gaps import Gaps
@@ -34,8 +33,7 @@ def without_map_files(monkeypatch):
 @contextlib.contextmanager
 def standing(program):
     with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        registers, returns = (list(map(int, process.stdout.readline().split())) for _ in "12")
-        yield process.pid, Registers(*registers), returns
+        yield process.pid, list(map(int, process.stdout.readline().split()))
 
 
 def functions(stack):
@@ -43,25 +41,22 @@ def functions(stack):
     return [frame.function for frame in stack.frames]
 
 
-def test_a_deleted_program_is_walked_through_its_signal_handler(build, tmp_path):
-    with standing(shutil.copy(build("stands_still.c"), tmp_path / "app")) as (pid, registers, _):
+def test_a_deleted_program_is_named_through_its_signal_handler(build, tmp_path):
+    with standing(shutil.copy(build("stands_still.c"), tmp_path / "app")) as (pid, returns):
         (tmp_path / "app").unlink()
-        space = AddressSpace(Modules(Gaps()).mapped_by(pid))
-        with open(f"/proc/{pid}/mem", "rb") as memory:
-            walked = Walker().walk(space, registers, lambda at, n: os.pread(memory.fileno(), n, at))
-    assert walked.is_whole
-    assert functions(Namer().name_all({1: walked})[1]) == EXPECTED
+        places = AddressSpace(Modules(Gaps()).mapped_by(pid)).places(returns)
+    assert functions(Namer().name_all({1: WalkedStack(places, False)})[1]) == EXPECTED
 
 
 def test_a_process_that_has_gone_is_named_from_its_map(build):
-    with standing(build("stands_still.c")) as (pid, _, returns):
+    with standing(build("stands_still.c")) as (pid, returns):
         mappings = procfs.executable_mappings(pid)
     places = AddressSpace(Modules(Gaps()).mapped_in(mappings, pid)).places(returns)
     assert functions(Namer().name(places, is_whole=False)) == EXPECTED
 
 
 def test_a_file_that_was_replaced_is_a_gap_and_gives_no_wrong_names(build, tmp_path):
-    with standing(shutil.copy(build("stands_still.c"), tmp_path / "app")) as (pid, _, returns):
+    with standing(shutil.copy(build("stands_still.c"), tmp_path / "app")) as (pid, returns):
         mappings = procfs.executable_mappings(pid)
         os.replace(shutil.copy("/bin/true", tmp_path), tmp_path / "app")
     gaps, result = Gaps(), Result()

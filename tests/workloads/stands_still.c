@@ -1,18 +1,12 @@
-/* Stands in a signal handler until its input ends, and prints its registers and return addresses. */
-#define _GNU_SOURCE
+/* Stands in a signal handler until its input ends, and prints its return addresses. */
 #include <execinfo.h>
 #include <signal.h>
 #include <stdio.h>
-#include <ucontext.h>
 #include <unistd.h>
 
 static void handler(int number)
 {
-    ucontext_t context;
     void *returns[32];
-    getcontext(&context);
-    greg_t *saved = context.uc_mcontext.gregs;
-    printf("%lld %lld %lld\n", saved[REG_RIP], saved[REG_RSP], saved[REG_RBP]);
     for (int count = backtrace(returns, 32), at = 0; at < count; at++)
         printf("%ld ", (long)returns[at]);
     puts("");

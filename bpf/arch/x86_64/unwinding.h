@@ -40,7 +40,8 @@ static __always_inline void fetch_bp(struct walk_registers *r, struct stack_wind
     r->bp_saved_at = 0;
 }
 
-/* As `generated_code_rule` in unwinding.py. `following` is the code after the instruction. */
+/* For code that is in no file: its frame pointer, if that is plausible. Python's trampolines keep
+ * none, and are known by `following`, which is the code after the instruction. */
 static __always_inline u64 generated_code_rule(struct walk_registers *r, u64 following,
                                                struct stack_window *w, void *task)
 {

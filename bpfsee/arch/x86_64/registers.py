@@ -4,8 +4,6 @@ import ctypes
 import struct
 from collections.abc import Sequence
 
-from bpfsee.arch.x86_64 import unwinding
-
 RED_ZONE_BYTES = 128  # Code may keep data this far below its stack pointer.
 BREAKPOINT = b"\xcc"
 # The set that PTRACE_GETREGSET calls NT_X86_XSTATE, up to the end of AVX-512's registers.
@@ -81,10 +79,6 @@ class Registers(ctypes.Structure):
     def callee_saved(self) -> list[int]:
         """During a function call, only these can hold anything of the caller's."""
         return [getattr(self, name) for name in _CALLEE_SAVED]
-
-    def for_walk(self) -> unwinding.Registers:
-        # A system call may be its function's last instruction, and `pc` is past it.
-        return unwinding.Registers(self.pc - (self.orig_rax >= 0), self.sp, self.rbp, self.rbx)
 
     def with_result(self, result: int) -> "Registers":
         changed = Registers.from_buffer_copy(self)

@@ -1,4 +1,4 @@
-"""The rules that lead from a frame to its caller. bpf/arch/x86_64.h follows them too.
+"""The rules that lead from a frame to its caller. bpf/arch/x86_64/unwinding.h follows them.
 
 A rule says how to find the frame's base (the CFA, just above the return address) and the
 caller's rbp. Bits 0-2 hold a Kind, bits 3-8 a slot k (rbp is saved at CFA - 8k; 0 if unchanged)
@@ -6,7 +6,6 @@ and bits 9-31 the kind's n, divided by 8.
 """
 
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
 SLOT_SHIFT = 3
@@ -23,15 +22,6 @@ class Kind(enum.IntEnum):
     PLT = 5  # CFA = rsp + n, and 8 more where rip % 16 >= 11
     RBX = 6  # CFA = rbx + n
     REALIGNED = 7  # CFA = *(rbp - n), and rbp is saved at *rbp
-
-
-class Registers(NamedTuple):
-    """Those that a walk needs."""
-
-    pc: int  # inside the instruction: in a system call, that is one less than the register
-    sp: int
-    bp: int
-    bx: int = 0
 
 
 class Expression(NamedTuple):
@@ -58,23 +48,10 @@ def pack_rule(kind: Kind, offset: int, rbp_below_cfa: int) -> int:
 
 FRAME_POINTER_RULE = pack_rule(Kind.RBP, 16, 16)
 
-# What Python's trampolines do after their call. They keep no frame pointer.
-_TRAMPOLINE_END = bytes.fromhex("4883c408 c3")  # add rsp, 8; ret
-_LARGEST_GENERATED_FRAME = 1 << 20
-
 
 def go_rule(frame_bytes: int) -> int:
     """Go saves rbp at the top of every frame that isn't empty. The size is -1 if it's unknown."""
     return pack_rule(Kind.RSP, frame_bytes + 8, 16 if frame_bytes else 0)
-
-
-def generated_code_rule(registers: Registers, word: Callable[[int], int]) -> int:
-    """The rule for code that is in no file: its frame pointer, if that is plausible."""
-    following = word(registers.pc + 1)
-    if following.to_bytes(8, "little").startswith(_TRAMPOLINE_END):
-        return pack_rule(Kind.RSP, 16, 0)
-    is_plausible = 0 <= registers.bp - registers.sp < _LARGEST_GENERATED_FRAME
-    return FRAME_POINTER_RULE if is_plausible and not registers.bp % 8 else Kind.UNKNOWN
 
 
 def rule_from_dwarf(cfa: Expression, return_address: Expression, rbp: Expression) -> int:
@@ -93,20 +70,3 @@ def rule_from_dwarf(cfa: Expression, return_address: Expression, rbp: Expression
     if cfa.operators == bytes([_OP_BREGX]) and first in _KIND_OF_COLUMN:
         return pack_rule(_KIND_OF_COLUMN[first], second, -rbp_offset)
     return Kind.UNKNOWN
-
-
-def callers_registers(registers: Registers, rule: int, word: Callable[[int], int]) -> Registers:
-    """Follows a rule that is neither UNKNOWN nor OUTERMOST. `word` reads the stack."""
-    pc, sp, bp, bx = registers
-    kind, offset, rbp_below_cfa = rule & 7, 8 * (rule >> OFFSET_SHIFT), rule & 63 << SLOT_SHIFT
-    if kind == Kind.SIGNAL:
-        saved = sp + 40  # the registers in a ucontext_t
-        return Registers(*(word(saved + 8 * number) for number in (16, 15, 10, 11)))
-    base = (bp if kind == Kind.RBP else bx if kind == Kind.RBX else sp) + offset
-    if kind == Kind.PLT and pc % 16 >= 11:
-        base += 8
-    elif kind == Kind.REALIGNED:
-        base, bp = word(bp - offset), word(bp)
-    if rbp_below_cfa:
-        bp = word(base - rbp_below_cfa)
-    return Registers(word(base - 8) - 1, base, bp, bx)

@@ -10,7 +10,7 @@ import numpy as np
 from bpfsee.binaries.address_space import Place
 from bpfsee.binaries.generated import GeneratedCode
 from bpfsee.binaries.modules import MappedCode, Module
-from bpfsee.binaries.namer import NamedStack, Namer, WalkedStack, is_first_code
+from bpfsee.binaries.namer import Namer, WalkedStack, is_first_code
 from bpfsee.binaries.runtimes import runtime_of
 from bpfsee.binaries.stack_rules import stack_rules
 from bpfsee.binaries.unwind import ROW
@@ -19,11 +19,8 @@ from bpfsee.engines.probes.kernel.range_trees import RangeTrees
 from bpfsee.results.common import Result, Stack
 from bpfsee.results.gaps import Gaps
 
-RawStack = tuple[list[int], bool]  # frames, and whether they reach the thread's start
-
 _ADDRESS_BITS = 32
-# A frame with this bit is in generated code. Here, the bits above it say in which process.
-_GENERATED_BIT = 63
+_GENERATED = 1 << 63  # in a frame, beside an address in the process
 _MOST_SINGLE_READS = 20_000  # past this, reading the whole table is quicker
 
 
@@ -38,10 +35,10 @@ class Stacks:
         self._modules: dict[int, Module] = {}
         self._layout_sizes: dict[int, int] = {}
         self._layout_users: Counter[int] = Counter()
-        self._recorded: dict[int, RawStack] = {}
+        self._recorded: dict[int, WalkedStack] = {}
         self._generated_by_layout: dict[int, GeneratedCode] = {}
-        self._generated: list[GeneratedCode] = []  # of the processes that stacks came from
-        self._number_generated = functools.cache(self._add_generated)
+        self._generated_in_child = functools.cache(GeneratedCode.of_child)
+        self.locate = functools.cache(self._locate)  # Stacks share most of their frames.
         self.namer = Namer()
 
     def new_layout(self, code: list[MappedCode], tid: int, old: int) -> int:
@@ -64,73 +61,31 @@ class Stacks:
         if old and self._layout_users[old] <= 0:
             del self._layout_users[old]
             self._trees.remove(old, self._layout_sizes.pop(old, 0))
-
-    def locate(self, frame: int) -> tuple[Module, int] | None:
-        """The module, and the address in it: one inside the instruction that was running."""
-        module = self._modules.get(frame >> _ADDRESS_BITS)
-        return (module, frame & ((1 << _ADDRESS_BITS) - 1)) if module else None
-
-    def raw(self, key: int) -> RawStack:
-        """Empty for the key 0, which means that the table was full."""
-        if key not in self._recorded and (found := self._program["stacks"].get(key)) is not None:
-            self._keep(key, found)
-        return self._recorded.get(key, ([], False))
-
-    def prepare(self, frames: Iterable[int]) -> None:
-        """Looks many frames up at once, which makes naming them quick."""
-        self.namer.prepare(filter(None, map(self._place, set(frames))))
-
-    def frames_at(self, frame: int) -> Stack:
-        place = self._place(frame)
-        return self.namer.frames_at(place) if place else ()
+            generated = self._generated_by_layout.get(old)
+            if generated and not (generated.runtime or generated.has_map()):
+                del self._generated_by_layout[old]  # A long trace sees millions of processes.
 
     def walked(self, keys: Iterable[int]) -> dict[int, WalkedStack]:
-        locate = functools.cache(self._place)  # stacks share most of their frames
-        return {
-            key: WalkedStack(list(filter(None, map(locate, frames))), is_whole)
-            for key, (frames, is_whole) in self._raw_many(list(keys)).items()
-        }
+        """The stack of the key 0 is empty: the table was full."""
+        keys, table = list(keys), self._program["stacks"]
+        missing = set(keys) - self._recorded.keys()
+        if len(missing) > _MOST_SINGLE_READS:
+            all_keys, rows = table.items()
+            found = ((key, rows[at]) for at, key in enumerate(all_keys.tolist()) if key in missing)
+        else:
+            found = ((key, table.get(key)) for key in missing)
+        self._recorded |= {key: self._read(row) for key, row in found if row is not None}
+        return {key: self._recorded.get(key, WalkedStack((), False)) for key in keys}
 
     def named(self, keys: Iterable[int]) -> dict[int, tuple[Stack, bool]]:
         """Each recorded stack, and whether it was cut short."""
         return dict(self.namer.name_all(self.walked(keys)))
-
-    def name(self, frames: list[int], is_whole: bool) -> NamedStack:
-        return self.namer.name(list(filter(None, map(self._place, frames))), is_whole)
 
     def add_gaps_to(self, result: Result) -> None:
         self.namer.add_gaps_to(result)
 
     def close(self) -> None:
         self.namer.close()
-
-    def _raw_many(self, keys: list[int]) -> dict[int, RawStack]:
-        missing = set(keys) - self._recorded.keys()
-        if len(missing) > _MOST_SINGLE_READS:
-            all_keys, found = self._program["stacks"].items()
-            for index, key in enumerate(all_keys.tolist()):
-                if key in missing:
-                    self._keep(key, found[index])
-        return {key: self.raw(key) for key in keys}
-
-    def _keep(self, key: int, recorded: Any) -> None:
-        frames = recorded["frames"][: recorded["depth"]].tolist()
-        if code := self._generated_by_layout.get(int(recorded["layout"])):
-            process = self._number_generated(code, int(recorded["pid"])) << _GENERATED_BIT + 1
-            frames = [frame | process if frame >> _GENERATED_BIT else frame for frame in frames]
-        outermost = self.locate(frames[-1]) if frames else None
-        is_whole = recorded["whole"] or (outermost and is_first_code(outermost))
-        self._recorded[key] = frames, bool(is_whole)
-
-    def _add_generated(self, code: GeneratedCode, pid: int) -> int:
-        """A forked child has its parent's layout, but a perf map of its own."""
-        self._generated.append(code if pid == code.pid else code.of_child(pid))
-        return len(self._generated) - 1
-
-    def _place(self, frame: int) -> Place | None:
-        if not frame >> _GENERATED_BIT:
-            return self.locate(frame)
-        return self._generated[frame >> _GENERATED_BIT + 1], frame % (1 << _GENERATED_BIT)
 
     def number_of(self, module: Module) -> int:
         """A frame names its module by the root of that module's unwind rules."""
@@ -139,6 +94,26 @@ class Stacks:
             root = self._roots[module] = self._store(rows["start"], rows["rule"])
             self._modules[root] = module
         return self._roots[module]
+
+    def _locate(self, frame: int) -> tuple[Module, int] | None:
+        """The module, and the address in it: one inside the instruction that was running."""
+        module = self._modules.get(frame >> _ADDRESS_BITS)
+        return (module, frame & ((1 << _ADDRESS_BITS) - 1)) if module else None
+
+    def _read(self, row: Any) -> WalkedStack:
+        """Reads a `struct stack`."""
+        generated = self._generated_by_layout.get(int(row["layout"]))
+        if generated and generated.pid != row["pid"]:  # A forked child has its parent's layout.
+            generated = self._generated_in_child(generated, int(row["pid"]))
+        places: list[Place] = []
+        for frame in row["frames"][: row["depth"]].tolist():
+            if frame < _GENERATED and (place := self.locate(frame)):
+                places.append(place)
+            elif frame >= _GENERATED and generated:
+                places.append((generated, frame - _GENERATED))
+            else:
+                return WalkedStack(places, False)
+        return WalkedStack(places, bool(row["whole"] or (places and is_first_code(places[-1]))))
 
     def _store(self, starts: np.ndarray, values: np.ndarray) -> int:
         root = self._next_node

@@ -38,7 +38,7 @@ bool detour(struct patch *patch, size_t function_size);
 #define CONTEXT_SP(context) (&(context)->uc_mcontext.gregs[REG_RSP])
 #define CONTEXT_FP(context) (&(context)->uc_mcontext.gregs[REG_RBP])
 
-/* As in `generated_code_rule` of bpfsee/arch/x86_64/unwinding.py: add rsp, 8; ret */
+/* Python's trampolines keep no frame pointer. After their call comes: add rsp, 8; ret */
 static inline bool ends_trampoline(uintptr_t return_address)
 {
     const uint8_t *code = (const uint8_t *)return_address;
