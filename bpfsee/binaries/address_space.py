@@ -27,6 +27,7 @@ class AddressSpace:
         """Given one of the process's threads, code in no file is named from its perf map."""
         self.code = sorted(code, key=lambda each: each.start)
         self._starts = [each.start for each in self.code]
+        self._known: dict[int, tuple[Place, bool]] = {}  # and whether a handler returns there
         self._fileless = UnreadFile() if tid is None else GeneratedCode(tid, runtime_of(self.code))
 
     def locate(self, address: int) -> Place:
@@ -40,8 +41,11 @@ class AddressSpace:
         places = []
         is_exact = False
         for address in addresses:
-            places.append(self.locate(address if is_exact else address - 1))
-            is_exact = is_signal_return(places[-1])  # a signal interrupts, and doesn't call
+            inside = address if is_exact else address - 1
+            if inside not in self._known:
+                self._known[inside] = (place := self.locate(inside)), is_signal_return(place)
+            place, is_exact = self._known[inside]  # a signal interrupts, and doesn't call
+            places.append(place)
         return places
 
 
