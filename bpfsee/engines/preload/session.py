@@ -12,14 +12,13 @@ from bpfsee.engines.preload.collector import Collector, Trace
 from bpfsee.engines.preload.images import Image, Images
 from bpfsee.engines.preload.losses import add_losses, add_unentered
 from bpfsee.engines.preload.supply import Supply
+from bpfsee.engines.schedule import Schedule
 from bpfsee.faults.executables import obstacle
 from bpfsee.processes.launch import Child
 from bpfsee.processes.running import check_own_procfs
 from bpfsee.processes.target import Target
 from bpfsee.results.gaps import Gaps
 
-_TICK_NS = 50_000_000
-_NEVER = 1 << 63
 _FREE_AFTER_IMAGES = 32
 _LEAST_JUDGED_NS = 500_000_000  # the overhead of a shorter time says little
 _ARRIVAL_SECONDS = 0.2  # for a program that is loading the library as the trace ends
@@ -78,30 +77,26 @@ class Session(Generic[R]):
             trace.stacks.namer.close()
 
     def _watch(self, observer: Observer[R]) -> None:
-        began_ns, duration = self._trace.began_ns, self._target.duration
+        began_ns = self._trace.began_ns
         observer.started()
-        interval_ns = int((observer.interval or 0) * 1e9)
-        end_ns = began_ns + int(duration * 1e9) if duration else _NEVER
-        update_ns = began_ns + interval_ns if interval_ns else _NEVER
-        tick_ns = began_ns + _TICK_NS
+        schedule = Schedule(began_ns, self._target.duration, observer.interval)
         while True:
             has_command_ended = self._command.poll() is not None
             self._catch_up()
             waits = self._target.wait_all and self._trace.images and not self._command.interrupted
             now_ns = time.monotonic_ns()
-            if (has_command_ended and not waits) or now_ns >= end_ns or observer.should_stop():
+            if (has_command_ended and not waits) or schedule.is_over() or observer.should_stop():
                 return
-            if now_ns >= tick_ns:
+            if schedule.is_tick_due():
                 self._collector.tick()
                 observer.progress(self._collector.progress)
                 if self._is_too_dear(now_ns - began_ns):
                     return
-                tick_ns = time.monotonic_ns() + _TICK_NS
-            if now_ns >= update_ns:
+                schedule.ticked()
+            if schedule.is_update_due():
                 observer.update(self._result(now_ns - began_ns))
-                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
-            wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
-            self._trace.arena.wait_for_bell(wait_ns / 1e9)
+                schedule.updated()
+            self._trace.arena.wait_for_bell(schedule.idle_ns() / 1e9)
 
     def _catch_up(self) -> None:
         trace, collector = self._trace, self._collector

@@ -26,6 +26,7 @@ from bpfsee.engines.probes.kernel.uprobes import Uprobes
 from bpfsee.engines.probes.losses import LOSSES, SKIPPED
 from bpfsee.engines.probes.members import Members
 from bpfsee.engines.probes.stacks import Stacks
+from bpfsee.engines.schedule import Schedule
 from bpfsee.processes.descriptor_limit import check_descriptor_limit
 from bpfsee.processes.follower.client import Follower
 from bpfsee.processes.launch import Child
@@ -33,7 +34,6 @@ from bpfsee.processes.running import check_own_procfs
 from bpfsee.processes.target import Target
 from bpfsee.results.gaps import Gaps
 
-_TICK_NS = 50_000_000
 _RETIRE_AFTER_IMAGES = 128
 
 
@@ -155,29 +155,24 @@ class Session(Generic[R]):
 
         percent = self._collector.max_overhead
         budget = Budget(percent) if percent else None
-        interval_ns = int((observer.interval or 0) * 1e9)
-        never = 1 << 63
-        end_ns = began_ns + int(self._target.duration * 1e9) if self._target.duration else never
-        update_ns = began_ns + interval_ns if interval_ns else never
-        tick_ns = began_ns + _TICK_NS
+        schedule = Schedule(began_ns, self._target.duration, observer.interval)
         while True:
-            wait_ns = min(end_ns, update_ns, tick_ns) - time.monotonic_ns()
-            for fd, flags in sources.poll(0 if self._has_work() else max(wait_ns, 0) / 1e6):
+            for fd, flags in sources.poll(0 if self._has_work() else schedule.idle_ns() / 1e6):
                 if flags & select.POLLHUP or (self.child and fd == self.child.fileno()):
                     sources.unregister(fd)
             self._serve()
             now_ns = time.monotonic_ns()
-            if self._members.are_done(trace) or now_ns >= end_ns or observer.should_stop():
+            if self._members.are_done(trace) or schedule.is_over() or observer.should_stop():
                 break
-            if now_ns >= tick_ns:
+            if schedule.is_tick_due():
                 self._tick()
                 observer.progress(self._collector.progress)
                 if budget and not self._stay_within(budget, now_ns):
                     break
-                tick_ns = time.monotonic_ns() + _TICK_NS
-            if now_ns >= update_ns:
+                schedule.ticked()
+            if schedule.is_update_due():
                 observer.update(self._result(now_ns - began_ns))
-                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
+                schedule.updated()
         self._serve()
         if launched and self.child and self.child.poll():
             launched.result()

@@ -15,6 +15,7 @@ from bpfsee.engines.observer import Observer
 from bpfsee.engines.ptrace.collector import Collector, living_processes, overhead_ns
 from bpfsee.engines.ptrace.exchange import LAYOUTS, Answer, Exchange
 from bpfsee.engines.ptrace.filtering import filter_for
+from bpfsee.engines.schedule import Schedule
 from bpfsee.errors import BpfseeError
 from bpfsee.native.build import SYSCALLS_SUPERVISOR
 from bpfsee.native.paths import built_path
@@ -24,9 +25,7 @@ from bpfsee.processes.target import Target
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.syscalls import SyscallsResult
 
-_TICK_NS = 50_000_000
 _BURST_NS = 500_000_000  # The overhead's share is taken of at least this long.
-_NEVER = 1 << 63
 
 
 @contextlib.contextmanager
@@ -87,25 +86,22 @@ class Session:
 
     def _watch(self, observer: Observer[SyscallsResult]) -> None:
         observer.started()
-        began_ns, duration = self._began_ns, self._target.duration
-        interval_ns = int((observer.interval or 0) * 1e9)
-        end_ns = began_ns + int(duration * 1e9) if duration else _NEVER
-        update_ns = began_ns + interval_ns if interval_ns else _NEVER
-        tick_ns = began_ns + _TICK_NS
+        began_ns = self._began_ns
+        schedule = Schedule(began_ns, self._target.duration, observer.interval)
         while not self._is_done() and not observer.should_stop():
-            self._wait(max(min(end_ns, update_ns, tick_ns) - time.monotonic_ns(), 0) / 1e6)
+            self._wait(schedule.idle_ns() / 1e6)
             now_ns = time.monotonic_ns()
-            if now_ns >= end_ns:
+            if schedule.is_over():
                 return
-            if now_ns >= tick_ns:
+            if schedule.is_tick_due():
                 statistics = self._ask("NEWS").statistics
                 observer.progress(functools.partial("{:,} system calls".format, statistics.calls))
                 if self._is_too_costly(overhead_ns(statistics), now_ns - began_ns):
                     return
-                tick_ns = time.monotonic_ns() + _TICK_NS
-            if now_ns >= update_ns:
+                schedule.ticked()
+            if schedule.is_update_due():
                 observer.update(self._result(self._ask("REPORT"), is_running=True))
-                update_ns += ((time.monotonic_ns() - update_ns) // interval_ns + 1) * interval_ns
+                schedule.updated()
 
     def _is_done(self) -> bool:
         waits = self._target.wait_all and not self._have_all_ended and not self.child.interrupted

@@ -13,8 +13,13 @@ pytestmark = pytest.mark.kernel
 
 CLONE_NEWNS = 0x20000
 
-# Without timing, only a call's exit has a hook.
-both_ways = pytest.mark.parametrize("how", [(), ("--count-only",)], ids=["timed", "count-only"])
+# Under the probes and without timing, only a call's exit has a hook.
+both_ways = pytest.mark.parametrize(
+    ("engine", "how"),
+    [("probes", ()), ("probes", ("--count-only",)), ("ptrace", ())],
+    ids=["probes", "probes-count-only", "ptrace"],
+    indirect=["engine"],
+)
 both_sizes = pytest.mark.parametrize("size", ["-m64", "-m32"])
 
 

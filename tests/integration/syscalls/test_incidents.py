@@ -89,7 +89,6 @@ def test_a_flood_of_slow_calls_keeps_the_slowest(syscalls, cases):
     assert result["slow"][0]["duration_ns"] == row["max_ns"] or not result["complete"]
 
 
-@pytest.mark.core
 def test_blocked_calls_show_what_they_wait_for(engine, cases, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     report = tmp_path / "report.json"
