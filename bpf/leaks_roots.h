@@ -16,7 +16,7 @@ struct last_registers {
     u64 thread_pointer;
     u32 was_killed;
     u32 is_oom_victim; /* only from peek_at_thread */
-    u64 values[15];
+    u64 values[SAVED_WORDS]; /* a `struct pt_regs` if it was killed, else what calls preserve */
 };
 
 struct region_key {

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from bpfsee import runs
 from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.analysis.inventory import run as _inventory
+from bpfsee.analysis.inventory.options import HeapOptions
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.analysis.syscalls.options import SyscallsOptions
@@ -25,6 +27,7 @@ from bpfsee.reporters.formats import render
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.codec import decode
 from bpfsee.results.fault import FaultResult
+from bpfsee.results.heap import HeapResult
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
@@ -34,6 +37,7 @@ __all__ = [
     "BpfseeError",
     "CallsOptions",
     "FaultPlan",
+    "HeapOptions",
     "HuntOptions",
     "Launch",
     "LeaksOptions",
@@ -45,6 +49,7 @@ __all__ = [
     "decode",
     "diff",
     "fault",
+    "heap",
     "hunt",
     "leaks",
     "parse_failure",
@@ -74,6 +79,13 @@ def leaks(
     target: Target | Command, options: LeaksOptions | None = None, faults: FaultPlan | None = None
 ) -> LeaksResult:
     return _trace(options or LeaksOptions(), target, faults)
+
+
+def heap(source: int | str | os.PathLike[str], options: HeapOptions | None = None) -> HeapResult:
+    """`source` is a PID, or the path of a core file."""
+    if isinstance(source, int):
+        return _inventory.of_process(source, options or HeapOptions())
+    return _inventory.of_core(os.fspath(source), options or HeapOptions())
 
 
 def fault(command: Command, plan: FaultPlan | None = None) -> FaultResult:

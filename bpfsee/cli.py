@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "calls": "Count and time library calls.",
     "syscalls": "Count and time system calls, with their errors, files and sockets.",
     "leaks": "Find heap blocks that were never freed, and who allocated them.",
+    "heap": "Show what a running process or a core file holds in its memory.",
     "fault": "Run a command under short I/O and failing calls.",
     "hunt": "Search for the single fault that breaks a command.",
     "report": "Show a saved JSON result in another format.",

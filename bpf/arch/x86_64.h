@@ -15,6 +15,7 @@
 /* The registers that a call must preserve. */
 #define PRESERVED_REGISTERS(r) (r)->bx, (r)->bp, (r)->r12, (r)->r13, (r)->r14, (r)->r15
 #define GENERAL_REGISTERS 15 /* `struct pt_regs` begins with them */
+#define SAVED_WORDS 21       /* its size */
 
 #define THREAD_POINTER_OFFSET (task_struct__thread + thread_struct__fsbase)
 #define USER_ADDRESS_BITS 57

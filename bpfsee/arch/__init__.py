@@ -19,6 +19,7 @@ MODULES = {
     "unwinding": "unwinding",  # the rules that lead from a frame to its caller
     "inference": "code.frames",  # such rules for code that has none
     "raw_calls": "code.raw_calls",  # the system calls that code makes without libc
+    "red_zone": "code.red_zone",  # whether a thread has data below its stack pointer
     "sites": "code.site",  # what describes a place for a probe
     "planner": "code.planner",  # chooses those places
 }
@@ -31,7 +32,7 @@ NAME = _CPU if _CPU in SUPPORTED else SUPPORTED[0]
 if TYPE_CHECKING:
     from bpfsee.arch.x86_64 import machine, registers, syscalls, unwinding
     from bpfsee.arch.x86_64.code import frames as inference
-    from bpfsee.arch.x86_64.code import planner, raw_calls
+    from bpfsee.arch.x86_64.code import planner, raw_calls, red_zone
     from bpfsee.arch.x86_64.code import site as sites
 
     __all__ = [
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
         "machine",
         "planner",
         "raw_calls",
+        "red_zone",
         "registers",
         "sites",
         "syscalls",

@@ -21,7 +21,7 @@ class DebugFiles(NamedTuple):
 
 
 def find_debug_files(elf: Elf, server: Debuginfod) -> DebugFiles:
-    local = elf if _has_dwarf(elf) else _by_build_id(elf.build_id, elf.root) or _by_link(elf)
+    local = elf if _has_dwarf(elf) else local_debug_file(elf)
     main = local or server.fetch(elf.build_id) or elf
     if _has_dwarf(main) and main.section(".debug_sup"):
         # From dwz --dwarf-5. libdw would look for the shared entries in the main file.
@@ -37,6 +37,10 @@ def find_debug_files(elf: Elf, server: Debuginfod) -> DebugFiles:
     shared = shared or server.fetch(raw_id.hex())
     # Given no shared file, libdw would itself open whatever the link names.
     return DebugFiles(main, shared, shared is not None, lacks_shared=shared is None)
+
+
+def local_debug_file(elf: Elf) -> Elf | None:
+    return _by_build_id(elf.build_id, elf.root) or _by_link(elf)
 
 
 def _has_dwarf(elf: Elf) -> bool:

@@ -46,7 +46,7 @@ class Headers(NamedTuple):
     sections: list[SectionHeader]  # by index; empty if stripped or cut off
 
 
-def read_headers(fd: int, path: str) -> Headers:
+def read_headers(fd: int, path: str, most_programs: int = _MAX_PROGRAM_HEADERS) -> Headers:
     try:
         start = os.pread(fd, _FILE_HEADER.size, 0)
     except OSError as error:
@@ -60,10 +60,12 @@ def read_headers(fd: int, path: str) -> Headers:
         # Extended numbering, which linked files never need, lets a file claim gigabytes of headers.
         raise ElfError(f"{path} has more than 65,279 sections.")
     with elf_handle(fd) as handle:
-        return Headers(entry, _program_headers(handle), _section_headers(handle, section_count))
+        return Headers(
+            entry, _program_headers(handle, most_programs), _section_headers(handle, section_count)
+        )
 
 
-def _program_headers(handle: ctypes.c_void_p) -> list[ProgramHeader]:
+def _program_headers(handle: ctypes.c_void_p, most: int) -> list[ProgramHeader]:
     count = ctypes.c_size_t()
     if function("elf_getphdrnum", ctypes.c_int)(handle, ctypes.byref(count)):
         return []
@@ -71,7 +73,7 @@ def _program_headers(handle: ctypes.c_void_p) -> list[ProgramHeader]:
     raw = ctypes.create_string_buffer(_PROGRAM_HEADER.size)
     return [
         ProgramHeader(*_PROGRAM_HEADER.unpack(raw))
-        for index in range(min(count.value, _MAX_PROGRAM_HEADERS))
+        for index in range(min(count.value, most))
         if get(handle, index, raw)
     ]
 

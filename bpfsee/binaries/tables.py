@@ -21,7 +21,7 @@ SYMBOL = np.dtype(
     ]
 )
 RELA = np.dtype([("address", "<u8"), ("kind", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_STT_FUNC = 2
+_STT_OBJECT, _STT_FUNC = 1, 2
 _STT_GNU_IFUNC = 10
 _MAX_NAME_BYTES = 1 << 16
 _MAX_NAME_SHARING = 64  # linkers let names share their endings, but only a few times over
@@ -85,6 +85,11 @@ class SymbolTable:
         kind = self.entries["info"] & 0xF
         is_function = (kind == _STT_FUNC) | (kind == _STT_GNU_IFUNC)
         defined: NDArray[Any] = self.entries[is_function & (self.entries["section"] != 0)]
+        return defined
+
+    def object_entries(self) -> NDArray[Any]:
+        is_object = (self.entries["info"] & 0xF == _STT_OBJECT) & (self.entries["size"] > 0)
+        defined: NDArray[Any] = self.entries[is_object & (self.entries["section"] != 0)]
         return defined
 
     def functions(self) -> list[Symbol]:

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from bpfsee.analysis.leaks.options import MAX_PAUSE_SECONDS, LeaksOptions
-from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+from bpfsee.analysis.leaks.options import LeaksOptions
+from bpfsee.analysis.limits import MAX_BLOCKS, MAX_PAUSE_SECONDS, MAX_ROWS, MAX_STACKS
 from bpfsee.commands import tracing
 from bpfsee.commands.help import Subcommand
 from bpfsee.commands.numbers import SECONDS
@@ -64,7 +64,7 @@ def _kinds(context: click.Context, parameter: click.Parameter, values: Any) -> t
     type=SECONDS,
     default=MAX_PAUSE_SECONDS,
     metavar="SECONDS",
-    help=f"Give up the scan of a running process after this long. Default: {MAX_PAUSE_SECONDS}.",
+    help=f"Pause a running process for at most this long. Default: {MAX_PAUSE_SECONDS}.",
 )
 @tracing.overhead_option("End early if tracing slows the target by more than this.")
 @tracing.table_size_option("--max-blocks", MAX_BLOCKS, "live blocks")

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from bpfsee.reporters.layouts import calls, leaks, syscalls
+from bpfsee.reporters.layouts import calls, heap, leaks, syscalls
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import module_name
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import CallSite, Frame, Result, Stack
 from bpfsee.results.fault import FaultResult
+from bpfsee.results.heap import HeapResult
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
@@ -23,6 +24,7 @@ Key = tuple[str, str, str]  # section, name, and the names of a stack's frames
 _BUILD_SUFFIX = re.compile(
     r" \[clone [^\]]*\]|\.(?:isra|constprop|part|cold|lto_priv|llvm)\b(?:\.\d+)?|::h[0-9a-f]{16}$"
 )
+_THREAD_NUMBER = re.compile(r"^thread \d+")
 
 
 @dataclass(slots=True)
@@ -131,6 +133,26 @@ def _leaks(result: LeaksResult, out: Figures) -> None:
     for row in result.resources:
         amount = {"count": row.count, "bytes": row.bytes}
         out.add("resource", row.kind, amount, row.stack, result.fails_on(row))
+
+
+@_collect.register
+def _heap(result: HeapResult, out: Figures) -> None:
+    # Only blocks are gated. What is resident, or free, varies from run to run.
+    out.add("total", "resident", {"bytes": result.resident_bytes}, gated=False)
+    for region in result.regions:
+        out.add("total", heap.REGIONS[region.kind], {"bytes": region.resident_bytes}, gated=False)
+    for state in heap.STATES:
+        amount = getattr(result.totals, state)
+        out.add(
+            "total", state, {"bytes": amount.bytes, "blocks": amount.blocks}, gated=state != "free"
+        )
+    for group in result.groups:
+        name = f"{group.state} {group.type or 'blocks'} of {group.size:,} B"
+        figures = {"bytes": group.bytes, "blocks": group.blocks}
+        out.add("group", name, figures, gated=group.state in ("lost", "indirect"))
+    for holder in result.holders:
+        name = f"held by {_THREAD_NUMBER.sub('thread', holder.name)}"
+        out.add("holder", name, {"bytes": holder.bytes, "blocks": holder.blocks}, gated=False)
 
 
 @_collect.register

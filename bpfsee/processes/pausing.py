@@ -33,7 +33,7 @@ _RECEIVE_FLAGS = {"recvfrom": 3, "recvmsg": 2}  # the argument that may ask for 
 
 _LOOK_AGAIN_SECONDS = 0.0003
 _COMPUTING_NS = 2_000_000  # A thread that runs this long without a sleep is in no blocked write.
-_LONGEST_WAIT_SECONDS = 0.1  # for threads to become stoppable, and then to stop
+_LONGEST_WAIT_SECONDS = 0.5  # for threads to become stoppable, and then to stop
 _SHARE_OF_LIMIT = 0.9  # The rest is for the kernel to let the threads go.
 
 

@@ -84,6 +84,14 @@ def has_memory(tid: int) -> bool:
     return read(tid, "statm")[:2] not in (b"", b"0 ")
 
 
+def may_read_memory(pid: int) -> bool:
+    try:
+        os.close(os.open(f"/proc/{live_thread(pid) or pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
+
+
 def is_dying(tid: int) -> bool:
     fields = stat(tid)
     exiting_or_signalled, sigkill = 0x404, 1 << 8

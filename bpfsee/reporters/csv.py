@@ -14,6 +14,7 @@ from bpfsee.reporters.text import frame_text
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.common import Result
 from bpfsee.results.fault import FaultResult
+from bpfsee.results.heap import HeapResult
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
@@ -93,6 +94,11 @@ def _syscalls(result: SyscallsResult) -> Rows:
 @_rows.register
 def _leaks(result: LeaksResult) -> Rows:
     return columns(result.sites, "state bytes blocks pid exe distribution cut stack")
+
+
+@_rows.register
+def _heap(result: HeapResult) -> Rows:
+    return columns(result.groups, "state type size blocks bytes holder")
 
 
 @_rows.register

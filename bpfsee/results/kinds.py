@@ -34,6 +34,7 @@ KINDS = {
         (*TRACING, *FOR_CI, "suppressions", "leakcount"),
         ("bytes", "blocks", "peak", "allocations", "allocated", "temporary"),
     ),
+    "heap": Kind("HeapResult", ("regions", "totals", "groups"), GENERAL, ("bytes", "blocks")),
     "fault": Kind("FaultResult", ("functions",), GENERAL),
     "hunt": Kind("HuntResult", ("findings",), (*GENERAL, *FOR_CI)),
 }

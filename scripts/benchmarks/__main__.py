@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
-from benchmarks import stacks, syscalls
+from benchmarks import heap, stacks, syscalls
 from benchmarks.suites import SUITES, Bench
 from benchmarks.tools import tools
 
 SUITES |= {"syscalls": syscalls.probes, "ptrace": syscalls.ptrace}
 SUITES |= {"stacks": stacks.large_programs}
+SUITES |= {"heap": heap.inventories}
 
 
 @click.command()

@@ -20,7 +20,7 @@ from bpfsee.analysis.heap.graph import STATES
 from bpfsee.analysis.heap.memory import CopiedMemory, ScanError
 from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
 from bpfsee.analysis.heap.scan import classify
-from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.threads import ThreadRoots
 
 PTRACE_GETREGS, PTRACE_DETACH, PTRACE_SEIZE = 12, 17, 0x4206
 WAIT_ALL = 0x40000000
@@ -123,6 +123,11 @@ def test_a_static_program(build, either_way):
     hooks = build("heap_log.c", "-c", "-DWRAPPED")
     wraps = [f"-Wl,--wrap={name}" for name in HOOKED]
     assert_states_match_sizes(verdict([build("heap_shapes.cpp", "-static", hooks, *wraps)]))
+
+
+def test_heaps_for_huge_pages(build, logger, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=2")
+    assert_states_match_sizes(verdict([build("heap_shapes.cpp")], logger))
 
 
 def test_older_blocks_are_roots_but_freed_ones_are_not(build, logger, either_way):

@@ -4,17 +4,19 @@ A small process is copied, and can go on at once. A larger one is read as a stre
 """
 
 import contextlib
+import mmap
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bpfsee.analysis.heap.memory import CopiedMemory, Memory, ScanError
+from bpfsee.analysis.heap.memory import CopiedMemory, Memory, Numbers, ScanError
 from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
-from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.stacks import stack_of
+from bpfsee.analysis.heap.threads import ThreadRoots
 from bpfsee.processes import procfs
-from bpfsee.processes.pausing import Activity, Pause, StoppedThread, have_slept
+from bpfsee.processes.pausing import Activity, Pause, have_slept
 
 MOST_COPIED_BYTES = 64 << 20
 
@@ -41,6 +43,8 @@ class View:
 
 class Capture:
     """If it `needs_process`, the process must stay as it was handed over until the scan is done."""
+
+    runs_on = False  # Its threads have run since the capture, and may have allocated.
 
     def __init__(self, view: View, process: ProcessMemory | None = None) -> None:
         self._view, self._process = view, process
@@ -87,6 +91,7 @@ def capture_held(process: int | ProcessMemory, threads: list[ThreadRoots]) -> Ca
     """For a process that is ending, and of which no thread can run."""
     opened = ProcessMemory(process) if isinstance(process, int) else process
     memory = LiveMemory(opened, is_ending=True)
+    threads = [thread.refined(memory) for thread in threads]
     view = View(memory, threads, may_be_in_malloc=any(each.interrupted for each in threads))
     if not _is_small(memory):
         return Capture(view, opened)
@@ -107,6 +112,9 @@ def capture_running(
     With `peek`, a thread that sleeps needs no stop. `before_copy` is called during each pause in
     which a copy is tried.
     """
+    if held and all(tid in held for tid in filter(procfs.has_memory, procfs.threads(pid))):
+        before_copy()
+        return capture_held(pid, [*held.values()])
     running = _RunningCapture(ProcessMemory(pid), max_pause, held or {}, peek)
     copy = running.copy(before_copy)
     if copy is None:
@@ -118,6 +126,8 @@ def capture_running(
 
 
 class _RunningCapture(Capture):
+    """Each view reads the process itself, after a pause or during one."""
+
     def __init__(
         self,
         process: ProcessMemory,
@@ -127,6 +137,7 @@ class _RunningCapture(Capture):
     ) -> None:
         super().__init__(View(LiveMemory(process, bool(held)), []), process)
         self._opened, self._max_pause, self._held, self._peek = process, max_pause, held, peek
+        self.runs_on = not held  # At an exit, an engine keeps the others from allocating.
         self._may_pause_throughout = 8 * self.memory.word_count < max_pause * _SLOWEST_SCAN
 
     def copy(self, before_copy: Callable[[], object]) -> View | None:
@@ -134,11 +145,12 @@ class _RunningCapture(Capture):
         for spares_sleepers in (True, False) if self._peek else (False,):
             if not _is_small(self.memory):
                 break
+            room = _room_for(self.memory)
             with self._paused(spares_sleepers) as (pause, view):
                 before_copy()
                 memory = LiveMemory(self._opened, bool(self._held))
                 if pause.is_unbroken() and _is_small(memory):
-                    view.memory = CopiedMemory.of(memory)
+                    view.memory = CopiedMemory.of(memory, room)
                     if pause.is_unbroken():
                         return view
         self._may_pause_throughout &= not _is_small(self.memory)  # That has just failed.
@@ -175,9 +187,13 @@ class _RunningCapture(Capture):
         pause = Pause(pid, self._max_pause, self._held, spares_sleepers)
         try:
             with pause:
-                view = View(self.memory, [*self._held.values(), *map(_roots_of, pause.stopped)])
+                view = View(self.memory, [*self._held.values()])
+                view.threads += [
+                    ThreadRoots.of(*thread[1:], thread.tid) for thread in pause.stopped
+                ]
                 view.may_be_in_malloc = any(t.registers.syscall_number < 0 for t in pause.stopped)
                 self._add_unstopped(view, pause)
+                view.threads = [thread.refined(self.memory) for thread in view.threads]
                 # An event loop may keep its only pointer to a connection with the kernel.
                 view.held_by_kernel = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
                 yield pause, view
@@ -198,22 +214,18 @@ class _RunningCapture(Capture):
 
     def _with_stack(self, thread: ThreadRoots) -> ThreadRoots:
         """Pointers move between registers and the innermost frames, so both are taken at once."""
-        stack = self.memory.mapping_at(thread.sp)
-        if stack is None or not (
-            stack.path == "[stack]" or thread.sp < thread.thread_pointer < stack.end
-        ):
-            return thread
-        top = stack.end if stack.path == "[stack]" else thread.thread_pointer
+        _, top = stack_of(self.memory, thread) or (0, thread.sp & -8)
         data = self._opened.read(thread.sp & -8, min(top - (thread.sp & -8), _MOST_STACK_BYTES))
         words = np.frombuffer(data, np.int64, len(data) // 8)
         return thread._replace(registers=[*thread.registers, *words[words > 0].tolist()])
 
 
+def _room_for(memory: Memory) -> Numbers:
+    """It is made ready ahead of the pause, since page faults cost more than copying does."""
+    room = mmap.mmap(-1, 8 * (memory.word_count * 9 // 8), mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    room.madvise(mmap.MADV_DONTFORK)  # A fork would have each page fault again.
+    return np.frombuffer(room, np.int64)
+
+
 def _is_small(memory: Memory) -> bool:
     return 8 * memory.word_count <= MOST_COPIED_BYTES
-
-
-def _roots_of(thread: StoppedThread) -> ThreadRoots:
-    general = thread.registers
-    values = [*general.values, *thread.vector_registers]
-    return ThreadRoots(general.sp, values, general.thread_pointer, True, thread.tid)

@@ -17,6 +17,11 @@ UNKNOWN_LAYOUT = Doubt(
     "Free memory in it can't be told from memory in use. The scan knows glibc's and musl's heaps.",
     is_grave=True,
 )
+UNKNOWN_THREADS = Doubt(
+    "glibc's records of threads were not recognised, so lost blocks may count as reachable",
+    "The stacks of threads that have ended can't be told from memory in use.",
+    is_grave=True,
+)
 FOREIGN_ALLOCATOR = Doubt(
     "lost blocks may count as reachable, as an allocator's own pointers are roots",
     "Its memory is known only in a program that is watched from its start to its exit, and"
@@ -35,9 +40,10 @@ def about_damage(view: View, ranges: list[Range]) -> list[Doubt]:
         return []
     advice = (
         f"The chunk header at {ranges[0][0]:#x} is invalid, as after a write past the end of a"
-        f" block. {size_of(ranges):,} bytes could not be told into blocks."
+        f" block. {size_of(ranges):,} bytes could not be told into blocks, so lost blocks may"
+        " count as reachable."
     )
-    return [Doubt("the heap is damaged, so lost blocks may count as reachable", advice, True)]
+    return [Doubt("the heap is damaged", advice, True)]
 
 
 def about(view: View, has_lost: bool, is_settled: bool) -> list[Doubt]:

@@ -13,6 +13,9 @@ LOST, INDIRECT, POSSIBLE, REACHABLE = range(len(STATES))
 
 _WIDE = 64  # With this many blocks pending, a step in numpy beats a loop.
 _STEP = 1 << 16  # One step takes about this many blocks or pointers, which bounds its memory.
+_MILESTONE = 61  # Every 61st block is one. A prime doesn't fall in step with a program's pattern.
+_LONGEST_LEAP = 600
+_PATIENCE = 10_000  # single steps, after which leaps are worth their making
 
 Indexes = NDArray[np.int32]
 States = NDArray[np.uint8]
@@ -33,13 +36,16 @@ class Graph(NamedTuple):
         """Batches of sources and targets."""
         for at in range(0, len(blocks), _STEP):
             sources = blocks[at : at + _STEP]
-            firsts, stops = self.firsts[sources], self.firsts[sources + 1]
-            ends = np.cumsum(stops - firsts)
-            for low in range(0, int(ends[-1]), _STEP):
-                high = min(low + _STEP, int(ends[-1]))
-                counts = np.diff(np.clip(ends, low, high), prepend=low)
-                edges = np.repeat(stops - ends, counts) + np.arange(low, high)
-                yield np.repeat(sources, counts), self.targets[edges]
+            stops = self.firsts[1:][sources]
+            counts = stops - self.firsts[sources]
+            ends: Indexes = np.cumsum(counts, dtype=np.int32)
+            total = int(ends[-1])
+            for low in range(0, total, 2 * _STEP):
+                high = min(low + 2 * _STEP, total)
+                is_part = high - low < total
+                taken: Any = np.diff(np.clip(ends, low, high), prepend=low) if is_part else counts
+                owners = np.repeat(np.arange(len(sources)), taken)
+                yield sources[owners], self.targets[(stops - ends)[owners] + np.arange(low, high)]
 
 
 def judge(graph: Graph, roots: Sequence[tuple[Indexes, Marks]]) -> Marks:
@@ -70,6 +76,8 @@ class _Flood:
         self.marks = marks
         self._graph = graph
         self._count = len(marks) // 2
+        self._narrow_steps = 0
+        self._leaps: list[memoryview] = []
         self._views = marks.data, graph.firsts.data, graph.targets.data
 
     def spread(self, targets: Indexes, marks: Marks) -> None:
@@ -106,14 +114,56 @@ class _Flood:
             for block in front:
                 first, stop, mark = firsts[block], firsts[block + 1], marks[block]
                 if stop - first > 4 * _WIDE:
-                    return np.array([*front, *following], np.int32)  # no harm in a second visit
+                    return np.array([*front, *following], np.int32)
                 for target in targets[first:stop]:
                     if not marks[target]:
                         marks[target] = mark
                         if target < count:
                             following.append(target)
+                if not block % _MILESTONE:
+                    following += self._leap_from(block)
             front = following
         return np.array(front, np.int32)
+
+    def _leap_from(self, block: int) -> list[int]:
+        """Claims the milestones further along a list, so that the front gets wide."""
+        self._narrow_steps += _MILESTONE
+        if len(self._leaps) < 2 and self._narrow_steps > _PATIENCE + self._count // 200:
+            self._leaps.append(self._measure_leaps(by_last_link=bool(self._leaps)))
+            self._narrow_steps = 0
+        marks, claimed = self._views[0], []
+        for leaps in self._leaps:
+            milestone = leaps[block // _MILESTONE]
+            while not marks[milestone]:
+                marks[milestone] = marks[block]
+                claimed.append(milestone)
+                milestone = leaps[milestone // _MILESTONE]
+        return claimed
+
+    def _measure_leaps(self, by_last_link: bool) -> memoryview:
+        """For each milestone, the next one along each block's first open link, or its last.
+
+        One of the two leads on in most lists. All milestones walk at once, which numpy does well.
+        """
+        firsts, count = self._graph.firsts, self._count
+        is_open = np.zeros(2 * count, bool)
+        is_open[:count] = (self.marks[:count] == LOST) & (firsts[1:] > firsts[:-1])
+        links = np.full(count, -1, np.int32)
+        order = 1 if by_last_link else -1  # Of several values for one place, numpy keeps the last.
+        for first in range(0, count, _STEP):
+            blocks = first + np.flatnonzero(is_open[first : first + _STEP]).astype(np.int32)
+            for sources, targets in self._graph.pointers_from(blocks):
+                leads_on = is_open[targets]
+                links[sources[leads_on][::order]] = targets[leads_on][::order]
+        places = np.arange(0, count, _MILESTONE, dtype=np.int32)
+        leaps, walkers = places.copy(), np.arange(len(places))
+        for _ in range(_LONGEST_LEAP):
+            places = links[places]
+            has_arrived = places // _MILESTONE * _MILESTONE == places
+            leaps[walkers[has_arrived]] = places[has_arrived]
+            goes_on = ~has_arrived & (places >= 0)
+            walkers, places = walkers[goes_on], places[goes_on]
+        return leaps.data
 
     def _step_wide(self, front: Indexes) -> Indexes:
         batches = self._graph.pointers_from(front)
@@ -121,11 +171,11 @@ class _Flood:
         return np.concatenate([front[:0], *claimed])
 
     def _claim(self, targets: Indexes, marks: Marks) -> Indexes:
-        """Marks the targets that are LOST, and returns those of them that lead further."""
+        """Marks the targets that are LOST, and returns those blocks in order."""
         is_fresh = self.marks[targets] == LOST
         fresh = targets[is_fresh]
         self.marks[fresh] = marks[is_fresh]
-        fresh = fresh[fresh < self._count]
-        fresh = np.sort(fresh[self._graph.firsts[fresh + 1] > self._graph.firsts[fresh]])
-        distinct: Indexes = fresh[np.diff(fresh, prepend=-1) > 0]
-        return distinct
+        fresh.sort()
+        is_kept = fresh < self._count
+        is_kept[1:] &= fresh[1:] != fresh[:-1]
+        return np.asarray(fresh[is_kept])

@@ -22,7 +22,7 @@ WINDOW_WORDS = 1 << 17  # A window of this size stays in the processor's cache.
 _GATHER_WORDS = 1 << 15  # Scattered words within such a span are fetched by one read.
 _FIXED_ADDRESSES_END = 1 << 31
 _DEVICES = ("/dev/", "/sys/", "/proc/", "anon_inode:", "socket:", "/dmabuf:", "[v", "[uprobes")
-_SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "[anon_shmem:")
+SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "[anon_shmem:")
 _PLAIN_MEMORY = ("/dev/zero", "/dev/shm/", "/dev/hugepages/", "anon_inode:[io_uring]")
 
 
@@ -57,8 +57,10 @@ class Memory(abc.ABC):
 
     def window(self, first: int, stop: int) -> Numbers:
         """The words from one index to another."""
+        return self.fill(np.empty(max(min(stop, self.word_count) - first, 0), np.int64), first)
+
+    def fill(self, words: Numbers, first: int) -> Numbers:
         starts, ends, firsts = self._lists
-        words = np.empty(max(min(stop, self.word_count) - first, 0), np.int64)
         rest = words.data.cast("B")
         run = bisect.bisect_right(firsts, first) - 1
         address = starts[run] + 8 * (first - firsts[run])
@@ -113,7 +115,7 @@ class Memory(abc.ABC):
         """The word at each index."""
         words = np.empty(len(indexes), np.int64)
         if len(indexes):
-            order = np.argsort(indexes, kind="stable")
+            order = np.argsort(indexes, kind="stable")  # It is quick if they are in order.
             indexes = indexes[order]
             cuts = (np.flatnonzero(np.diff(indexes // _GATHER_WORDS)) + 1).tolist()
             for low, high in zip([0, *cuts], [*cuts, len(indexes)], strict=True):
@@ -126,6 +128,10 @@ class Memory(abc.ABC):
         run = np.maximum(self._starts.searchsorted(addresses, "right") - 1, 0)
         inside = np.clip(addresses, 0, self._ends[run]) - self._starts[run]
         return np.asarray(self._firsts[run] + (inside >> 3))
+
+    def written_bytes(self, ranges: Numbers | list[Range]) -> int:
+        """In rows of a start and an end, which don't overlap."""
+        return 8 * int(np.diff(self.index_of(np.asarray(ranges, np.int64).reshape(-1, 2))).sum())
 
     def address_of(self, indexes: Numbers) -> Numbers:
         run = self._firsts.searchsorted(indexes, "right") - 1
@@ -145,8 +151,10 @@ class CopiedMemory(Memory):
         self._constants: dict[Mapping | None, bytes] = {}
 
     @classmethod
-    def of(cls, source: Memory) -> "CopiedMemory":
-        copy = cls(source.mappings, source.ranges, source.window(0, source.word_count))
+    def of(cls, source: Memory, room: Numbers | None = None) -> "CopiedMemory":
+        if room is None or len(room) < source.word_count:
+            room = np.empty(source.word_count, np.int64)
+        copy = cls(source.mappings, source.ranges, source.fill(room[: source.word_count], 0))
         copy.skipped_bytes = source.skipped_bytes
         for mapping in filter(_may_hold_unrelocated_vtables, source.mappings):
             copy._constants[mapping] = source.constants(mapping.start, mapping.end - mapping.start)
@@ -171,9 +179,12 @@ def are_inside(ranges: Numbers | list[Range], addresses: Numbers) -> Mask:
     """`ranges` has rows of a start and an end, which may overlap and come in any order."""
     rows = np.asarray(ranges, np.int64).reshape(-1, 2)
     opened, closed = np.sort(rows[rows[:, 0] < rows[:, 1]], axis=0, kind="stable").T
-    return np.asarray(
-        opened.searchsorted(addresses, "right") > closed.searchsorted(addresses, "right")
-    )
+    if not len(opened):
+        return np.zeros(len(addresses), bool)
+    found = (addresses >= opened[0]) & (addresses < closed[-1])
+    near = addresses[found]
+    found[found] = opened.searchsorted(near, "right") > closed.searchsorted(near, "right")
+    return np.asarray(found)
 
 
 def size_of(ranges: list[Range]) -> int:
@@ -187,8 +198,12 @@ def may_hold_pointers(mapping: Mapping) -> bool:
     if mapping.perms[1] == "w":
         return is_plain(mapping)
     if mapping.perms[3] == "s":
-        return mapping.path.startswith(_SHARED_MEMORY)
+        return mapping.path.startswith(SHARED_MEMORY)
     return is_plain(mapping) and not (mapping.inode and mapping.perms[2] == "x")
+
+
+def is_anonymous(mapping: Mapping) -> bool:
+    return mapping.perms[3] == "p" and (not mapping.inode or "anon_hugepage" in mapping.path)
 
 
 def is_plain(mapping: Mapping) -> bool:

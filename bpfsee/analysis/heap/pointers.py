@@ -1,17 +1,18 @@
 """Finds the pointers to blocks, one window of memory at a time."""
 
 import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bpfsee.analysis.heap.block_index import BlockIndex
 from bpfsee.analysis.heap.graph import Graph, Indexes
 from bpfsee.analysis.heap.interior import InteriorPointers
-from bpfsee.analysis.heap.memory import PAGE, Memory, Numbers, ScanError
+from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, ScanError
 
 _MOST_POINTERS = (1 << 31) - 1
-_FEW_BLOCKS = 1 << 14  # A search among so few stays in the processor's cache.
 _SIEVE_PAGES = 1 << 22
 _SIEVE_FROM_WORDS = 1 << 22
 
@@ -53,30 +54,29 @@ class PointerFinder:
     def __init__(self, memory: Memory, blocks: Blocks, interior: InteriorPointers) -> None:
         self._memory, self._blocks, self._interior = memory, blocks, interior
         self._lowest = int(blocks.starts[0])
-        self._span = int(blocks.starts[-1]) + int(blocks.sizes[-1]) - self._lowest
+        self._highest = int(blocks.starts[-1]) + int(blocks.sizes[-1])
         is_sparse = len(blocks.starts) * PAGE < 8 * memory.word_count >= 8 * _SIEVE_FROM_WORDS
         self._sieve = _pages_of(blocks) if is_sparse else None
+        self._index = BlockIndex(blocks.starts)
         self._counts = np.zeros(len(blocks.starts) + 1, np.int32)
         self._targets, self._root_targets, self._root_places = Column("i"), Column("i"), Column("q")
 
     def take(self, first: int, words: Numbers) -> None:
-        found = np.flatnonzero((words - self._lowest).view(np.uint64) <= self._span)
+        found = np.flatnonzero(self._are_in_range(words))
         if self._sieve is not None:
             found = found[self._sieve[words[found] // PAGE & _SIEVE_PAGES - 1]]
-        if not len(found):
+        hits, targets = self._resolve(words[found])
+        if not len(hits):
             return
-        values = words[found]
+        found = found[hits]
         places = self._memory.address_of(first + found)
         sources = self._blocks_holding(places)
-        if self._blocks.are_rounded:
-            is_kept = ~self._are_stale_links(values, places, sources)
-            values, places, sources = values[is_kept], places[is_kept], sources[is_kept]
-        hits, targets = self.resolve(values)
-        places, sources = places[hits], sources[hits]
         is_root = sources < 0
         self._root_places.extend(places[is_root])
         self._root_targets.extend(targets[is_root])
         is_edge = ~is_root & (targets != sources) & (targets != sources + len(self._blocks.starts))
+        if self._blocks.are_rounded:
+            is_edge &= ~self._are_stale_links(places, sources, words[found], targets)
         sources = sources[is_edge]
         if len(sources):
             self._targets.extend(targets[is_edge])
@@ -89,17 +89,27 @@ class PointerFinder:
         roots = Roots(self._root_places.finish(), self._root_targets.finish())
         return Graph(firsts, self._targets.finish()), roots
 
-    def resolve(self, values: Numbers) -> tuple[Numbers, Indexes]:
+    def targets_of(self, values: Sequence[int]) -> Indexes:
+        """For pointers that lie outside memory."""
+        words = np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+        return self._resolve(words[self._are_in_range(words)])[1]
+
+    def _are_in_range(self, words: Numbers) -> Mask:
+        return np.asarray((words >= self._lowest) & (words <= self._highest))
+
+    def _resolve(self, values: Numbers) -> tuple[Numbers, Indexes]:
         """Returns the positions of the values that point to blocks, in order, and their targets."""
         starts, sizes, _ = self._blocks
-        nearest = _search(starts, values)
+        nearest = self._index.nearest(values)
         offsets = values - starts[nearest]
-        is_hit = (offsets >= 0) & ((offsets < sizes[nearest]) | (offsets == 0))
-        hits = np.flatnonzero(is_hit)
-        targets, offsets = nearest[hits].astype(np.int32), offsets[hits]
-        if len(inner := np.flatnonzero(offsets)):
+        targets, is_hit = nearest.astype(np.int32), offsets == 0
+        inner = np.flatnonzero(offsets)
+        if len(inner := inner[offsets[inner] < sizes[nearest[inner]]]):
+            is_hit[inner] = True
             are_whole = self._interior.are_references(targets[inner], offsets[inner])
             targets[inner[~are_whole]] += len(starts)
+        hits = np.flatnonzero(is_hit)
+        targets = targets[hits]
         past, arrays = self._interior.empty_arrays(values)
         if len(past):
             # Another block may start where the array ends, and then either may be meant.
@@ -116,27 +126,24 @@ class PointerFinder:
         nearest[places + 8 > starts[nearest] + sizes[nearest]] = -1
         return np.asarray(nearest)
 
-    def _are_stale_links(self, values: Numbers, places: Numbers, sources: Numbers) -> Any:
+    def _are_stale_links(
+        self, places: Numbers, sources: Numbers, values: Numbers, targets: Indexes
+    ) -> Mask:
         """A chunk from a bin still starts with links to the headers of other chunks.
 
         A header overlaps the last word of the block before it, which isn't meant.
         """
         starts, sizes, _ = self._blocks
-        are_stale = (sources >= 0) & (places - starts[sources] < 32) & (values % 16 == 0)
-        links = values[are_stale]
-        nearest = _search(starts, links)
-        are_stale[are_stale] = links == starts[nearest] + sizes[nearest] - 8
-        return are_stale
-
-
-def _search(starts: Numbers, values: Numbers) -> Numbers:
-    """The last block that starts at or below each value, or else the first."""
-    if len(starts) <= _FEW_BLOCKS:
-        return np.maximum(starts.searchsorted(values, "right") - 1, 0)
-    order = np.argsort(values)  # Searching in order spares the processor's cache.
-    nearest = np.empty(len(values), np.int64)
-    nearest[order] = starts.searchsorted(values[order], "right")
-    return np.maximum(nearest - 1, 0)
+        are_stale = (targets >= len(starts)) & (sources >= 0)
+        links, own, before = (
+            values[are_stale],
+            starts[sources[are_stale]],
+            targets[are_stale] - len(starts),
+        )
+        room = np.where(links == own - 16, 32, 16)  # A large chunk links to itself too.
+        is_header = links == starts[before] + sizes[before] - 8
+        are_stale[are_stale] = is_header & (places[are_stale] - own < room)
+        return np.asarray(are_stale)
 
 
 def _pages_of(blocks: Blocks) -> NDArray[np.bool_]:

@@ -190,7 +190,7 @@ class LiveMemory(Memory):
     def __init__(self, process: ProcessMemory, is_ending: bool = False) -> None:
         self._process, self._is_ending = process, is_ending
         self._shared_room, self._skipped_bytes = _MOST_SHARED_BYTES, 0
-        mappings = process.mappings()
+        mappings = [each for each in process.mappings() if each.path != "[vsyscall]"]
         ranges: list[Range] = []
         for mapping in filter(may_hold_pointers, mappings):
             is_shared = mapping.perms[3] == "s"

@@ -47,11 +47,6 @@ class Findings(NamedTuple):
     tcbs: list[int]
     musl_pages: Numbers
 
-    def targets_of(self, values: Sequence[int] | NDArray[Any]) -> Indexes:
-        if not isinstance(values, np.ndarray):
-            values = np.array([value % 2**64 for value in values], np.uint64)
-        return self.finder.resolve(values.astype(np.int64))[1]
-
 
 @scan_errors()
 def classify(
@@ -73,8 +68,8 @@ def classify(
         return Verdict(states)
     order = np.argsort(addresses).astype(np.int32)
     blocks = Blocks(addresses[order].astype(np.int64), sizes[order].astype(np.int64))
+    whole_history &= not capture.runs_on
     with capture.view() as view:
-        whole_history &= view.is_paused  # Threads that run go on allocating.
         verdict, damaged = _judge(view, blocks, whole_history, allocator_ranges, in_use)
     verdict.doubts += doubts.about_damage(view, damaged)
     verdict.doubts += confirm(capture, view, blocks, verdict.states, in_use)
@@ -92,7 +87,7 @@ def find_pointers(view: View, blocks: Blocks) -> Findings:
         tcbs += stacks.control_blocks(memory, first, words)
         musl_pages.append(musl.meta_pages(first, words))
     graph, (places, targets) = finder.finish()
-    is_live = ~are_inside([*stacks.dead_stack_ranges(memory, view.threads, tcbs)], places)
+    is_live = ~are_inside([*stacks.dead_stack_ranges(memory, view.threads, tcbs, places)], places)
     roots = Roots(places[is_live], targets[is_live])
     return Findings(graph, roots, finder, tcbs, np.concatenate(musl_pages))
 
@@ -145,7 +140,7 @@ def _judge(
     held = [value for thread in view.threads for value in thread.registers]
     held += [*view.held_by_kernel, *stacks.tls_tables(memory, view.threads, findings.tcbs)]
     freed = np.flatnonzero(are_in_use | glibc.are_freed).astype(np.int32)
-    roots = np.concatenate([targets[~are_unused], findings.targets_of(held), freed])
+    roots = np.concatenate([targets[~are_unused], findings.finder.targets_of(held), freed])
     states = judge(graph, [(roots, np.full(len(roots), REACHABLE, np.uint8))])
 
     verdict = Verdict(states)
@@ -157,4 +152,6 @@ def _judge(
         verdict.doubts += [doubts.UNKNOWN_LAYOUT] * (not are_known.all())
     elif not whole_history:
         verdict.doubts.append(doubts.FOREIGN_ALLOCATOR)
+    if len(view.threads) > 1 and glibc.are_glibcs.any() and not findings.tcbs:
+        verdict.doubts.append(doubts.UNKNOWN_THREADS)
     return verdict, glibc.damaged

@@ -48,7 +48,9 @@ def has_foreign_allocator(module: Module) -> bool:
     """One that is neither glibc's nor musl's, whose layouts the scan knows."""
     if any(map(module.addresses_of, PREFIXED_MALLOCS)):
         return True
-    return has_allocator(module) and not (is_glibc(module) or _is_musl(module))
+    # Before glibc 2.32, its loader exports the small malloc that it starts with.
+    is_known = is_glibc(module) or _is_musl(module) or module.is_loader
+    return has_allocator(module) and not is_known
 
 
 def is_allocator_library(module: Module) -> bool:

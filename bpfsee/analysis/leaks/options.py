@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 
 from bpfsee.analysis.leaks.pools import without_pools
-from bpfsee.analysis.limits import MAX_BLOCKS, MAX_ROWS, MAX_STACKS
+from bpfsee.analysis.limits import MAX_BLOCKS, MAX_PAUSE_SECONDS, MAX_ROWS, MAX_STACKS
 from bpfsee.analysis.options import TraceOptions
 from bpfsee.processes.target import Target
 from bpfsee.results.leaks import FailOn, LeaksResult
-
-MAX_PAUSE_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,6 +42,11 @@ class Registers(ctypes.Structure):
 
     _fields_ = tuple((name, ctypes.c_int64) for name in _NAMES.split())
 
+    @classmethod
+    def from_kernel(cls, saved: bytes) -> "Registers":
+        """From a `struct pt_regs`, which lacks the thread pointer."""
+        return cls.from_buffer_copy(saved.ljust(ctypes.sizeof(cls), b"\0"))
+
     @property
     def pc(self) -> int:
         return int(self.rip)

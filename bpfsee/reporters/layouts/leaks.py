@@ -226,7 +226,7 @@ def _summary(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
     unlisted = [s for s in ("possible", "reachable") if amounts[s].blocks and s not in view.show]
     if unlisted and "all" not in view.show:
         yield doc.Paragraph(f"`--show all` lists the {' and '.join(unlisted)} blocks.", "dim")
-    if result.pause_ns is not None:
+    if result.pause_ns:
         pause = duration(result.pause_ns)
         yield doc.Paragraph(f"The longest pause of a process for the scan was {pause}.", "dim")
 

@@ -131,3 +131,9 @@ def test_the_gate_on_a_real_build(bpfsee, leaks, tmp_path, engine):
     chosen = leaks(*gate, "--process", "sort", "make", "check", cwd=tmp_path)
     assert chosen.process.returncode == 9
     assert {os.path.basename(site["exe"]) for site in chosen["sites"]} == {"sort"}
+
+
+def test_leftovers_in_waiting_threads_hide_no_leak(leaks, build):
+    result = leaks("--", build("heap_workers.c", "-Wl,-z,now"))
+    assert result.sizes("lost") == {400: 3}
+    assert 4001 in result.sizes("reachable")

@@ -3,6 +3,7 @@
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket, CallSite, Exit, Frame, Gap
 from bpfsee.results.fault import FaultResult, FunctionFaults, Injection
+from bpfsee.results.heap import Group, HeapResult, HeapTotals, Holder, Region
 from bpfsee.results.hunt import Finding, HuntResult, Notice
 from bpfsee.results.leaks import (
     AllocationSite,
@@ -113,6 +114,25 @@ def leaks(name="parse"):
     )
 
 
+def heap(name="parse"):
+    return HeapResult(
+        exe=name,
+        allocator="glibc",
+        arenas=2,
+        resident_bytes=9000,
+        regions=[Region("heap", 6000), Region("file", 3000)],
+        totals=HeapTotals(lost=Amount(2, 176), reachable=Amount(9, 1656), free=Amount(1, 400)),
+        groups=[
+            Group(state="reachable", type=name, size=184, blocks=9, bytes=1656, holder=name),
+            Group(state="lost", type=None, size=88, blocks=2, bytes=176, contents=[name]),
+        ],
+        holders=[Holder(name, 9, 1656)],
+        trimmable_bytes=0,
+        pause_ns=3_000_000,
+        **common(name),
+    )
+
+
 def fault(name="parse"):
     return FaultResult(
         seed=42,
@@ -138,7 +158,7 @@ def hunt(name="parse"):
     return HuntResult(runs=57, sites=9, findings=findings, notices=notices, **common(name))
 
 
-KINDS = [calls, syscalls, leaks, fault, hunt]
+KINDS = [calls, syscalls, leaks, heap, fault, hunt]
 
 HOSTILE = (
     "=cmd|'</script><img src=x onerror=alert(1)>\x1b]0;title\x07\x9b31m\n\r\t;\",\\\u202e\udcff"

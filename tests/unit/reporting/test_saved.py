@@ -16,6 +16,7 @@ VERDICTS = {
     "calls": "313 calls to 8 functions",
     "syscalls": "5 system calls, 1 failed",
     "leaks": "Leaked 63 bytes in 6 blocks",
+    "heap": "52.3 MiB resident",
     "fault": "Injected 1 short write with seed 42",
     "hunt": "5 findings",
 }

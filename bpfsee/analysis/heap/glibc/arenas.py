@@ -14,7 +14,15 @@ from bpfsee.analysis.heap.glibc.chunks import (
     is_fence_at,
     run_from,
 )
-from bpfsee.analysis.heap.memory import PAGE, WINDOW_WORDS, Memory, Numbers, Range, are_inside
+from bpfsee.analysis.heap.memory import (
+    PAGE,
+    WINDOW_WORDS,
+    Memory,
+    Numbers,
+    Range,
+    are_inside,
+    is_anonymous,
+)
 
 # struct malloc_state, measured from its array of bins
 _BIN_COUNT = 127
@@ -34,7 +42,7 @@ class Arena(NamedTuple):
     state: Range  # Its pointers are to chunk headers, which overlap the blocks before them.
     fast_bins: list[int]
     heaps: list[Heap]
-    is_main: bool
+    uses_brk: bool
     system_bytes: int  # the size of its heaps, by its own account
 
 
@@ -45,15 +53,17 @@ def find_arenas(memory: Memory) -> list[Arena]:
             for arena in reversed(_ring(memory, main_bins - offset, offset)):
                 bins = arena + offset
                 top, system_bytes = memory.word(bins + _TOP), memory.word(bins + _SYSTEM_MEM)
-                if bins != main_bins:
+                is_main = bins == main_bins
+                uses_brk = is_main and not memory.word(arena) & _IS_SCATTERED
+                if not is_main:
                     heaps = _mapped_heaps(memory, arena, bins + _END, top)
-                elif memory.word(arena) & _IS_SCATTERED:
+                elif not uses_brk:
                     heaps = _scattered_heaps(memory, top, heaps_of(arenas))
                 else:
                     heaps = _brk_heap(memory, top, system_bytes)
                 fast_bins = memory.array(bins + _TOP - 8 * fast_count, fast_count)
                 state = (arena, bins + _END)
-                arenas.append(Arena(state, fast_bins, [*heaps], bins == main_bins, system_bytes))
+                arenas.append(Arena(state, fast_bins, [*heaps], uses_brk, system_bytes))
     return arenas
 
 
@@ -73,17 +83,16 @@ def spans_of(heaps: list[Heap]) -> list[Range]:
 def pages_outside(memory: Memory, heaps: list[Heap]) -> Numbers:
     """The written pages of private, anonymous memory that lie in none of the heaps."""
     pages = memory.address_of(np.arange(0, memory.word_count, PAGE // 8))
-    anonymous = [
-        (mapping.start, mapping.end)
-        for mapping in memory.mappings
-        if mapping.perms == "rw-p" and (not mapping.inode or "anon_hugepage" in mapping.path)
-    ]
+    anonymous = [mapping[:2] for mapping in memory.mappings if is_anonymous(mapping)]
     return np.asarray(pages[are_inside(anonymous, pages) & ~are_inside(spans_of(heaps), pages)])
 
 
 def _main_bins_candidates(memory: Memory) -> Iterator[int]:
     """An empty bin is two pointers to 16 bytes before itself, and the last bin is always empty."""
     data = [(m.start, m.end) for m in memory.mappings if m.inode and m.perms == "rw-p"]
+    data = data or [
+        m[:2] for m in memory.mappings if m.perms == "rw-p"
+    ]  # A cut core names no files.
     empty: set[int] = set()
     for low, high in memory.index_of(np.array(data, np.int64).reshape(-1, 2)).tolist():
         for first in range(low, high, WINDOW_WORDS):

@@ -5,26 +5,28 @@ import array
 import numpy as np
 
 from bpfsee.analysis.heap.glibc.arenas import Arena
-from bpfsee.analysis.heap.glibc.chunks import HEADER, MIN_CHUNK, SIZE_BITS, Chunks
-from bpfsee.analysis.heap.memory import Memory, Numbers
+from bpfsee.analysis.heap.glibc.chunks import HEADER, MIN_CHUNK, SIZE_BITS
+from bpfsee.analysis.heap.memory import Mask, Memory, Numbers
 
 _CACHE_BINS = 64
 # A thread cache's chunk size -> where its lists are, and the type of the counts ahead of them.
 # Since glibc 2.42 those count the room that is left, of which the total is a setting.
 _CACHE_LAYOUTS = {0x250: (64, "u1"), 0x290: (128, "u2"), 0x300: (152, None)}
+CACHE_SIZES = tuple(_CACHE_LAYOUTS)
 
 
 class FreeLists:
-    """Show it all chunks, and then call `finish()`."""
+    """Show it all chunks first, since the thread caches are among them."""
 
     def __init__(self, memory: Memory, arenas: list[Arena]) -> None:
         self._memory, self._arenas = memory, arenas
         self._members = array.array("q")
         self.caches: list[int] = []  # the chunks of the thread caches that hold anything
 
-    def take(self, chunks: Chunks) -> None:
+    def take(self, starts: Numbers, sizes: Numbers, are_free: Mask) -> None:
         for size, (offset, count_type) in _CACHE_LAYOUTS.items():
-            caches = chunks.starts[(chunks.sizes == size) & ~chunks.are_free]
+            # A chunk keeps a remainder that is too small to be one itself.
+            caches = starts[((sizes == size) | (sizes == size + HEADER)) & ~are_free]
             if not len(caches):
                 continue
             heads = self._memory.rows(caches + HEADER + offset, _CACHE_BINS)
@@ -35,13 +37,16 @@ class FreeLists:
             for cache, row in zip(caches[is_likely].tolist(), heads[is_likely], strict=True):
                 self._take_cache(cache, row.tolist(), count_type)
 
-    def finish(self) -> Numbers:
-        """The chunks in all the lists, in order."""
+    def in_caches(self) -> Numbers:
+        return np.sort(np.frombuffer(self._members, np.int64))
+
+    def in_fast_bins(self) -> Numbers:
+        members = array.array("q")
         for arena in self._arenas:
             for index, head in enumerate(arena.fast_bins):
                 scrambled, plain = (self._follow(head, index, 0, each)[0] for each in (1, 0))
-                self._members.extend(scrambled if len(scrambled) >= len(plain) else plain)
-        return np.unique(np.frombuffer(self._members, np.int64))
+                members.extend(scrambled if len(scrambled) >= len(plain) else plain)
+        return np.sort(np.frombuffer(members, np.int64))
 
     def _take_cache(self, cache: int, heads: list[int], count_type: str | None) -> None:
         """It is a cache if most of its lists are sound. A running thread may be changing some."""

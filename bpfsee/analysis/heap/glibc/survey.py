@@ -30,11 +30,10 @@ def survey(
     walk, free_lists = Walk(memory, heaps), FreeLists(memory, arenas)
     holders, block_holders = _Holders(places), _Holders(starts)
     for chunks in walk:
-        free_lists.take(chunks)
-        for each in (holders, block_holders):
+        for each in (free_lists, holders, block_holders):
             each.take(*chunks)
-    cached = free_lists.finish()
-    are_unused = are_inside(own_ranges(arenas), places) | holders.are_free(cached)
+    cached = np.append(free_lists.in_caches(), free_lists.in_fast_bins())
+    are_unused = are_inside(_own_ranges(arenas), places) | holders.are_free(cached)
     are_unused |= np.isin(holders.chunks + HEADER, starts[~may_be_reused])
     if whole_history:
         unknown = np.flatnonzero(~are_unused & (holders.chunks > 0))
@@ -44,7 +43,7 @@ def survey(
     return Survey(are_unused, are_glibcs, block_holders.are_free(cached), walk.damaged)
 
 
-def own_ranges(arenas: list[Arena]) -> list[Range]:
+def _own_ranges(arenas: list[Arena]) -> list[Range]:
     """malloc's records, and the top chunks."""
     heaps = heaps_of(arenas)
     return [

@@ -9,7 +9,7 @@ import numpy as np
 from bpfsee.analysis.heap.capture import Capture, capture_held, capture_running
 from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.heap.process import ProcessMemory
-from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.threads import ThreadRoots
 from bpfsee.analysis.leaks.records import Blocks, Descriptor, Region, Remains
 from bpfsee.engines.preload.arena import Arena
 from bpfsee.engines.preload.images import Image

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bpfsee.analysis.heap.capture import Capture, capture_held, capture_running
 from bpfsee.analysis.heap.memory import ScanError
-from bpfsee.analysis.heap.stacks import ThreadRoots
+from bpfsee.analysis.heap.threads import ThreadRoots
 from bpfsee.arch import registers
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.kernel.program import Program
@@ -35,8 +35,8 @@ class Capturer:
         saved = registers.Registers.from_buffer_copy(stop.registers)
         is_by_signal = os.WIFSIGNALED(stop.status)
         is_killed = is_by_signal or saved.syscall_number != SYSCALLS["exit_group"]
-        values = saved.values if is_killed else saved.callee_saved
-        roots = {stop.tid: ThreadRoots(saved.sp, values, saved.thread_pointer, is_killed)}
+        in_call = ThreadRoots(saved.sp, saved.callee_saved, saved.thread_pointer)
+        roots = {stop.tid: ThreadRoots.of(saved) if is_killed else in_call}
         for key, last in zip(*self._last_registers([image]), strict=True):
             # A signal can come while exit() runs its handlers, whose frames are then alive.
             if key["tid"] != stop.tid or not is_by_signal:
@@ -96,7 +96,8 @@ class Capturer:
 
 
 def _roots_of(last: Any) -> ThreadRoots:
-    registers = last["values"].tolist()
-    return ThreadRoots(
-        int(last["sp"]), registers, int(last["thread_pointer"]), bool(last["was_killed"])
-    )
+    sp, thread_pointer = int(last["sp"]), int(last["thread_pointer"])
+    if not last["was_killed"]:
+        return ThreadRoots(sp, last["values"].tolist(), thread_pointer)
+    saved = registers.Registers.from_kernel(last["values"].tobytes())
+    return ThreadRoots.of(saved)._replace(thread_pointer=thread_pointer)

@@ -1,0 +1,63 @@
+"""What a thread holds outside memory: its registers, less those that hold only leftovers."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bpfsee import arch
+from bpfsee.analysis.heap.memory import Memory
+from bpfsee.linux import SYSCALLS
+
+# The calls in which threads usually wait, and how many of their arguments can be pointers.
+_WAITS = {
+    SYSCALLS.get(name): count
+    for count, names in enumerate(
+        (
+            "pause sched_yield restart_syscall",
+            "futex poll ppoll rt_sigsuspend",
+            "read nanosleep epoll_wait epoll_pwait epoll_pwait2 wait4 recvmsg",
+            "accept accept4 rt_sigtimedwait waitid",
+            "clock_nanosleep select pselect6",
+        )
+    )
+    for name in names.split()
+}
+_C_LIBRARY = re.compile(r"/(?:libc|libpthread)[.-][^/]*$|/ld-musl-[^/]*$")
+_CODE_BYTES = 2048  # on either side of a thread's instruction
+
+
+class ThreadRoots(NamedTuple):
+    sp: int
+    registers: Sequence[int]
+    thread_pointer: int
+    interrupted: bool = False  # It stopped at any instruction, so data may lie just below sp.
+    tid: int = 0
+    stopped_with: "arch.registers.Registers | None" = None
+    code: tuple[bytes, int] = (b"", 0)  # around its instruction, and the address of that code
+
+    @classmethod
+    def of(
+        cls, general: "arch.registers.Registers", vector: Sequence[int] = (), tid: int = 0
+    ) -> "ThreadRoots":
+        """For a thread that was interrupted."""
+        values = [*general.values, *vector]
+        return cls(general.sp, values, general.thread_pointer, True, tid, general)
+
+    def refined(self, memory: Memory) -> "ThreadRoots":
+        """Call it while the process's code can be read."""
+        general = self.stopped_with
+        mapping = memory.mapping_at(general.pc) if general else None
+        if general is None or mapping is None:
+            return self
+        first = max(general.pc - _CODE_BYTES, mapping.start)
+        refined = self._replace(code=(memory.constants(first, 2 * _CODE_BYTES), first))
+        count = _WAITS.get(general.syscall_number)
+        if count is None or not _C_LIBRARY.search(mapping.path):
+            return refined
+        # Its caller can keep nothing in the other registers during a call of the C library.
+        return refined._replace(registers=[*general.callee_saved, *general.arguments[:count]])
+
+    def may_use_red_zone(self) -> bool:
+        if self.stopped_with is None:
+            return self.interrupted
+        return arch.red_zone.may_be_in_use(self.stopped_with, *self.code)
