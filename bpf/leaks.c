@@ -2,30 +2,42 @@
 
 #include "stacks.h"
 
-#define ENOENT 2
+#define SMALL_TABLE ((MAX_ROWS + 15) / 16)
 
-/* The outermost allocator call that a thread is in. */
+/* A call of an allocator function. */
 struct request {
     u64 return_slot; /* 0 for none */
     u64 returns_to;
     u64 size;
-    u64 old;        /* the block that is being reallocated */
-    u64 result_at;  /* where posix_memalign puts its block */
+    u64 old;       /* the block that is being freed or reallocated */
+    u64 result_at; /* where posix_memalign puts its block */
     u64 stack;
+    u64 callers;
     u32 function;
-    u32 old_is_known;
+    u16 old_is_known;
+    u16 old_is_bad;
 };
 
 struct block {
     u64 size;
     u64 stack;
+    u64 callers; /* a hash of the stack's innermost frames */
     u32 function;
     u32 was_in_use; /* the program freed it after the scan, so it can't have been lost */
 };
 
 struct thread_state {
-    struct request request;
+    struct request request; /* the outermost call that allocates, while the thread is in it */
     struct block old_block;
+    struct request free; /* the outermost call of the last free */
+    struct block freed_block;
+    u32 heap;  /* the image whose blocks it allocates */
+    u32 round; /* the settings' when it last hit a probe */
+    u64 last_allocated;
+    u64 joinable_stack;
+    u64 creates_joinable;
+    u64 syscall_copy, syscall_role, syscall_result;
+    u64 walk_calls; /* how long the stack may be that is about to be walked */
     struct walk walk;
 };
 
@@ -34,146 +46,61 @@ struct site_role {
     u32 function;
     /* Arguments, counted from 1; 0 where a function has no such thing. */
     u8 size, count, old, result_at;
-    u32 unused;
+    u32 detach_state_at; /* in pthread_create's attributes */
 };
 
 struct thread;
-static __always_inline void forget_request(struct thread *t);
-static __always_inline void note_killed_thread(struct thread *t);
-#define ON_EXEC forget_request
-#define ON_THREAD_EXIT note_killed_thread
+static __always_inline void begin_program(struct thread *t);
+static __always_inline void end_thread(struct thread *t);
+static __always_inline void note_new_thread(struct thread *t, void *task);
+static __always_inline u32 choose_heap(struct thread *t, struct control *c);
+#define LINK_OWNER choose_heap
+#define ON_EXEC begin_program
+#define ON_THREAD_EXIT end_thread
+#define ON_NEW_THREAD note_new_thread
+
+/* Gives a hash of the first frames of the stack that has just been walked. */
+static __always_inline u64 innermost_frames(struct walk *w, u32 count)
+{
+    u64 hash = 0;
+    for (u32 depth = 0; depth < count; depth++)
+        hash = mix(hash ^ w->stack.frames[depth]);
+    return hash;
+}
 
 #include "sites.h"
+#include "leaks_accounts.h"
+#include "leaks_frees.h"
 #include "leaks_roots.h"
+#include "leaks_resources.h"
 
-struct block_key {
-    u64 image;
-    u64 address;
-};
-
-struct origin_key {
-    u32 image;
-    u32 function;
-    u64 stack;
-};
-
-struct origin {
-    u64 allocations;
-    u64 bytes;
-    u64 freed_blocks; /* only with LIVE_COUNTS */
-    u64 freed_bytes;
-};
-
-struct account {
-    u64 frees;
-    u64 live_blocks;
-    u64 live_bytes;
-    u64 peak_bytes;
-    u64 rowless_allocations; /* so that totals are exact, though `origins` is full */
-    u64 rowless_bytes;
-    u64 reallocating; /* threads whose block is, for the moment, not in the table */
-    u64 is_closed; /* its blocks stay as they were when it was scanned */
-};
-
-BPF_F_TABLE("hash", struct block_key, struct block, blocks, MAX_BLOCKS, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", struct origin_key, struct origin, origins, MAX_ROWS, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", u32, struct account, accounts, MAX_PROCESSES, BPF_F_NO_PREALLOC);
-
-static __always_inline void forget_request(struct thread *t)
+static __always_inline void begin_program(struct thread *t)
 {
-    t->state.request.return_slot = 0;
+    t->state.request.return_slot = t->state.free.return_slot = 0;
+    struct account *account = account_of(t->process.image);
+    if (account)
+        account->knows_all_blocks = true;
 }
 
-static __always_inline struct account *account_of(u32 image)
+/* A child of vfork uses its parent's heap. Returns the owner of that process's links. */
+static __always_inline u32 choose_heap(struct thread *t, struct control *c)
 {
-    struct account empty = {};
-    struct account *account = accounts.lookup_or_try_init(&image, &empty);
-    if (!account)
-        lose(LOSS_PROCESS);
-    return account && !account->is_closed ? account : NULL;
-}
-
-static __always_inline void count_free(struct account *account, u32 image, struct block *block)
-{
-    add(account->frees, 1);
-    add(account->live_blocks, -1);
-    add(account->live_bytes, -block->size);
-    struct origin_key key = {image, block->function, block->stack};
-    struct origin *origin = LIVE_COUNTS ? origins.lookup(&key) : NULL;
-    if (origin) {
-        add(origin->freed_blocks, 1);
-        add(origin->freed_bytes, block->size);
+    void *task = (void *)bpf_get_current_task_btf();
+    struct process process = t->process;
+    if (typed_field(u64, task, task_struct__vfork_done)) {
+        u32 pid = pid_of(kernel_field(void *, task, task_struct__real_parent), c);
+        struct process *parent = processes.lookup(&pid);
+        if (parent)
+            process = *parent;
     }
+    t->state.heap = process.image;
+    return process.owner;
 }
 
-/* Before the allocator runs: afterwards, another thread may already have the address. */
-static __always_inline bool take_block(u32 image, u64 address, struct block *taken)
+static __always_inline void end_thread(struct thread *t)
 {
-    struct block_key key = {image, address};
-    struct block *block = blocks.lookup(&key);
-    if (!block)
-        return false;
-    *taken = *block;
-    int error = blocks.delete(&key);
-    if (error && error != -ENOENT) /* a bucket's lock can time out */
-        lose(LOSS_BLOCK);
-    return !error;
-}
-
-/* Gives the account, if the block was in it and has been taken. */
-static __always_inline struct account *give_up_block(u32 image, u64 address, struct block *taken)
-{
-    struct account *account = address ? accounts.lookup(&image) : NULL;
-    if (account && !account->is_closed)
-        return take_block(image, address, taken) ? account : NULL;
-    struct block_key key = {image, address};
-    struct block *block = account ? blocks.lookup(&key) : NULL;
-    if (block)
-        block->was_in_use = true;
-    return NULL;
-}
-
-static __always_inline bool put_block(struct account *account, u32 image, u64 address,
-                                      struct block *block)
-{
-    struct block_key key = {image, address};
-    if (!blocks.insert(&key, block))
-        return true;
-    struct block stale; /* it was freed by some way that has no probe */
-    if (take_block(image, address, &stale)) {
-        count_free(account, image, &stale);
-        if (!blocks.insert(&key, block))
-            return true;
-    }
-    lose(LOSS_BLOCK);
-    return false;
-}
-
-static __always_inline void count_allocation(struct account *account, u32 image, u64 address,
-                                             struct request *request)
-{
-    struct origin_key key = {image, request->function, request->stack};
-    struct origin empty = {};
-    struct origin *origin = origins.lookup_or_try_init(&key, &empty);
-    if (origin) {
-        add(origin->allocations, 1);
-        add(origin->bytes, request->size);
-    } else {
-        lose(LOSS_ROW);
-        add(account->rowless_allocations, 1);
-        add(account->rowless_bytes, request->size);
-    }
-    struct block block = {request->size, request->stack, request->function};
-    if (!put_block(account, image, address, &block))
-        return;
-    add(account->live_blocks, 1);
-    u64 live_bytes = add_and_get(&account->live_bytes, block.size);
-    for (int attempt = 0; attempt < 8; attempt++) {
-        u64 peak = account->peak_bytes;
-        if (live_bytes <= peak ||
-            __sync_val_compare_and_swap(&account->peak_bytes, peak, live_bytes) == peak)
-            break;
-    }
+    note_killed_thread(t);
+    note_ended_thread(t);
 }
 
 /* The open request may be one that an exception or a longjmp has left. */
@@ -185,15 +112,34 @@ static __always_inline bool is_nested(struct request *open, u64 return_slot, u32
     return !is_repeat && user_word(open->return_slot) == open->returns_to;
 }
 
-static __always_inline void begin_request(struct pt_regs *ctx, struct thread *t,
-                                          struct site_role *role, u64 return_slot)
+static __always_inline bool is_temporary(struct thread *t, u64 address)
+{
+    bool is_last = address == t->state.last_allocated;
+    t->state.last_allocated = 0;
+    return is_last;
+}
+
+/* Prepares a walk, and gives the call's return address. One read serves both. */
+static __always_inline u64 start_at_caller(struct pt_regs *ctx, struct thread *t, u64 return_slot)
+{
+    struct walk *w = &t->state.walk;
+    begin_walk(w, 0);
+    u64 returns_to = stack_word(&w->window, return_slot, NULL);
+    take_callers(&w->registers, ctx, return_slot, returns_to);
+    return returns_to;
+}
+
+/* The `begin` functions return how many calls of `walk_some_frames` the call's stack needs. */
+
+static __always_inline u32 begin_request(struct pt_regs *ctx, struct thread *t,
+                                         struct site_role *role, u64 return_slot)
 {
     struct request *request = &t->state.request;
     if (is_nested(request, return_slot, role->function))
-        return;
+        return 0;
     *request = (struct request){
         .return_slot = return_slot,
-        .returns_to = user_word(return_slot),
+        .returns_to = start_at_caller(ctx, t, return_slot),
         .size = argument(ctx, role->size),
         .old = role->old ? argument(ctx, role->old) : 0,
         .result_at = role->result_at ? argument(ctx, role->result_at) : 0,
@@ -204,22 +150,82 @@ static __always_inline void begin_request(struct pt_regs *ctx, struct thread *t,
         bool is_zero = !count || !request->size;
         request->size = is_zero ? 0 : (request->size * count ?: -1); /* an overflow is no free */
     }
-    struct account *account = give_up_block(t->process.image, request->old, &t->state.old_block);
-    if (account) {
+    u32 image = t->state.heap;
+    struct account *account = account_for_free(image, request->old);
+    if (account && take_block(image, request->old, &t->state.old_block)) {
         request->old_is_known = true;
         add(account->reallocating, 1);
+    } else if (account) {
+        request->old_is_bad = is_bad_free(account, image, request->old);
     }
+    return MAX_FRAMES;
+}
 
-    struct image *image = image_of(t);
-    struct walk *walk = &t->state.walk;
-    take_callers(&walk->registers, ctx, return_slot, request->returns_to);
-    request->stack = record_stack(walk, image ? image->layout : 0);
+static __always_inline u32 begin_free(struct pt_regs *ctx, struct thread *t, u32 function,
+                                      u64 return_slot)
+{
+    struct thread_state *state = &t->state;
+    u64 address = ctx->REG_ARG1;
+    u32 image = t->state.heap;
+    if (return_slot > state->request.return_slot)
+        state->request.return_slot = 0; /* An exception left it, and is now being freed itself. */
+    struct account *account = account_for_free(image, address);
+    if (!account)
+        return 0;
+    bool is_known = take_block(image, address, &state->freed_block);
+    /* realloc may call free, and operator delete may too. */
+    if (!is_known && (is_nested(&state->request, return_slot, function) ||
+                      (address == state->free.old && is_nested(&state->free, return_slot, function))))
+        return 0;
+    bool is_bad = !is_known && is_bad_free(account, image, address);
+    state->free.return_slot = return_slot;
+    state->free.returns_to = start_at_caller(ctx, t, return_slot);
+    state->free.old = address;
+    state->free.function = function;
+    state->free.old_is_known = is_known;
+    bool was_last = is_temporary(t, address);
+    if (!is_known)
+        return is_bad ? MAX_FRAMES : 0;
+    count_free(account, image, &state->freed_block, was_last);
+    return FREE_FRAMES / FRAMES_A_CALL;
+}
+
+static __always_inline u32 begin_creating_thread(struct pt_regs *ctx, struct thread *t,
+                                                 struct site_role *role, u64 return_slot)
+{
+    u64 attributes = ctx->REG_ARG2;
+    t->state.creates_joinable = !attributes || !(user_word(attributes + role->detach_state_at) & 1);
+    start_at_caller(ctx, t, return_slot);
+    return t->state.creates_joinable ? MAX_FRAMES : 0;
+}
+
+static __always_inline void use_stack(struct thread *t, u32 kind)
+{
+    struct thread_state *state = &t->state;
+    struct walk *w = &state->walk;
+    u32 image = t->state.heap;
+    if (kind == SITE_FREE && state->free.old_is_known) {
+        remember_free(image, state->free.old, &state->freed_block, &state->free, w);
+        pair_free(image, &state->freed_block, state->free.function, w);
+        return;
+    }
+    u64 stack = end_walk(w);
+    if (kind == SITE_CREATE_THREAD) {
+        state->joinable_stack = stack;
+        return;
+    }
+    struct request *call = kind == SITE_FREE ? &state->free : &state->request;
+    call->stack = stack;
+    call->callers = innermost_frames(w, 3);
+    if (kind == SITE_FREE || call->old_is_bad)
+        note_bad_free(image, call, w);
 }
 
 static __always_inline void end_request(struct thread *t, u64 result)
 {
     struct request *request = &t->state.request;
-    u32 image = t->process.image;
+    struct block *old = &t->state.old_block;
+    u32 image = t->state.heap;
     request->return_slot = 0;
     struct account *account = account_of(image);
     if (!account)
@@ -230,31 +236,55 @@ static __always_inline void end_request(struct thread *t, u64 result)
     if (request->old_is_known) {
         add(account->reallocating, -1);
         /* NULL means failure, and the old block lives on, unless the size was 0. */
-        bool is_kept = !address && request->size;
-        if (!is_kept || !put_block(account, image, request->old, &t->state.old_block))
-            count_free(account, image, &t->state.old_block);
+        struct block_key key = {image, request->old};
+        if (!address && request->size) {
+            if (!blocks.insert(&key, old))
+                return;
+            lose(LOSS_BLOCK);
+        }
+        count_free(account, image, old, is_temporary(t, request->old));
+        remember_free(image, request->old, old, request, NULL);
     }
-    if (address)
-        count_allocation(account, image, address, request);
+    if (address) {
+        struct block block = {request->size, request->stack, request->callers, request->function};
+        count_allocation(account, image, address, &block);
+        t->state.last_allocated = address;
+    }
 }
 
 static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct site *site)
 {
-    u32 image = t->process.image;
+    struct site_role *role = &site->role;
     u64 return_slot = ctx->REG_SP + site->return_slot;
-    if (site->role.kind == SITE_ALLOCATE || site->role.kind == SITE_RETURN) {
-        if (site->role.kind == SITE_ALLOCATE)
-            begin_request(ctx, t, &site->role, return_slot);
-        if (return_slot == t->state.request.return_slot && is_on_path(site, ctx))
-            end_request(t, result_in(ctx, site->result));
-    } else if (site->role.kind == SITE_FREE) {
-        if (return_slot > t->state.request.return_slot)
-            forget_request(t); /* an exception left it, and is now being freed itself */
-        struct block block;
-        struct account *account = give_up_block(image, ctx->REG_ARG1, &block);
-        if (account)
-            count_free(account, image, &block);
-    } else {
-        note_exiting_thread(image, t->tid, ctx);
+    u32 calls = 0;
+    forget_earlier_round(t);
+    if (role->kind == SITE_ALLOCATE)
+        calls = begin_request(ctx, t, role, return_slot);
+    else if (role->kind == SITE_FREE)
+        calls = begin_free(ctx, t, role->function, return_slot);
+    else if (role->kind == SITE_CREATE_THREAD)
+        calls = begin_creating_thread(ctx, t, role, return_slot);
+    else if (role->kind == SITE_JOIN_THREAD)
+        note_joined_thread(t, ctx->REG_ARG1);
+    else if (role->kind == SITE_EXIT)
+        note_exiting_thread(t->process.image, t->tid, ctx);
+
+    /* There is one walk, and nothing is known across it, so the verifier goes through it once. */
+    t->state.walk_calls = calls;
+    in_order();
+    if (t->state.walk_calls) {
+        struct image *image = image_of(t);
+        struct walk *w = &t->state.walk;
+        w->layout = image ? image->layout : 0;
+        bpf_loop(t->state.walk_calls, CALLBACK(walk_some_frames), &w, 0);
+        use_stack(t, role->kind);
     }
+
+    u64 open_slot = t->state.request.return_slot;
+    if ((role->kind != SITE_ALLOCATE && role->kind != SITE_RETURN) || !is_on_path(site, ctx))
+        return;
+    if (return_slot == open_slot)
+        end_request(t, result_in(ctx, site->result));
+    else if (return_slot < open_slot)
+        remember_unseen(t->state.heap, result_in(ctx, site->result));
 }

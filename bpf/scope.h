@@ -342,6 +342,11 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     if (t && is_parent_followed) /* It will stop for a moment, so this call's time is an estimate. */
         ON_RELEASE(t, 0);
 #endif
+#ifdef ON_NEW_THREAD
+    struct thread *creator = pid == parent_pid ? known_thread() : NULL;
+    if (creator)
+        ON_NEW_THREAD(creator, task);
+#endif
     if (pid == parent_pid)
         return 0;
 #if SCOPE == SCOPE_CGROUP

@@ -3,6 +3,9 @@
 #include "hooks.h"
 
 #define MAX_SITES (1 << 16)
+#ifndef LINK_OWNER /* whose links count for a thread */
+#define LINK_OWNER(t, c) (t)->process.owner
+#endif
 
 /* A collector first defines `struct site_role`, what its probes need to know, and later `hit`. */
 struct site {
@@ -24,7 +27,8 @@ static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *
     u64 cookie = bpf_get_attach_cookie(ctx);
     u32 owner = cookie >> 32;
     /* A vfork child hits its parent's probes, and a process can hit those of its past. */
-    if (owner && owner != t->process.owner)
+    u32 own = LINK_OWNER(t, c);
+    if (owner && owner != own)
         return NULL;
     /* Newer links run first. So a thread that changes over in one can't count a hit twice or not
      * at all, even if the generation changes between two links. */

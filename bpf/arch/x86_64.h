@@ -11,6 +11,7 @@
 #define REG_ARG2 si
 #define REG_ARG3 dx
 #define REG_ARG4 cx /* of a function */
+#define REG_SYSCALL_ARG4 r10
 
 /* The registers that a call must preserve. */
 #define PRESERVED_REGISTERS(r) (r)->bx, (r)->bp, (r)->r12, (r)->r13, (r)->r14, (r)->r15

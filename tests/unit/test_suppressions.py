@@ -80,15 +80,6 @@ def test_a_constructor_has_two_names(rules):
     assert apply(rules(entry("fun:_ZN1AC1Ev")), [leak])[0].blocks == 2
 
 
-def test_indirect_blocks_go_with_the_last_lost_one_of_their_process(rules):
-    sites = [site(), site("indirect", ()), site("reachable")]
-    sites += [site(pid=2), site("indirect", (), 2), site("lost", (), 2)]
-    hits = apply(rules("leak:main\nleak:load"), sites)
-    states = ["suppressed", "suppressed", "reachable", "suppressed", "indirect", "lost"]
-    assert [each.state for each in sites] == states
-    assert [(hit.rule, hit.bytes) for hit in hits] == [("leak:main", 30), ("leak:load", 0)]
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [

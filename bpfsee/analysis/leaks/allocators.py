@@ -49,7 +49,7 @@ def has_foreign_allocator(module: Module) -> bool:
     if any(map(module.addresses_of, PREFIXED_MALLOCS)):
         return True
     # Before glibc 2.32, its loader exports the small malloc that it starts with.
-    is_known = is_glibc(module) or _is_musl(module) or module.is_loader
+    is_known = is_glibc(module) or is_musl(module) or module.is_loader
     return has_allocator(module) and not is_known
 
 
@@ -97,7 +97,7 @@ def is_glibc(module: Module) -> bool:
     return module.has_c_library and bool(module.addresses_of("malloc_trim"))
 
 
-def _is_musl(module: Module) -> bool:
+def is_musl(module: Module) -> bool:
     is_own = module.is_loader or bool(module.addresses_of("default_malloc"))
     return module.has_c_library and is_own
 

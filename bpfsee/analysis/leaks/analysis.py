@@ -1,18 +1,20 @@
 """The way from an engine's records to a LeaksResult."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from bpfsee.analysis.leaks import suppression_files
 from bpfsee.analysis.leaks.coverage import Coverage
 from bpfsee.analysis.leaks.frees import FreeChecker
+from bpfsee.analysis.leaks.growth import ResidentGrowth
 from bpfsee.analysis.leaks.history import History
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.leaks.ownership import Ownership
-from bpfsee.analysis.leaks.records import Counts, Holding, Process, Remains, StackTable
+from bpfsee.analysis.leaks.records import Counts, Holding, Origin, Process, Remains, StackTable
 from bpfsee.analysis.leaks.report import Findings, Report
 from bpfsee.analysis.leaks.resources import Leftover, leftovers, own_mappings, pooled_leftovers
+from bpfsee.analysis.leaks.stacks import NamedStacks
 from bpfsee.analysis.leaks.suppressions import Suppressions
-from bpfsee.analysis.leaks.verdicts import Unfreed, judge, note_unscanned, pooled
+from bpfsee.analysis.leaks.verdicts import RuleFinder, Unfreed, judge, note_unscanned, pooled
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.names import demangle
 from bpfsee.processes.privileges import as_caller
@@ -20,7 +22,7 @@ from bpfsee.processes.target import Target
 from bpfsee.results.common import Frame, Gap
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.garbage import no_collections
-from bpfsee.results.leaks import CHECKS, Check, LeaksResult
+from bpfsee.results.leaks import CHECKS, Check, FailOn, LeaksResult, State
 
 _MOST_PAST_SITES = 50_000
 
@@ -45,6 +47,7 @@ class LeakAnalysis:
         self._unfreed: list[Unfreed] = []
         self._pool_at = _MOST_PAST_SITES
         self.history = History()
+        self.growth = ResidentGrowth()  # An engine calls `begin` for what was running already.
         self.gaps = Gaps()
         self._leftovers: list[Leftover] = []
         self._frees = FreeChecker(self.gaps)
@@ -70,14 +73,30 @@ class LeakAnalysis:
     def note_unscanned(self, process: Process, reason: str) -> None:
         note_unscanned(self.gaps, process, reason)
 
+    def note_unchecked(
+        self, kinds: Iterable[FailOn], cause: str, advice: str, name: str = ""
+    ) -> None:
+        """Such a gap makes the result incomplete only if the gate needs one of these kinds."""
+        self.gaps.add(cause, advice, name=name, incomplete=not set(kinds).isdisjoint(self._fail_on))
+
     def add(self, remains: Remains, stacks: StackTable) -> None:
         """Judges a process's blocks. A heap that exec discards is not added, as in valgrind."""
-        self._unfreed += judge(remains, stacks, self.gaps)
+        mappings = own_mappings(remains, stacks)
+        self.growth.end(remains, mappings)
+        self._leftovers += leftovers(remains, mappings)
+        self._unfreed += judge(remains, stacks, self.gaps, self._rules_for(stacks))
         if remains.capture:
             remains.capture.close()
-        self._leftovers += leftovers(remains, own_mappings(remains, stacks))
         if remains.has_whole_history:
             self._frees.note_whole_history(remains.process)
+
+    def _rules_for(self, stacks: StackTable) -> RuleFinder | None:
+        def find(leaks: Sequence[tuple[State, Origin]]) -> list[int | None]:
+            keys = (origin.stack for _, origin in leaks)
+            name = NamedStacks(stacks, list(self._functions), keys).as_called
+            return self._rules.first_matches([(state, name(each).frames) for state, each in leaks])
+
+        return find if self._rules.rules else None
 
     def pool_past_processes(self) -> None:
         """For a trace that may go on for ever."""
@@ -99,6 +118,7 @@ class LeakAnalysis:
         bad_frees = list(self._frees.bad_frees(counts, stacks))
         findings = Findings(counts, unfreed, growing, self._leftovers, bad_frees, self._checks)
         result = Report(findings, stacks, list(self._functions), self._ownership).make(self._rules)
+        result.growth = self.growth.result()
         result.fail_on = self._fail_on
         result.heap_over_time = self.history.heap()
         self._coverage.add_to(result)

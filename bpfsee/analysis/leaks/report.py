@@ -58,8 +58,8 @@ class Report:
         findings, counts = self._findings, self._findings.counts
         volumes = counts.volumes
         sites = [self._leak_site(each, bool(rules.rules)) for each in findings.unfreed]
+        hits = rules.apply(sites, [each.owners_rule for each in findings.unfreed])
         sites.sort(key=lambda site: (-site.bytes, -site.blocks, site.pid))
-        hits = rules.apply(sites)
         functions = {volume.origin.function for volume in volumes}
         return results.LeaksResult(
             allocations=sum(volume.allocations for volume in volumes) + counts.rowless_allocations,
@@ -92,7 +92,7 @@ class Report:
             bytes=unfreed.bytes,
             stack=stack,
             cut=is_cut,
-            sizes=unfreed.sizes,
+            sizes=list(unfreed.sizes),
             distribution=unfreed.state in _SUSPECT and self._ownership.excuses(exe, stack),
         )
 
@@ -136,6 +136,8 @@ class Report:
 
     def _resource(self, leftover: Leftover) -> results.Resource:
         stack, is_cut = self._stacks.by_key[leftover.stack]
+        if leftover.kind == "thread":  # Its stack begins at the caller, as a block's does.
+            stack = (Frame("pthread_create"), *stack)
         return results.Resource(
             kind=leftover.kind,
             count=leftover.number,

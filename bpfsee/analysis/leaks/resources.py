@@ -15,7 +15,7 @@ from bpfsee.results.leaks import ResourceKind
 _LAST_STANDARD_DESCRIPTOR = 2
 _MAPPING_FUNCTION = re.compile(r"_*(?:GI___|libc_)?(?:mmap|mmap64|mremap|syscall)|__syscall\d")
 # The C library and the loader inside a static program.
-_LIBRARY_FUNCTION = re.compile(r"_*(?:pthread_create.*|allocate_stack|nl_.*|dl_.*|libc_.*)")
+_LIBRARY_FUNCTION = re.compile(r"_\w+|pthread_create.*|allocate_stack")
 _MOST_MAPPING_FRAMES = 3
 
 
@@ -76,9 +76,13 @@ def own_mappings(remains: Remains, stacks: StackTable) -> list[Region]:
 def _is_librarys(places: Sequence[Place], stacks: StackTable) -> bool:
     """Whether the loader or libc called mmap, as for a library, a thread's stack or a locale."""
     modules = [module for module, _ in places[:_MOST_MAPPING_FRAMES]]
-    if not modules or (isinstance(modules[0], Module) and modules[0].is_loader):
-        return True  # The loader's first mappings come before any stack can be walked.
-    if isinstance(modules[0], Module) and modules[0].is_static_program:
+    first = modules[0] if modules else None
+    # The loader's first mappings come before any file is known. bpfsee's own come from the vDSO.
+    if not isinstance(first, Module) or first.is_vdso:
+        return True
+    if first.is_loader and not first.has_c_library:
+        return True
+    if first.is_static_program:
         names = list(_function_names(places[:_MOST_MAPPING_FRAMES], stacks))
         caller = next((name for name in names if not _MAPPING_FUNCTION.fullmatch(name)), "")
         return bool(_LIBRARY_FUNCTION.fullmatch(caller))

@@ -1,5 +1,6 @@
 """Matches leaks against the rules of LeakSanitizer and of valgrind."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -159,16 +160,14 @@ class Suppressions:
 
         return [first_match(*leak) if likely else None for leak in leaks]
 
-    def apply(self, sites: Sequence[LeakSite]) -> list[SuppressionHits]:
-        """Turns matching sites to "suppressed"."""
+    def apply(
+        self, sites: Sequence[LeakSite], owners_rules: Sequence[int | None] = ()
+    ) -> list[SuppressionHits]:
+        """Turns sites to "suppressed" that match a rule, or have one in `owners_rules`."""
         hits = [SuppressionHits(rule=rule.name) for rule in self.rules]
         numbers = self.first_matches([(site.state, site.stack) for site in sites])
-        # Each indirect block hangs from a lost one, so it goes when all those of its process have.
-        lost = [(s.pid, n) for s, n in zip(sites, numbers, strict=True) if s.state == "lost"]
-        owners = dict(lost) | {pid: None for pid, number in lost if number is None}
-        for site, number in zip(sites, numbers, strict=True):
-            if number is None and site.state == "indirect":
-                number = owners.get(site.pid)
+        for site, own, owners in itertools.zip_longest(sites, numbers, owners_rules):
+            number = owners if own is None else own
             if number is not None:
                 site.state = "suppressed"
                 hits[number].blocks += site.blocks

@@ -1,22 +1,29 @@
 """Judges the blocks that a process left, and groups them by origin and state."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.analysis.heap.graph import STATES
-from bpfsee.analysis.heap.memory import ScanError
-from bpfsee.analysis.heap.scan import classify
+from bpfsee.analysis.heap.graph import INDIRECT, LOST, STATES
+from bpfsee.analysis.heap.memory import Memory, ScanError
+from bpfsee.analysis.heap.scan import Verdict, classify
 from bpfsee.analysis.leaks.allocators import is_allocator_library
+from bpfsee.analysis.leaks.pools import is_python
 from bpfsee.analysis.leaks.records import Blocks, Origin, Process, Remains, StackTable
 from bpfsee.analysis.leaks.regions import allocator_ranges
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import State
 
 _STATES: tuple[State, ...] = (*STATES, "unknown")
+_NO_RULE = -1
+# The reference counts of immortal objects in Python 3.12 and 3.13, and from 3.14 on.
+_IMMORTAL_COUNTS, _COUNT_MASK = (0xFFFFFFFF, 0xC0000000), (1 << 48) - 1
+
+# Gives the number of the first suppression that matches each leak.
+RuleFinder = Callable[[Sequence[tuple[State, Origin]]], list[int | None]]
 
 
 class Unfreed(NamedTuple):
@@ -29,23 +36,31 @@ class Unfreed(NamedTuple):
     origin: Origin
     blocks: int
     bytes: int
-    sizes: list[tuple[int, int]]
+    sizes: Sequence[tuple[int, int]]
+    owners_rule: int | None = None  # It suppresses a block that these hang off.
 
 
-def judge(remains: Remains, stacks: StackTable, gaps: Gaps) -> list[Unfreed]:
-    if not len(remains.blocks.addresses):
+def judge(
+    remains: Remains, stacks: StackTable, gaps: Gaps, find_rules: RuleFinder | None = None
+) -> list[Unfreed]:
+    blocks = remains.blocks
+    if not len(blocks.addresses):
         return []
-    return list(_grouped(remains.process, remains.blocks, _states(remains, stacks, gaps)))
+    verdict = _scan(remains, stacks, gaps)
+    rules = np.full(len(blocks.addresses), _NO_RULE, np.int32)
+    if find_rules and (verdict.states == INDIRECT).any():
+        _spread_rules(rules, blocks, verdict, find_rules)
+    return list(_grouped(remains.process, blocks, verdict.states, rules))
 
 
-def _states(remains: Remains, stacks: StackTable, gaps: Gaps) -> NDArray[Any]:
+def _scan(remains: Remains, stacks: StackTable, gaps: Gaps) -> Verdict:
     process, blocks, capture = remains.process, remains.blocks, remains.capture
-    unknown = np.full(len(blocks.addresses), _STATES.index("unknown"), np.uint8)
+    unknown = Verdict(np.full(len(blocks.addresses), _STATES.index("unknown"), np.uint8))
     if capture is None:
         return unknown
-    in_use = _known_in_use(process, blocks, stacks)
     ranges = allocator_ranges(process, capture.memory.mappings, remains.regions, stacks)
     try:
+        in_use = _known_in_use(process, blocks, stacks) + _immortal(process, blocks, capture.memory)
         verdict = classify(
             capture,
             blocks.addresses,
@@ -58,7 +73,39 @@ def _states(remains: Remains, stacks: StackTable, gaps: Gaps) -> NDArray[Any]:
         note_unscanned(gaps, process, str(error))
         return unknown
     verdict.add_gaps_to(gaps, process.comm)
-    return verdict.states
+    return verdict
+
+
+def _spread_rules(
+    rules: NDArray[Any], blocks: Blocks, verdict: Verdict, find_rules: RuleFinder
+) -> None:
+    """Gives each indirect block the rule of a suppressed block that leads to it, if any does."""
+    states = verdict.states
+    sources, targets = verdict.lost_pointers
+    matters = np.isin(states[sources], (LOST, INDIRECT)) & (states[targets] == INDIRECT)
+    children: dict[int, list[int]] = {}
+    for source, target in zip(sources[matters].tolist(), targets[matters].tolist(), strict=True):
+        children.setdefault(source, []).append(target)
+    columns = (column[list(children)].tolist() for column in (states, *blocks[2:4]))
+    leaks = [(STATES[state], Origin(*origin)) for state, *origin in zip(*columns, strict=True)]
+    distinct = list(dict.fromkeys(leaks))
+    found = dict(zip(distinct, find_rules(distinct), strict=True))
+    pending = [(owner, found[leak]) for owner, leak in zip(children, leaks, strict=True)]
+    while pending:
+        owner, rule = pending.pop()
+        for child in () if rule is None else children.pop(owner, ()):
+            rules[child] = rule
+            pending.append((child, rule))
+
+
+def _immortal(process: Process, blocks: Blocks, memory: Memory) -> list[int]:
+    """Python never frees these objects, and drops its table of interned strings at its end."""
+    if not any(map(is_python, process.modules)):
+        return []
+    addresses = blocks.addresses[blocks.sizes >= 16].astype(np.int64)
+    return list(
+        addresses[np.isin(memory.gather(addresses) & _COUNT_MASK, _IMMORTAL_COUNTS)].tolist()
+    )
 
 
 def note_unscanned(gaps: Gaps, process: Process, reason: str) -> None:
@@ -78,8 +125,10 @@ def _known_in_use(process: Process, blocks: Blocks, stacks: StackTable) -> list[
     return list(blocks.addresses[is_in_use].tolist())
 
 
-def _grouped(process: Process, blocks: Blocks, states: NDArray[Any]) -> Iterator[Unfreed]:
-    columns = [blocks.sizes, blocks.stacks, blocks.functions, states]
+def _grouped(
+    process: Process, blocks: Blocks, states: NDArray[Any], rules: NDArray[Any]
+) -> Iterator[Unfreed]:
+    columns = [blocks.sizes, blocks.stacks, blocks.functions, states, rules]
     order = np.lexsort(columns)
     columns = [column[order] for column in columns]
     is_new = np.any([column[1:] != column[:-1] for column in columns], axis=0)
@@ -89,20 +138,23 @@ def _grouped(process: Process, blocks: Blocks, states: NDArray[Any]) -> Iterator
     for count, size, *key in zip(counts, *(c[firsts].tolist() for c in columns), strict=True):
         sizes.setdefault(tuple(key), []).append((size, count))
     who = (process.pid, process.exe, process.real_exe)
-    for (stack, function, state), pairs in sizes.items():
+    for (stack, function, state, rule), pairs in sizes.items():
         amount = sum(count for _, count in pairs), sum(size * count for size, count in pairs)
-        yield Unfreed(*who, _STATES[state], Origin(function, stack), *amount, pairs)
+        owners_rule = None if rule == _NO_RULE else rule
+        yield Unfreed(*who, _STATES[state], Origin(function, stack), *amount, pairs, owners_rule)
 
 
 def pooled(unfreed: list[Unfreed]) -> list[Unfreed]:
     """Gives all processes the PID 0, so that the sites of those that have gone can't pile up."""
-    pools: dict[tuple[str, str, State, Origin], Counter[int]] = {}
+    pools: dict[Unfreed, Counter[int]] = {}
     for each in unfreed:
-        key = (each.exe, each.real_exe, each.state, each.origin)
+        key = each._replace(pid=0, blocks=0, bytes=0, sizes=())
         pools.setdefault(key, Counter()).update(dict(each.sizes))
     return [
-        Unfreed(
-            0, *key, sizes.total(), sum(size * n for size, n in sizes.items()), [*sizes.items()]
+        key._replace(
+            blocks=sizes.total(),
+            bytes=sum(size * count for size, count in sizes.items()),
+            sizes=[*sizes.items()],
         )
         for key, sizes in pools.items()
     ]

@@ -24,7 +24,7 @@ def test_valgrinds_generated_entries_match(leaks, build, tmp_path):
 @pytest.mark.parametrize(
     "patterns",
     [
-        ["^by_re*c$", "by_owner"],
+        ["^by_re*c$", "^operator new[](unsigned long)", "make_owner"],
         ["libstdc++"],  # it is in the thread's stack, and in no other
         ["libsome.so.1$"],
     ],

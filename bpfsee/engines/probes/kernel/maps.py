@@ -42,18 +42,19 @@ class Map:
     def delete(self, key: Any) -> bool:
         return self._act(Command.MAP_DELETE_ELEM, key, 0)
 
-    def items(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def items(self, remove: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
         """All keys, and their values. A hash is read whole buckets at a time."""
         position = ctypes.create_string_buffer(max(self.key.itemsize, 8))
         entry_bytes = self.key.itemsize + self.value.itemsize
         size = max(min(self.capacity + 1, _BATCH_BYTES // entry_bytes), _LONGEST_BUCKET)
         parts: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        command = Command.MAP_LOOKUP_AND_DELETE_BATCH if remove else Command.MAP_LOOKUP_BATCH
         is_last = False
         while not is_last:
             keys, values = np.empty(size, self.key), np.empty(size, self.value)
             resume = position if parts else 0
             attr = attributes(_BATCH, resume, position, keys, values, size, self.fd, 0, 0)
-            is_last = not _attempt(Command.MAP_LOOKUP_BATCH, attr)
+            is_last = not _attempt(command, attr)
             count = _count(attr)
             parts.append((keys[:count], values[:count]))
         return np.concatenate([k for k, _ in parts]), np.concatenate([v for _, v in parts])

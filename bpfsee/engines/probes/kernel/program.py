@@ -4,7 +4,7 @@ import collections
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from numpy.lib.format import descr_to_dtype
@@ -77,6 +77,12 @@ class Program:
         """Each copy runs in turn, so that one can stand in for another that is skipped."""
         self._tracepoints.append([self._load(name, loading.RAW_TRACEPOINT) for _ in range(copies)])
         for fd in self._tracepoints[-1]:
+            self._attachments.append(tracepoints.link_raw(fd, tracepoint))
+
+    def attach_stand_ins(self, tracepoint: str, names: Iterable[str]) -> None:
+        """For a tracepoint so busy that each function is skipped at times, but not all at once."""
+        for name in names:
+            fd = self.function(name, loading.RAW_TRACEPOINT)
             self._attachments.append(tracepoints.link_raw(fd, tracepoint))
 
     def attach_syscalls(self, tracepoint: str, name: str) -> None:

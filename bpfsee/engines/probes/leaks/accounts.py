@@ -1,10 +1,10 @@
 """The running totals that the kernel keeps for each image."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bpfsee.analysis.leaks.records import Counts, Holding, Origin, Volume
 from bpfsee.analysis.owners import Owner, Owners, Process
@@ -12,7 +12,9 @@ from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.tally import Tally
 
-_SUMMED = ("frees", "rowless_allocations", "rowless_bytes")
+AMOUNT_BITS = 42  # of a word whose other bits are an epoch: see bpf/leaks_accounts.h
+
+_SUMMED = ("frees", "rowless_allocations", "rowless_bytes", "contended")
 
 
 class _ByExecutable(Owners):
@@ -26,10 +28,12 @@ class Accounts:
         self._accounts, self._origins = trace.program["accounts"], trace.program["origins"]
         self._volumes = Tally(self._origins, trace.images, _ByExecutable(False, False))
         self._past = dict.fromkeys(_SUMMED, 0)
-        self._past_peak_bytes = 0
+        self._highest: tuple[Image, Any] | None = None  # an ended image, with its account
+        self._held_at_highest: list[Holding] | None = None  # once its rows have left the kernel
 
     def live_blocks(self, image: Image) -> int:
-        return int(self._of(image)["live_blocks"])
+        account = self._of(image)
+        return int(account["blocks"]) - int(account["frees"])
 
     def is_reallocating(self, image: Image) -> bool:
         """Then a block's content is in memory that is in no table."""
@@ -46,42 +50,78 @@ class Accounts:
         if self._images.is_reported(image):
             account = self._of(image)
             self._past = {name: past + int(account[name]) for name, past in self._past.items()}
-            self._past_peak_bytes = max(self._past_peak_bytes, int(account["peak_bytes"]))
+            if account["peak_bytes"] > (self._highest[1]["peak_bytes"] if self._highest else 0):
+                self._highest, self._held_at_highest = (image, account), None
         self._accounts.delete(image.number)
 
     def retire(self, images: list[Image]) -> None:
+        if self._highest and self._highest[0] in images:
+            self._held_at_highest = self._held_at_peak(*self._highest)
         self._volumes.retire(images)
 
     def counts(self) -> Counts:
         volumes = [
-            Volume(owner.comm or "", Origin(*key), counters["allocations"], counters["bytes"])
-            for owner, key, counters in self._volumes.rows()
+            Volume(
+                owner.comm or "", Origin(*key), row["allocations"], row["bytes"], row["temporary"]
+            )
+            for owner, key, row in self._volumes.rows()
         ]
-        frees, allocations, size = (self._past[name] + sum(self._running(name)) for name in _SUMMED)
-        peak_bytes = max([self._past_peak_bytes, *self._running("peak_bytes")])
-        return Counts(volumes, frees, allocations, size, peak_bytes)
+        frees, allocations, size = map(
+            self.total, ("frees", "rowless_allocations", "rowless_bytes")
+        )
+        counts = Counts(volumes, frees, allocations, size)
+        candidates = [(image, self._of(image)) for image in self._reported()]
+        if candidates := candidates + ([self._highest] if self._highest else []):
+            highest = max(candidates, key=lambda each: int(each[1]["peak_bytes"]))
+            kept = self._held_at_highest if highest is self._highest else None
+            counts.peak = self._held_at_peak(*highest) if kept is None else kept
+            counts.peak_bytes = int(highest[1]["peak_bytes"])
+        return counts
+
+    def total(self, field: str) -> int:
+        return self._past.get(field, 0) + sum(int(self._of(i)[field]) for i in self._reported())
 
     def live_bytes(self) -> int:
-        return sum(self._running("live_bytes"))
+        return self.total("live_bytes")
 
-    def holdings(self) -> Iterator[Holding]:
-        """Live blocks and bytes in running processes. It needs the macro LIVE_COUNTS."""
+    def holdings(self) -> list[Holding]:
+        """What the running processes hold now."""
         keys, origins = self._origins.items()
-        blocks = (origins["allocations"] - origins["freed_blocks"]).view("i8")
-        sizes = (origins["bytes"] - origins["freed_bytes"]).view("i8")
-        is_held = (blocks > 0) & np.isin(keys["image"], self._reported())
-        columns = (column[is_held].tolist() for column in (keys, blocks, sizes))
-        images = {image.number: image for image in self._images}
-        for (number, *origin), count, size in zip(*columns, strict=True):
-            yield Holding(images[number], Origin(*origin), count, size)
+        return _holdings(self._reported(), keys, *_live_amounts(origins))
+
+    def _held_at_peak(self, image: Image, account: Any) -> list[Holding]:
+        keys, origins = self._origins.items()
+        blocks, sizes = _live_amounts(origins)
+        epoch = int(account["below_peak"]) >> AMOUNT_BITS
+        blocks -= _amounts_in(epoch, origins["blocks_since_peak"])
+        sizes -= _amounts_in(epoch, origins["bytes_since_peak"])
+        return _holdings([image], keys, blocks, sizes)
 
     def _of(self, image: Image) -> Any:
         account = self._accounts.get(image.number)
         return np.zeros((), self._accounts.value)[()] if account is None else account
 
-    def _reported(self) -> list[int]:
-        return [image.number for image in self._images if self._images.is_reported(image)]
+    def _reported(self) -> list[Image]:
+        return list(filter(self._images.is_reported, self._images))
 
-    def _running(self, field: str) -> Iterator[int]:
-        accounts = map(self._accounts.get, self._reported())
-        return (int(account[field]) for account in accounts if account is not None)
+
+def _live_amounts(origins: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    blocks = origins["allocations"] - origins["freed_blocks"]
+    return blocks.view("i8"), (origins["bytes"] - origins["freed_bytes"]).view("i8")
+
+
+def _amounts_in(epoch: int, words: NDArray[Any]) -> NDArray[Any]:
+    signed = words.astype(np.int64) << 64 - AMOUNT_BITS >> 64 - AMOUNT_BITS
+    return np.where(words >> np.uint64(AMOUNT_BITS) == epoch, signed, 0)
+
+
+def _holdings(
+    images: list[Image], keys: NDArray[Any], blocks: NDArray[Any], sizes: NDArray[Any]
+) -> list[Holding]:
+    by_number = {image.number: image for image in images}
+    is_held = (blocks > 0) & np.isin(keys["image"], list(by_number))
+    columns = (column[is_held].tolist() for column in (keys, blocks, sizes))
+    return [
+        Holding(by_number[number], Origin(*origin), count, size)
+        for (number, *origin), count, size in zip(*columns, strict=True)
+    ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from bpfsee.analysis.heap.capture import Capture
 from bpfsee.analysis.heap.memory import ScanError
-from bpfsee.analysis.leaks.allocators import has_foreign_allocator
+from bpfsee.analysis.leaks.allocators import has_foreign_allocator, uses_cpp_operators
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.binaries.modules import Module
@@ -15,13 +15,14 @@ from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, News
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.shared import Event, macros
-from bpfsee.engines.probes.leaks.accounts import Accounts
+from bpfsee.engines.probes.leaks.accounts import AMOUNT_BITS, Accounts
 from bpfsee.engines.probes.leaks.capture import Capturer
 from bpfsee.engines.probes.leaks.probes import ProbePlacer, SiteKind
 from bpfsee.engines.probes.leaks.remains import Case, Cases
+from bpfsee.engines.probes.leaks.resources import Resources, Role, mappings_of
 from bpfsee.processes.follower.messages import Stop
 from bpfsee.processes.target import Target
-from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.leaks import CHECKS, LeaksResult
 
 # A block that is freed this soon after a scan was in use, though its pointer was in a pipe.
 _GRACE_SECONDS = 0.1
@@ -35,11 +36,10 @@ class LeaksCollector(Collector[LeaksResult]):
 
     def __init__(self, options: LeaksOptions, target: Target) -> None:
         self._options = options
-        self._analysis = LeakAnalysis(options, target)
+        self._analysis = LeakAnalysis(options, target, CHECKS)
         self.needs_exits = options.scan
         self.max_overhead = options.max_overhead or 0
         self._counts_live = options.live or not target.launch or bool(target.duration)
-        self._watches_mappings = False
         self._has_unseen_blocks: set[Image] = set()
         self._closed: set[Image] = set()
 
@@ -47,7 +47,8 @@ class LeaksCollector(Collector[LeaksResult]):
         options = self._options
         return {
             **macros("SITE", SiteKind),
-            "LIVE_COUNTS": self._counts_live,
+            **macros("ROLE", Role),
+            "AMOUNT_BITS": AMOUNT_BITS,
             "MAX_BLOCKS": options.max_blocks,
             "MAX_STACKS": options.max_stacks,
             "MAX_ROWS": options.max_rows,
@@ -58,13 +59,19 @@ class LeaksCollector(Collector[LeaksResult]):
         self._accounts = Accounts(trace)
         self._placer = ProbePlacer(trace, self._analysis)
         self._capturer = Capturer(trace.program, self._accounts)
-        self._cases = Cases(trace, self._analysis)
+        self._settings = trace.program["settings"].share()
+        self._resources = Resources(trace)
+        self._cases = Cases(trace, self._analysis, self._resources)
 
     def notice(self, image: Image) -> None:
         if not self._analysis.notice(image, self.trace.images.is_reported(image)):
             self._has_unseen_blocks.add(image)
-        if self._options.scan and image.origin == Event.EXEC:
-            self._watch_mappings(image)
+        if any(map(uses_cpp_operators, image.modules)):
+            self._settings["pairs_frees"] = True
+
+    def began(self, image: Image) -> None:
+        if image.origin == Event.JOIN and not self.trace.target.launch:
+            self._analysis.growth.begin(image)
 
     def probes(self, module: Module) -> Sequence[Probe]:
         return self._placer.probes(module)
@@ -72,6 +79,7 @@ class LeaksCollector(Collector[LeaksResult]):
     def lost_track(self, image: Image) -> None:
         """Its blocks may have been freed unseen, so none of them can be called lost."""
         self._has_unseen_blocks.add(image)
+        self._settings["round"] += 1
         self._cases.add(Case(image, 0, is_reported=False))
         self._cases.settle(make_room=True)
 
@@ -95,6 +103,7 @@ class LeaksCollector(Collector[LeaksResult]):
         at_ns, accounts = time.monotonic_ns() - self.trace.began_ns, self._accounts
         holdings = accounts.holdings if self._counts_live else None
         self._analysis.history.sample(at_ns, accounts.live_bytes, holdings)
+        self._resources.collect_regions()
         self._cases.settle_if_due()
 
     def overhead_ns(self) -> int:
@@ -125,15 +134,25 @@ class LeaksCollector(Collector[LeaksResult]):
         self._cases.settle(make_room=trace.is_running)
         live = self._accounts.holdings() if self._counts_live and trace.is_running else ()
         unjudged = [holding for holding in live if holding.process not in self._closed]
-        result = self._analysis.result(self._accounts.counts(), trace.stacks, unjudged)
+        counts = self._accounts.counts()
+        counts.bad_frees, counts.frees_by_origin = (
+            self._cases.bad_frees(),
+            self._cases.paired_frees(),
+        )
+        if not trace.is_running:
+            self._note_shortfalls()
+        result = self._analysis.result(counts, trace.stacks, unjudged)
         result.pause_ns = max(self._capturer.pauses_ns, default=None)
         return result
 
-    def _watch_mappings(self, image: Image) -> None:
-        """Only on need, since every system call on the machine pays a little for it."""
-        if not self._watches_mappings and any(map(has_foreign_allocator, image.modules)):
-            self._watches_mappings = True
-            self.trace.program.attach_tracepoint("sys_exit", "on_mapped")
+    def _note_shortfalls(self) -> None:
+        if count := self._accounts.total("contended"):
+            cause = "changes to the heap are missing from the peak, which is therefore an estimate"
+            advice = "Too many threads allocated at the same moment."
+            self._analysis.gaps.add(cause, advice, count=count, incomplete=False)
+        if self._settings["unpaired_frees"]:
+            cause = "some frees were not checked for a mismatch, as their table was full"
+            self._analysis.note_unchecked(["mismatched"], cause, "Raise --max-rows.")
 
     def _has_whole_history(self, image: Image) -> bool:
         return image.origin == Event.EXEC and not (
@@ -149,9 +168,11 @@ class LeaksCollector(Collector[LeaksResult]):
         if image in self._closed:
             return
         blocks = self._accounts.live_blocks(image)
-        is_reported = self.trace.images.is_reported(image)
-        case = Case(image, blocks, is_reported=is_reported and blocks > 0)
-        if not case.is_reported:
+        case = Case(image, blocks, is_reported=self.trace.images.is_reported(image))
+        if case.is_reported and image.is_alive:
+            case.mappings = mappings_of(image)
+            case.descriptors = list(self._resources.open_descriptors(image))
+        if not (case.is_reported and blocks):
             self._accounts.close(image)
         elif self._options.scan:
             try:
@@ -166,7 +187,6 @@ class LeaksCollector(Collector[LeaksResult]):
             has_run_on or self._accounts.is_reallocating(image)
         )
         self._closed.add(image)
-        if case.capture or blocks or self._watches_mappings:
-            self._cases.add(case)
+        self._cases.add(case)
         if is_streamed and not runs:  # It can be read only while it is held.
             self._cases.settle(make_room=True)

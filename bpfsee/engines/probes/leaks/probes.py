@@ -1,9 +1,9 @@
-"""Places probes on the allocator functions of a file, and on its `exit`."""
+"""Places probes on the allocator functions of a file, its thread functions and its `exit`."""
 
 import enum
 
 from bpfsee.analysis.leaks.allocator_names import Arguments
-from bpfsee.analysis.leaks.allocators import entry_points
+from bpfsee.analysis.leaks.allocators import entry_points, is_musl
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.arch import sites
 from bpfsee.binaries.modules import Module
@@ -17,9 +17,16 @@ class SiteKind(enum.IntEnum):
     RETURN = 1
     FREE = 2
     EXIT = 3
+    CREATE_THREAD = 4
+    JOIN_THREAD = 5  # or detach it
 
 
-_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 150, SiteKind.EXIT: 0}
+_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 400}
+_JOINS = (
+    *("pthread_join", "pthread_tryjoin_np", "pthread_timedjoin_np", "pthread_clockjoin_np"),
+    *("pthread_detach", "thrd_join", "thrd_detach"),
+)
+_DETACH_STATE_AT = {"glibc": 8, "musl": 24}  # in a pthread_attr_t
 
 
 class ProbePlacer:
@@ -33,9 +40,14 @@ class ProbePlacer:
         return self._probes[module]
 
     def _plan(self, module: Module) -> list[Probe]:
+        kinds = {"exit": SiteKind.EXIT}
+        if module.has_c_library or module.name.startswith("libpthread.so"):
+            kinds |= dict.fromkeys(_JOINS, SiteKind.JOIN_THREAD)
+            kinds["pthread_create"] = SiteKind.CREATE_THREAD
+        names = {address: name for name in kinds for address in module.addresses_of(name)}
         probes = []
-        for address in module.addresses_of("exit"):
-            probes += self._entry(module, address, "exit", SiteKind.EXIT)
+        for address, name in names.items():
+            probes += self._entry(module, address, name, kinds[name])
         # Frees come last, which links them first: a missed one would look like a leak.
         for address, name, arguments in sorted(entry_points(module), key=lambda e: not e.arguments):
             if arguments:
@@ -45,10 +57,17 @@ class ProbePlacer:
         return probes
 
     def _entry(self, module: Module, address: int, name: str, kind: SiteKind) -> list[Probe]:
-        plan = module.plans.plan(Request(address, 1, exits=False, jumps=False))
+        creates = kind == SiteKind.CREATE_THREAD
+        walks = creates or kind == SiteKind.FREE
+        plan = module.plans.plan(
+            Request(address, 1 + creates, exits=False, walks=walks, jumps=False)
+        )
         if plan is None:
             self._note_unprobed(module, name)
-        return [self._probe(plan.entry, kind)] if plan else []
+            return []
+        number = self._analysis.number_of(module, address, name) if kind == SiteKind.FREE else 0
+        detach_state_at = _DETACH_STATE_AT["musl" if is_musl(module) else "glibc"]
+        return [self._probe(plan.entry, kind, number, detach_state_at=detach_state_at)]
 
     def _allocating(
         self, module: Module, address: int, name: str, arguments: Arguments
@@ -71,10 +90,11 @@ class ProbePlacer:
         kind: SiteKind,
         number: int = 0,
         arguments: tuple[int, ...] = (0, 0, 0, 0),
+        detach_state_at: int = 0,
     ) -> Probe:
         assert self._trace.costs
-        cost_ns = self._trace.costs.of(site) + _HANDLER_NS[kind]
-        return Probe(site, cost_ns, (kind, number, *arguments, 0))
+        cost_ns = self._trace.costs.of(site) + _HANDLER_NS.get(kind, 0)
+        return Probe(site, cost_ns, (kind, number, *arguments, detach_state_at))
 
     def _note_unprobed(self, module: Module, name: str) -> None:
         cause = "allocator functions can't be probed"

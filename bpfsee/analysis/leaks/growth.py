@@ -1,0 +1,63 @@
+"""Explains by how much the resident memory of running processes grew while they were watched."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from bpfsee.analysis.heap.memory import Memory, Numbers, ScanError
+from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
+from bpfsee.analysis.leaks.records import Process, Region, Remains
+from bpfsee.processes import procfs
+from bpfsee.results.leaks import MemoryGrowth
+
+
+class ResidentGrowth:
+    def __init__(self) -> None:
+        self._at_first: dict[Process, int] = {}
+        self._sums: list[int] = []  # in all, by malloc and by mmap
+
+    def begin(self, process: Process) -> None:
+        self._at_first.setdefault(process, _resident_bytes(process.pid))
+
+    def end(self, remains: Remains, mappings: Sequence[Region], earlier_bytes: int = 0) -> None:
+        """`earlier_bytes` is an estimate of what malloc added outside the blocks of `remains`."""
+        pid, blocks = remains.process.pid, remains.blocks
+        at_first = self._at_first.pop(remains.process, 0)
+        if not at_first or not (now := _resident_bytes(pid)):
+            return
+        spans = np.array([region[:2] for region in mappings], np.int64).reshape(-1, 2).T
+        starts = blocks.addresses.astype(np.int64)
+        by_malloc = by_mmap = 0
+        with contextlib.suppress(ScanError, OSError), ProcessMemory(pid) as process:
+            memory = remains.capture.memory if remains.capture else LiveMemory(process)
+            by_malloc = _written_bytes(memory, starts, starts + blocks.sizes.astype(np.int64))
+            by_mmap = _written_bytes(memory, *spans)
+        # New blocks may only have taken the place of older ones, whose frees aren't seen.
+        grown = now - at_first
+        by_mmap = min(by_mmap, max(grown, 0))
+        by_malloc = min(by_malloc + earlier_bytes, max(grown, 0) - by_mmap)
+        before = self._sums or [0, 0, 0]
+        self._sums = [a + b for a, b in zip(before, (grown, by_malloc, by_mmap), strict=True)]
+
+    def result(self) -> MemoryGrowth | None:
+        if not self._sums:
+            return None
+        grown, by_malloc, by_mmap = self._sums
+        by_mmap = min(by_mmap, max(grown, 0))  # One process may have shrunk as another grew.
+        by_malloc = min(by_malloc, max(grown, 0) - by_mmap)
+        return MemoryGrowth(
+            resident_bytes=grown,
+            malloc_bytes=by_malloc,
+            mmap_bytes=by_mmap,
+            unexplained_bytes=grown - by_malloc - by_mmap,
+        )
+
+
+def _resident_bytes(pid: int) -> int:
+    text = procfs.status(procfs.live_thread(pid) or pid, "VmRSS")
+    return int(text.removesuffix("kB") or 0) << 10
+
+
+def _written_bytes(memory: Memory, starts: Numbers, ends: Numbers) -> int:
+    return 8 * int((memory.index_of(ends) - memory.index_of(starts)).sum())
