@@ -231,7 +231,8 @@ static __always_inline void begin_call(struct thread *t, u32 nr, u64 began_ns, u
 #endif
 #if NAMES_PATHS
     s->call.paths[0] = s->call.paths[1] = s->call.folder = 0;
-    if (program == PROGRAM_ENTER && !ONLY_FAILED)
+    /* For slow calls alone, a test of the number spares quick calls the look at their role. */
+    if (program == PROGRAM_ENTER && !ONLY_FAILED && (BY_PATH || is_exec(nr) || nr == SYS_CHDIR))
         name_paths_early(&s->call);
 #endif
     u64 after_ns = STACKS ? bpf_ktime_get_ns() : now_ns();
