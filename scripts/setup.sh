@@ -32,17 +32,29 @@ find_python() {
     return 1
 }
 
+# A launched command can do without BCC, so its user isn't asked for sudo to install that.
+needs_probes() {
+    case ${1-} in all) return 0 ;; calls | syscalls | leaks) ;; *) return 1 ;; esac
+    for word; do
+        case $word in
+        --) return 1 ;;
+        -p* | --pid* | --cgroup* | --all | probes | --engine=probes) return 0 ;;
+        esac
+    done
+    return 1
+}
+
 # Sets $missing to the Debian packages that `bpfsee ARGS...` lacks, or with "all", that any command
 # does. It starts no process.
 find_missing_packages() {
     missing=
-    case "$* " in "calls "* | "syscalls "* | "leaks "* | "hunt "*"--leaks "* | "all ")
-        has_bcc || missing="$missing python3-bpfcc" ;;
-    esac
-    case ${1-} in calls | syscalls | leaks | hunt | fault | all)
+    if needs_probes "$@"; then
+        has_bcc || missing="$missing python3-bpfcc"
+    fi
+    case ${1-} in calls | syscalls | leaks | hunt | fault | heap | all)
         has_libdw || missing="$missing libdw1 libelf1" ;;
     esac
-    case ${1-} in hunt | fault | all)
+    case ${1-} in calls | syscalls | leaks | hunt | fault | all)
         has_compiler || missing="$missing gcc libc6-dev" ;;
     esac
 }

@@ -12,8 +12,8 @@ _SECTIONS = {
     "Limits": "--max-overhead --max-pause --max-blocks --max-stacks --max-rows",
     "Faults": "--seed --fail --quirk --stdout-full --path --log",
     "Short I/O": "--short --rate --no-read --no-write --no-vector --all-fds --cut",
-    "Replaying a finding": "--replay --stdin --setup --gdb",
-    "Other": "--shim-path --help",
+    "Replaying a finding": "--replay --stdin --setup",
+    "Other": "--gdb --shim-path --help",
 }
 _FAULT_SECTIONS = ("Faults", "Short I/O", "Replaying a finding")
 _RANGE = re.compile(r"(?:; )?(?:[\d.]+<=?)?x[<>]=?[\d.]+(?=[\];])")

@@ -107,3 +107,15 @@ def test_script_works_through_a_link_and_says_nothing(checkout, tmp_path):
     command = ["./link", "--version"]
     ran = subprocess.run(command, cwd=tmp_path, env=odd, capture_output=True, text=True)
     assert (ran.stdout.split()[:2], ran.stderr) == (["bpfsee,", "version"], "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [("leaks -- mkdir -p a", False), ("leaks -d 1 -p 7", True), ("calls --engine probes ls", True)],
+)
+def test_script_asks_for_bcc_only_where_no_other_engine_serves(checkout, arguments, wanted):
+    script = (
+        f". ./setup.sh; has_bcc() {{ false; }}; find_missing_packages {arguments}; echo $missing"
+    )
+    missing = subprocess.check_output(["sh", "-c", script], cwd=checkout / "scripts", text=True)
+    assert ("python3-bpfcc" in missing) == wanted
