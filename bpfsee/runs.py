@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Generic
 
 from bpfsee import arch
 from bpfsee.analysis.options import R, TraceOptions
-from bpfsee.engines.choice import choose_engine, open_trace
+from bpfsee.engines.choice import choose_engine, offer_cheaper_engine, open_trace
 from bpfsee.engines.observer import Observer
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
@@ -26,6 +26,7 @@ class Run(Generic[R]):
 
     child: Child | None
     roster: Roster
+    _target: Target
     _trace: EngineTrace[R]
     _faults: "FaultedRun | None"
 
@@ -39,6 +40,7 @@ class Run(Generic[R]):
 
         result = self._trace.run(replace(given, update=update))
         self.roster.add_gaps_to(result)
+        offer_cheaper_engine(result, self._target)
         if self._faults:
             self._faults.add_summary_to(result)
         return result
@@ -62,4 +64,4 @@ def start(
         roster = Roster(target.processes.include, target.processes.exclude)
         target = replace(target, processes=roster)
         trace = cleanup.enter_context(open_trace(engine, options, target))
-        yield Run(trace.child, roster, trace, faulted_run)
+        yield Run(trace.child, roster, target, trace, faulted_run)

@@ -14,4 +14,4 @@ def source_dir(name: Literal["bpf", "shim"]) -> Path:
 
 def is_shim(path: str) -> bool:
     """Whether it is one of bpfsee's preloaded libraries, as built or as a run's copy."""
-    return Path(path).name.startswith("libbpfsee_")
+    return path.rpartition("/")[2].startswith("libbpfsee_")

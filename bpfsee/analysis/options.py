@@ -1,7 +1,7 @@
 """What the options of `calls`, `leaks` and `syscalls` have in common."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from bpfsee.processes.target import Target
 from bpfsee.results.common import Result
@@ -12,6 +12,8 @@ R = TypeVar("R", bound=Result)
 @dataclass(frozen=True, kw_only=True)
 class TraceOptions(Generic[R]):
     """`R` is the kind of result that a trace with these options gives."""
+
+    kind: ClassVar[str]  # that of its result
 
     engine: str | None = None  # by default, engines/choice.py picks one
 

@@ -17,6 +17,7 @@ from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
+    from bpfsee.hunt.leaks import leak_engine
     from bpfsee.hunt.run import Progress
 
 EXAMPLES = """\b
@@ -41,7 +42,7 @@ def _seconds_option(name: str, text: str) -> Callable[[Command], Command]:
 @click.option("--watch", multiple=True, metavar="PATH", help="Compare this file or folder too.")
 @click.option("--check", metavar="CMD", help="Judge each run by this, which reads its stdout.")
 @click.option("--setup", metavar="CMD", help="Reset state with this, before each run.")
-@click.option("--leaks", is_flag=True, help="Also find blocks lost on error paths. Needs root.")
+@click.option("--leaks", is_flag=True, help="Also find blocks lost on error paths.")
 @_seconds_option("--timeout", "A run that takes longer hangs.  [default: from the clean run]")
 @_seconds_option("--budget", "End the hunt after this long.")
 @click.option(
@@ -79,12 +80,11 @@ def command(
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee hunt -- ./app`.")
     from bpfsee.hunt.run import HuntOptions, hunt
     from bpfsee.processes.launch import Launch
-    from bpfsee.processes.privileges import ensure_root
     from bpfsee.processes.selection import ProcessFilter
 
     options = HuntOptions(processes=ProcessFilter(process, skip_process), **choices)
     if options.leaks:
-        ensure_root("hunt --leaks")
+        leak_engine(Launch(argv), options)  # may start over through sudo
     with output.open(launched=True) as sink, stop_signals() as received:
         click.echo(
             "bpfsee: the command will run many times, for real, and often with a call failing. "

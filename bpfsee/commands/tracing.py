@@ -137,11 +137,16 @@ def run_trace(
         # A command gets these signals itself, and the trace ends when it does.
         stop_requests = [] if target.launch else signals.enter_context(stop_signals())
         with Progress(is_wanted=not output.interval) as progress:
+
+            def on_tick(describe: Callable[[], str]) -> None:
+                sink.get_ready(options.kind)
+                progress.show(describe)
+
             observer: Observer[R] = Observer(
                 started=lambda: None if target.launch else _announce(target),
                 interval=output.interval or sink.default_interval,
                 update=sink.update,
-                progress=progress.show,
+                progress=on_tick,
                 should_stop=lambda: bool(stop_requests) or sink.user_has_quit(),
             )
             result = run.watch(observer)

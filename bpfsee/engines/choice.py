@@ -4,37 +4,33 @@ import importlib
 import os
 from contextlib import AbstractContextManager
 
-from bpfsee.analysis.calls.options import CallsOptions
-from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
-from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.engines.probes.kernel.bcc import is_bcc_installed
 from bpfsee.engines.trace import EngineTrace
 from bpfsee.errors import UsageError
 from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.processes.privileges import ensure_root
 from bpfsee.processes.target import Target
+from bpfsee.results.common import Result
 
-# For each kind of options, the engine that watches a launched command without privileges.
-_UNPRIVILEGED: dict[type, str] = {
-    CallsOptions: "preload",
-    LeaksOptions: "preload",
-    SyscallsOptions: "ptrace",
-}
+# For each kind of trace, the engine that watches a launched command without privileges.
+_UNPRIVILEGED = {"calls": "preload", "leaks": "preload", "syscalls": "ptrace"}
 ENGINES = ("probes", *dict.fromkeys(_UNPRIVILEGED.values()))
+_DEAR_NS, _DEAR_SHARE = 100_000_000, 0.25  # of the time that the run took
 
 
 def choose_engine(options: TraceOptions[R], target: Target) -> str:
     """If the engine needs root, the command line starts over through sudo."""
-    wanted, unprivileged = options.engine, _UNPRIVILEGED.get(type(options))
+    wanted, unprivileged = options.engine, _UNPRIVILEGED[options.kind]
     if wanted not in (None, "probes", unprivileged):
-        known = " and ".join(filter(None, ("probes", unprivileged)))
-        raise UsageError(f"there is no engine {wanted!r} for this command. It has {known}.")
-    if wanted and wanted == unprivileged:
+        raise UsageError(
+            f"{options.kind} has no engine {wanted!r}. It has probes and {unprivileged}."
+        )
+    if wanted == unprivileged:
         if not target.launch:
             raise UsageError(f"the {wanted} engine watches only `-- COMMAND`. Leave --engine out.")
-        return wanted
-    if not wanted and unprivileged and target.launch and not can_use_probes():
+        return unprivileged
+    if not wanted and target.launch and not can_use_probes():
         reason = _obstacle_to(unprivileged, target.launch.argv)
         if not reason or os.geteuid() == 0:  # sudo has nothing more to give root.
             return unprivileged
@@ -52,6 +48,18 @@ def open_trace(
         options, options.prepare(target)
     )
     return trace
+
+
+def offer_cheaper_engine(result: Result, target: Target) -> None:
+    """Adds a note if the probes were dear, and the command could do without them."""
+    overhead_ns = result.overhead_ns or 0
+    is_dear = overhead_ns > max(_DEAR_NS, _DEAR_SHARE * result.wall_ns)
+    has_choice = result.engine == "probes" and _UNPRIVILEGED[result.kind] == "preload"
+    if is_dear and has_choice and target.launch and not _obstacle_to("preload", target.launch.argv):
+        result.notes.append(
+            "The probes slowed this run. `--engine preload` gives the same report from inside the "
+            "process, at a small fraction of the cost, and needs no root."
+        )
 
 
 def can_use_probes() -> bool:

@@ -1,24 +1,37 @@
 """Runs one trial under the leak checker."""
 
+import contextlib
 import gc
 import signal
 import threading
 
 from bpfsee.analysis.leaks.options import LeaksOptions
-from bpfsee.engines.choice import open_trace
+from bpfsee.engines.choice import choose_engine, open_trace
+from bpfsee.faults.executables import obstacle
+from bpfsee.hunt.options import HuntOptions
 from bpfsee.processes.launch import Launch
 from bpfsee.processes.target import Target
 from bpfsee.results.leaks import LeaksResult
 
-# A trace changes limits of the whole process. The first compiles, and the rest reuse its code.
-_turn = threading.Lock()
+# The probes change limits of the whole process. The first trace compiles, and the rest reuse that.
+_probes_turn = threading.Lock()
 
 
-def check_leaks(launch: Launch, timeout: float | None) -> LeaksResult:
+def leak_engine(launch: Launch, options: HuntOptions) -> str:
+    """As for `leaks`, but -j prefers the engine that can run beside itself. It may use sudo."""
+    wants_preload = options.engine == "preload" or (
+        options.jobs > 1 and not obstacle(launch.argv[0])
+    )
+    wanted = LeaksOptions(engine="preload" if wants_preload else None)
+    return choose_engine(wanted, Target(launch=launch))
+
+
+def check_leaks(engine: str, launch: Launch, timeout: float | None) -> LeaksResult:
     """A command that outlasts the timeout is killed, and its result's `exit` is None."""
     gc.collect()  # closes the files that the last trial examined
     target = Target(launch=launch, duration=timeout)
-    with _turn, open_trace("probes", LeaksOptions(), target) as session:
+    turn = _probes_turn if engine == "probes" else contextlib.nullcontext()
+    with turn, open_trace(engine, LeaksOptions(), target) as session:
         try:
             return session.run()
         finally:

@@ -28,7 +28,6 @@ from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.hunt.trials import Trial, in_order, trials_at
 from bpfsee.processes.caller import open_descriptors
 from bpfsee.processes.launch import Launch
-from bpfsee.processes.privileges import ensure_root
 from bpfsee.quoting import safe, shell_line
 from bpfsee.results.common import Gap
 from bpfsee.results.hunt import HuntResult
@@ -67,8 +66,6 @@ def hunt(
     launch = command if isinstance(command, Launch) else Launch(tuple(command))
     options = options or HuntOptions()
     check_engine(options.engine)
-    if options.leaks:
-        ensure_root("checking for leaks")
     started, budget = time.monotonic(), options.budget
     result = HuntResult(target=shell_line(launch.argv))
 
@@ -95,7 +92,7 @@ def hunt(
             raise BpfseeError(f"{cause} before one clean run had ended, so nothing was tried.")
 
         trials = _trials(survey, options)
-        jobs = _jobs(options, survey.sites, result)
+        jobs = _jobs(options, survey.sites, result, runner.leak_engine)
         runners = [runner, *(new_runner(options) for _ in range(jobs - 1))]
         limits = _limits(survey, options)
         findings = Findings(launch.argv, options, stdin)
@@ -188,10 +185,12 @@ def _trials(survey: _Survey, options: HuntOptions) -> list[Trial]:
     return trials
 
 
-def _jobs(options: HuntOptions, sites: Sequence[Site], result: HuntResult) -> int:
+def _jobs(
+    options: HuntOptions, sites: Sequence[Site], result: HuntResult, leak_engine: str | None
+) -> int:
     writes = any(site.traits & layout.Trait.FOR_WRITING for site in sites)
     reasons = {
-        "--leaks traces one run at a time": options.leaks,
+        "the probes trace one run at a time": leak_engine == "probes",
         "runs would share the state that --setup resets": options.setup is not None,
         "runs would share the files of --watch": options.watch,
         "runs would share the files that --check may read": options.check is not None and writes,

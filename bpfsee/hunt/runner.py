@@ -18,7 +18,7 @@ from bpfsee.faults.run_folder import RunFolder
 from bpfsee.faults.scratch import lack_of_room, scratch_file
 from bpfsee.faults.state import RawStack, SharedState
 from bpfsee.hunt.content import Content, Watched, Watcher
-from bpfsee.hunt.leaks import check_leaks
+from bpfsee.hunt.leaks import check_leaks, leak_engine
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.stdin import RecordedInput
 from bpfsee.processes.launch import Child, Launch
@@ -89,6 +89,7 @@ class Runner:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
         # The leak checker traces the program, so the supervisor can't.
+        self.leak_engine = leak_engine(launch, options) if options.leaks else None
         self.can_supervise = options.engine != "preload" and not options.leaks
         self._folder = RunFolder(trials=True, supervises=self.can_supervise)
         self._faulted = self._folder.with_faults(
@@ -172,7 +173,8 @@ class Runner:
         guardian = threading.Thread(target=guard)
         guardian.start()
         try:
-            leaks = check_leaks(launch, limits.seconds)
+            assert self.leak_engine
+            leaks = check_leaks(self.leak_engine, launch, limits.seconds)
         finally:
             ended.set()
             guardian.join()

@@ -1,6 +1,7 @@
 """Delivers a run's results: the updates of `-i` and `--listen`, and the final report."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -58,6 +59,16 @@ class Sink:
     def default_interval(self) -> float | None:
         """The seconds between updates that `--listen` needs, for when `-i` wasn't given."""
         return LISTEN_INTERVAL if self._server else None
+
+    def get_ready(self, kind: str) -> None:
+        """Imports what the report will need. That is slow, so do it while the target runs."""
+        if any(report.format == "table" for report in self._reports):
+            for name in (
+                f"bpfsee.reporters.layouts.{kind}",
+                "bpfsee.reporters.terminal",
+                "tabulate",
+            ):
+                importlib.import_module(name)
 
     def user_has_quit(self) -> bool:
         """Acts on the keys that were pressed at a live screen. Call it often."""

@@ -1,5 +1,6 @@
 """Tells the frames of allocators and standard libraries from the user's own."""
 
+import functools
 import posixpath
 import re
 
@@ -32,6 +33,7 @@ def is_from_toolchain(frame: Frame) -> bool:
     return bool(_TOOLCHAIN_NAME.match(frame.function or ""))
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def is_own(frame: Frame) -> bool:
     name = frame.function or ""
     if name in ALLOCATORS or name.startswith("operator new") or is_from_toolchain(frame):

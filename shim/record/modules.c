@@ -106,6 +106,17 @@ static void compare_lists(void (*visit)(const struct link_map *))
         }
 }
 
+/* Returns whether a library that was loaded after ours asks for its constructor to run first. */
+bool is_another_first(void)
+{
+    bool is_another = false;
+    for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
+        for (const Elf64_Dyn *entry = map->l_ld; entry && entry->d_tag; entry++)
+            if (entry->d_tag == DT_FLAGS_1 && entry->d_un.d_val & DF_1_INITFIRST)
+                is_another = map->l_ld != _DYNAMIC;
+    return is_another;
+}
+
 void find_modules(char **arguments, char **environment)
 {
     uintptr_t facts[AT_EXECFN + 1] = {0};
@@ -187,7 +198,7 @@ static void introduce(struct module *module)
 {
     if (module->is_loader) {
         Elf64_Sym event = {.st_value = namespaces->debug.r_brk - module->bias};
-        if (!patch_function(module, &event, on_loader_event, 0))
+        if (!patch_function(module, &event, on_loader_event, 0, false))
             lose(LOSS_HOOK);
     }
     if (module->is_libc) {

@@ -58,7 +58,7 @@ static bool protect_code(const struct module *module, int extra)
 
 /* A function that is patched already, under another name, counts as a success. */
 bool patch_function(struct module *module, const Elf64_Sym *symbol, handler *handle,
-                    uintptr_t detail)
+                    uintptr_t detail, bool is_lean)
 {
     uintptr_t address = module->bias + symbol->st_value;
     for (unsigned index = 0; index < module->patch_count; index++)
@@ -77,7 +77,7 @@ bool patch_function(struct module *module, const Elf64_Sym *symbol, handler *han
     if (!module->is_writable)
         return false;
     *patch = (struct patch){.handle = handle, .address = address, .detail = detail};
-    if (!detour(patch, symbol->st_size))
+    if (!detour(patch, symbol->st_size, is_lean))
         return false;
     module->patch_count++;
     return true;
@@ -88,7 +88,7 @@ void hook_functions(struct module *module, const struct hook *hooks, unsigned co
 {
     for (const struct hook *hook = hooks; hook < hooks + count; hook++) {
         const Elf64_Sym *symbol = exported_function(module, hook->name);
-        if (symbol && !patch_function(module, symbol, hook->handle, hook->detail))
+        if (symbol && !patch_function(module, symbol, hook->handle, hook->detail, false))
             lose(LOSS_HOOK);
     }
 }

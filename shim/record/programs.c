@@ -1,7 +1,7 @@
 /* Follows a process into the programs that it starts, and keeps out of its environment.
  *
- * Two variables bring the library into a program, and are removed before any of its code runs:
- * LD_PRELOAD, and either a pad or the LD_PRELOAD that the program should see. */
+ * LD_PRELOAD brings the library into a program, along with a pad and a copy of any LD_PRELOAD that
+ * the program should see. The environment is put back before any of its code runs. */
 #include "record.h"
 
 #include <fcntl.h>
@@ -24,7 +24,7 @@ static void restore_environment(char **environment)
     bool is_ours = false;
     for (entry = environment; *entry; entry++) {
         theirs = after(*entry, THEIR_PRELOAD) ? *entry + length(OWN_PREFIX) : theirs;
-        is_ours |= theirs || same(*entry, PAD);
+        is_ours |= same(*entry, PAD);
     }
     for (entry = environment; is_ours && *entry; entry++) {
         if (after(*entry, PRELOAD) && theirs)
@@ -90,7 +90,7 @@ static enum verdict examine(int folder, const char *path, unsigned depth)
     return is_native ? LOADS : FOREIGN;
 }
 
-/* Runs the call with the two variables added. It returns only on failure. */
+/* Runs the call with our variables added. It returns only on failure. */
 static long execute_with_library(struct call *call, long *environment_argument)
 {
     char *const *given = (char *const *)*environment_argument;
@@ -100,9 +100,9 @@ static long execute_with_library(struct call *call, long *environment_argument)
         if (after(given[count], PRELOAD))
             theirs = given[place = count];
     char preload[(theirs ? length(theirs) : sizeof PRELOAD) + length(library_path) + 2];
-    char second[sizeof PAD + (theirs ? length(theirs) : 0)];
+    char copy[sizeof OWN_PREFIX + (theirs ? length(theirs) : 0)];
     append(append(append(preload, theirs ?: PRELOAD), theirs ? ":" : ""), library_path);
-    append(append(second, theirs ? OWN_PREFIX : PAD), theirs ?: "");
+    append(append(copy, OWN_PREFIX), theirs ?: "");
 
     bool is_large = count > MAX_VARIABLES_ON_STACK;
     size_t size = (count + 3) * sizeof *given;
@@ -114,7 +114,9 @@ static long execute_with_library(struct call *call, long *environment_argument)
         return call_original(call);
     memcpy(changed, given, count * sizeof *given);
     changed[theirs ? place : count++] = preload;
-    changed[count++] = second;
+    changed[count++] = PAD;
+    if (theirs)
+        changed[count++] = copy;
     changed[count] = NULL;
     *environment_argument = (long)changed;
     long result = call_original(call);

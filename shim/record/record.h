@@ -20,6 +20,7 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define INLINE static inline __attribute__((always_inline))
 #define COLD __attribute__((noinline, cold))
 #define PAGE_ALIGNED __attribute__((aligned(PAGE_BYTES)))
 
@@ -53,6 +54,7 @@ struct module {
 struct recorder {
     /* Comes when the program is relocated, ahead of every constructor, and of libc's own. */
     void (*start)(void);
+    bool may_start_unrelocated; /* it can do without the program's own relocation, where it must */
     /* Comes in a new child, once `this_image()` is its own. The child must stop using its parent's
      * chunks. After a raw clone it comes only with the child's first call of `this_image()`. */
     void (*forked)(void);
@@ -117,6 +119,7 @@ extern _Atomic uint32_t module_epoch; /* rises when one file takes the addresses
 extern uint32_t last_module;
 extern const char *started_as; /* the path that execve was given, or NULL if that is lost */
 void find_modules(char **arguments, char **environment);
+bool is_another_first(void);
 void introduce_modules(void);
 struct module *module_at(uintptr_t address);
 
@@ -141,7 +144,8 @@ struct hook {
     uintptr_t detail;
 };
 /* These work only during `module_added`. */
-bool patch_function(struct module *module, const Elf64_Sym *symbol, handler *, uintptr_t detail);
+bool patch_function(struct module *module, const Elf64_Sym *symbol, handler *, uintptr_t detail,
+                    bool is_lean); /* then only its first argument and its result are kept */
 void hook_functions(struct module *module, const struct hook *hooks, unsigned count);
 void finish_patches(struct module *module);
 void drop_patches(struct module *module);

@@ -1,26 +1,13 @@
-/* Walks a thread's stack, and keeps one record of each distinct stack.
- *
- * A record lists the words that its walk read. So a stack that is met again is known by comparing
- * those words, which is several times quicker than a walk. A memo guesses which record to compare,
- * from the caller and the stack pointer. If a word differs, that word leads to the next guess. */
-#include "record.h"
+/* Walks a thread's stack, and keeps one record of each distinct stack. */
+#include "memo.h"
 
-#define INDEX_BITS 16
-#define MEMO_BITS 18
-#define FIRST_MEMO_BITS 10
 #define SHORT_DEPTH 8
-#define MAX_GUESSES 12
 #define LARGEST_FRAME (1ul << 28)
 #define LARGEST_MAIN_STACK (1ul << 27) /* the kernel keeps so much free for it */
 
 extern void *__libc_stack_end;
 
-static struct {
-    _Atomic uint32_t memo_growth; /* The memo starts small, since each page costs a fault. */
-    _Atomic uint32_t guesses_made;
-    _Atomic uint64_t memo[1 << MEMO_BITS]; /* half of a key, and a stack's reference */
-    _Atomic uint32_t index[1 << INDEX_BITS];
-} PAGE_ALIGNED known;
+struct known_stacks known;
 
 struct walk {
     uintptr_t origin;      /* the slot of the first return address */
@@ -82,7 +69,7 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
     uintptr_t top = UINTPTR_MAX; /* Once a frame is guessed, every read is checked against it. */
     uintptr_t pc = 0;
     bool is_interrupted = false;
-    while (walk->frames < walk->depth) {
+    while (walk->frames < walk->depth && walk->count < UINT8_MAX - 2) {
         walk->frames++;
         uintptr_t callee = pc;
         pc = read_word(walk, pc_slot, false);
@@ -148,7 +135,8 @@ static const struct stack *record(struct image *image, const struct walk *first,
         return NULL;
     *stack = (struct stack){.hash = first->hash, .label = label, .epoch = epoch,
                             .check_count = first->count, .is_whole = first->is_whole,
-                            .is_replayable = first->is_replayable};
+                            .is_replayable = first->is_replayable,
+                            .has_relative_checks = first->count > first->frames};
     struct walk again = {.origin = first->origin, .depth = first->depth, .limit = first->count,
                          .checks = (struct check *)(stack + 1)};
     unwind(&again, fp_slot);
@@ -162,14 +150,14 @@ static const struct stack *record(struct image *image, const struct walk *first,
 
 /* When the table is three quarters full, new stacks are cut short. When it is full, they keep only
  * their label. */
-__attribute__((noinline)) static const struct stack *find_or_record(uintptr_t origin,
-                                                                    uintptr_t fp_slot, uint64_t label)
+static const struct stack *find_or_record(uintptr_t origin, uintptr_t fp_slot, uint64_t label,
+                                          unsigned wanted_depth)
 {
     struct image *image = this_image();
     uint32_t epoch = PEEK(module_epoch);
-    for (unsigned depth = MAX_DEPTH; image;) {
+    for (unsigned depth = wanted_depth; image;) {
         struct walk walk = {.origin = origin, .depth = depth, .hash = mix(label, depth ? epoch : 0),
-                            .is_replayable = depth == MAX_DEPTH};
+                            .is_replayable = depth == wanted_depth};
         unwind(&walk, fp_slot);
         for (uint32_t next = READ(*chain_of(walk.hash)); next;) {
             const struct stack *stack = referent(next);
@@ -187,24 +175,6 @@ __attribute__((noinline)) static const struct stack *find_or_record(uintptr_t or
     return NULL;
 }
 
-/* Returns 0 if the thread has this stack now, or else a digest of the first word that differs.
- * The words are read in the walk's order, so none is read that a walk wouldn't read. */
-static inline uint64_t difference(const struct stack *stack, uintptr_t origin)
-{
-    const struct check *check = (const struct check *)(stack + 1), *end = check + stack->check_count;
-    for (; check < end; check++) {
-        uintptr_t word = *(const uintptr_t *)(origin + check->offset) - (origin & check->is_relative);
-        if (unlikely(word != check->value))
-            return (word + ((uint64_t)check->offset << ADDRESS_BITS)) | 1ull << 63;
-    }
-    return 0;
-}
-
-static inline _Atomic uint64_t *memos_for(uint64_t key)
-{
-    return &known.memo[key & ((1u << (FIRST_MEMO_BITS + PEEK(known.memo_growth))) - 2)];
-}
-
 static void memorise(uint64_t key, const struct stack *stack)
 {
     _Atomic uint64_t *pair = memos_for(key);
@@ -212,37 +182,25 @@ static void memorise(uint64_t key, const struct stack *stack)
     if (first >> 32 != key >> 32)
         PUBLISH(pair[1], first);
     PUBLISH(pair[0], key >> 32 << 32 | reference_to(stack));
-    uint32_t bits = FIRST_MEMO_BITS + PEEK(known.memo_growth);
-    if (bits < MEMO_BITS && ADD(known.guesses_made, 1) > (1u << bits) / 2) {
-        known.memo_growth = bits + 2 - FIRST_MEMO_BITS;
+    uint32_t size = PEEK(known.memo_growth) + FIRST_MEMO_SIZE;
+    if (size < COUNT(known.memo) && ADD(known.guesses_made, 1) > size / 2) {
+        known.memo_growth = 4 * size - FIRST_MEMO_SIZE;
         known.guesses_made = 0;
     }
+}
+
+const struct stack *walk_and_memorise(uint64_t key, uintptr_t origin, uintptr_t fp_slot,
+                                      uint64_t label, unsigned depth)
+{
+    const struct stack *stack = find_or_record(origin, fp_slot, label, depth);
+    /* A frame whose size varies, by alloca, matches its record only at the first size. */
+    if (stack && stack->is_replayable && !difference(stack, origin))
+        memorise(key, stack);
+    return stack;
 }
 
 const struct stack *stack_at(const uintptr_t *return_slot, const uintptr_t *frame_pointer,
                              uint64_t label)
 {
-    uintptr_t origin = (uintptr_t)return_slot;
-    uint32_t epoch = PEEK(module_epoch);
-    uint64_t key = mix(*return_slot + label + epoch, origin << 16);
-    for (unsigned guesses = 1;; guesses++) {
-        _Atomic uint64_t *pair = memos_for(key);
-        uint64_t memo = READ(pair[0]);
-        if (memo >> 32 != key >> 32)
-            memo = READ(pair[1]);
-        const struct stack *stack = referent(memo);
-        if (memo >> 32 != key >> 32 || !memo || stack->label != label || stack->epoch != epoch)
-            break;
-        uint64_t differing = difference(stack, origin);
-        if (likely(!differing))
-            return stack;
-        if (guesses == MAX_GUESSES)
-            break;
-        key = mix(key, differing);
-    }
-    const struct stack *stack = find_or_record(origin, (uintptr_t)frame_pointer, label);
-    /* A frame whose size varies, by alloca, matches its record only at the first size. */
-    if (stack && stack->is_replayable && !difference(stack, origin))
-        memorise(key, stack);
-    return stack;
+    return recall_stack(return_slot, frame_pointer, label, MAX_DEPTH);
 }

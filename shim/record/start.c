@@ -16,6 +16,7 @@ static struct {
 } wiped[8];
 static unsigned wiped_count;
 
+extern char **_dl_argv;
 extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
 
 void lose(enum loss loss)
@@ -95,10 +96,12 @@ static void on_fork(void)
     this_image();
 }
 
-/* The library is linked with `-z initfirst`, so this runs before every other constructor. */
-__attribute__((constructor)) static void start(int count, char **arguments, char **environment)
+static void start(char **arguments, char **environment)
 {
-    (void)count;
+    static bool has_started;
+    if (has_started)
+        return;
+    has_started = true;
     find_modules(arguments, environment);
     struct image *image = arrive(environment);
     if (!image)
@@ -111,11 +114,34 @@ __attribute__((constructor)) static void start(int count, char **arguments, char
     start_stacks();
     enter(image);
     image->own_address = (uintptr_t)&process.reference;
-    __register_atfork(NULL, NULL, on_fork, NULL);
     introduce_modules();
     catch_signals();
     PUBLISH(image->phase, PHASE_RUNNING);
 }
+
+/* The library is linked with `-z initfirst`, so this runs before every other constructor. */
+__attribute__((constructor)) static void on_load(int count, char **arguments, char **environment)
+{
+    (void)count;
+    start(arguments, environment);
+    if (parent)
+        __register_atfork(NULL, NULL, on_fork, NULL);
+}
+
+/* Only one library can come first, and before glibc 2.34 that is libpthread. Then the recorder
+ * starts earlier still, if it can: the loader calls this as it relocates the library. */
+static void (*on_relocation(void))(void)
+{
+    if (recorder.may_start_unrelocated && is_another_first()) {
+        char **environment = _dl_argv;
+        while (*environment++)
+            continue;
+        start(_dl_argv, environment);
+    }
+    return NULL;
+}
+static void relocated(void) __attribute__((ifunc("on_relocation")));
+__attribute__((used)) static void (*const relocation_trigger)(void) = relocated;
 
 /* ASan otherwise refuses to run behind a preload. */
 __attribute__((visibility("default"))) const char *__asan_default_options(void)

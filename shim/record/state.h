@@ -114,8 +114,7 @@ struct stack {
     uint32_t number; /* from 1 */
     uint32_t next;   /* in a chain of equal hashes */
     uint32_t epoch;
-    uint16_t check_count;
-    uint8_t is_whole, is_replayable;
+    uint8_t check_count, has_relative_checks, is_whole, is_replayable;
 };
 
 struct state {

@@ -233,6 +233,16 @@ def test_a_leak_on_an_error_path(result_of, planted, mended):
     assert hunt_bug(mended, "leak", leaks=True).findings == []
 
 
+def test_leaks_are_hunted_in_parallel_from_inside_the_process(planted, mended):
+    result = hunt_bug(planted, "leak", leaks=True, jobs=2)
+    assert [(finding.outcome, finding.function) for finding in result.findings] == [
+        ("leak", "open")
+    ]
+    assert (result.sites, result.complete) == (3, True)
+    assert not any("-j" in note for note in result.notes)
+    assert hunt_bug(mended, "leak", leaks=True, jobs=2).findings == []
+
+
 @pytest.mark.kernel
 def test_tracing_for_leaks_leaves_the_sites_as_they_are(planted):
     """A return probe on the shim's malloc would hide every caller."""

@@ -1,9 +1,14 @@
 """Building what is under shim/."""
 
+import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
+from bpfsee.arch import machine
+from bpfsee.binaries.files import system_library
 from bpfsee.native.build import ARTIFACTS, is_current
 from bpfsee.native.paths import built_path
 from bpfsee.sources import source_dir
@@ -13,7 +18,27 @@ from bpfsee.sources import source_dir
 def test_a_changed_header_makes_a_build_stale(artifact, tmp_path):
     built = built_path(artifact)
     shim = shutil.copytree(source_dir("shim"), tmp_path / "shim")
+    shutil.copytree(source_dir("bpf"), tmp_path / "bpf")
     assert is_current(artifact, built, shim)
     with open(next(shim.rglob("*.h")), "a") as header:
         header.write("\n")
     assert not is_current(artifact, built, shim)
+
+
+def symbols(path, *flags):
+    listing = subprocess.check_output(["nm", "-D", *flags, path], text=True)
+    return [line.split()[-2:] for line in listing.splitlines()]
+
+
+@pytest.mark.parametrize("artifact", ARTIFACTS, ids=lambda artifact: artifact.name)
+def test_nothing_is_needed_that_glibc_2_28_lacks(artifact):
+    built = built_path(artifact)
+    old = set()
+    for library in ("libc.so.6", "libm.so.6", machine.LOADER):
+        for _, symbol in symbols(system_library(os.path.basename(library)), "--defined-only"):
+            name, version = re.fullmatch(r"([^@]*)@*(?:GLIBC_2\.(\d+))?.*", symbol).groups()
+            # Before 2.34, these were in libraries that a program may not have.
+            if int(version or 0) <= 28 and not re.match("pthread_|sem_|dl(open|sym|addr)", name):
+                old.add(name)
+    needed = [symbol for kind, symbol in symbols(built, "--undefined-only") if kind == "U"]
+    assert [s for s in needed if s.removesuffix("@GLIBC_2.2.5") not in old] == []

@@ -48,6 +48,8 @@ def plain_name(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class CallsOptions(TraceOptions[CallsResult]):
+    kind = CallsResult.kind
+
     functions: tuple[str, ...] = ()  # globs; by default, whatever is imported
     exclude: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()

@@ -11,6 +11,8 @@ from bpfsee.results.leaks import FailOn, LeaksResult
 
 @dataclass(frozen=True, kw_only=True)
 class LeaksOptions(TraceOptions[LeaksResult]):
+    kind = LeaksResult.kind
+
     suppressions: tuple[str, ...] = ()  # files
     fail_on: tuple[FailOn, ...] = ()
     scan: bool = True

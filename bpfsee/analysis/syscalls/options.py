@@ -11,6 +11,8 @@ from bpfsee.results.syscalls import SingleCall, SyscallsResult
 
 @dataclass(frozen=True, kw_only=True)
 class SyscallsOptions(TraceOptions[SyscallsResult]):
+    kind = SyscallsResult.kind
+
     syscalls: tuple[str, ...] = ()  # names, globs, numbers and classes; by default, all
     failed: bool = False
     by_process: bool = False

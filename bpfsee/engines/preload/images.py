@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _CANCELLED, _RUNNING = NUMBERS["PHASE_CANCELLED"], NUMBERS["PHASE_RUNNING"]
 _COMM_BYTES = 15
+_MOST_PIDFDS = 256
 
 
 @dataclass(eq=False)
@@ -79,6 +80,13 @@ class Images:
     def __len__(self) -> int:
         return len(self._living)
 
+    def end_unknown(self) -> list[Image]:
+        """Ends those whose process is unknown, which can't be seen to end."""
+        unknown = [image for image in self if not image.pid]
+        for image in unknown:
+            self._forget(image)
+        return unknown
+
     def close(self) -> None:
         for image in self:
             self._forget(image)
@@ -131,12 +139,17 @@ class Images:
             self._watch(image)
 
     def _watch(self, image: Image) -> None:
-        with contextlib.suppress(OSError):  # It has gone, or we are out of descriptors.
+        """One that gets no descriptor is looked for in /proc each time."""
+        if len(self._by_pidfd) >= _MOST_PIDFDS:
+            return
+        with contextlib.suppress(OSError):  # It has gone.
             image.pidfd = pidfd_open(image.pid)
             self._by_pidfd[image.pidfd] = image
             self.deaths.register(image.pidfd, select.EPOLLIN)
 
     def _has_gone(self, image: Image) -> bool:
+        if not image.record.pid:  # A seccomp filter kept it from asking, so we can't tell.
+            return False
         if not image.pid and image.record.is_nested:
             if image.record.phase != _RUNNING:
                 return False

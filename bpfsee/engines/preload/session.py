@@ -68,6 +68,8 @@ class Session(Generic[R]):
             self._collector.start(trace)
             self._watch(observer or Observer())
             wall_ns = self._wall_ns()
+            for image in trace.images.end_unknown():
+                self._end(image)
             self._note_leftovers()
             self._collector.finish()
             trace.is_running = False
@@ -83,13 +85,14 @@ class Session(Generic[R]):
         while True:
             has_command_ended = self._command.poll() is not None
             self._catch_up()
-            waits = self._target.wait_all and self._trace.images and not self._command.interrupted
+            waits = self._target.wait_all and not self._command.interrupted
+            waits = waits and any(image.pid for image in self._trace.images)
             now_ns = time.monotonic_ns()
             if (has_command_ended and not waits) or schedule.is_over() or observer.should_stop():
                 return
             if schedule.is_tick_due():
-                self._collector.tick()
                 observer.progress(self._collector.progress)
+                self._collector.tick()
                 if self._is_too_dear(now_ns - began_ns):
                     return
                 schedule.ticked()

@@ -56,12 +56,11 @@ class Supply:
         self._cleanup.close()
 
     def preloaded(self, launch: Launch) -> Launch:
-        """Adds the two variables that shim/record/programs.c takes out again."""
+        """Adds the variables that shim/record/programs.c takes out again."""
         theirs = launch.env.get("LD_PRELOAD", caller_environment().get("LD_PRELOAD"))
-        if theirs is None:
-            added = {"LD_PRELOAD": str(self._library), "BPFSEE_RECORDING": "1"}
-        else:
-            added = {"LD_PRELOAD": f"{theirs}:{self._library}", "BPFSEE_LD_PRELOAD": theirs}
+        added = {"LD_PRELOAD": str(self._library), "BPFSEE_RECORDING": "1"}
+        if theirs is not None:
+            added |= {"LD_PRELOAD": f"{theirs}:{self._library}", "BPFSEE_LD_PRELOAD": theirs}
         return replace(launch, env={**launch.env, **added})
 
     def attend(self, news: int, command: int) -> None:

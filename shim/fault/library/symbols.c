@@ -18,17 +18,9 @@ const struct link_map *own_module(void)
 
 const struct link_map *module_at(void *address)
 {
-    /* This came with glibc 2.35. Without it: code lies between a module's start and its tables. */
     struct { uint64_t flags; void *start, *end; struct link_map *module; uint64_t rest[12]; } found;
-    extern int find_object(void *, void *) __asm__("_dl_find_object") __attribute__((weak));
-    if (find_object)
-        return find_object(address, &found) == 0 ? found.module : NULL;
-    const struct link_map *nearest = NULL;
-    for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next)
-        if (module->l_addr <= (uintptr_t)address && (void *)module->l_ld > address &&
-            (!nearest || module->l_addr > nearest->l_addr))
-            nearest = module;
-    return nearest;
+    extern int find_object(void *, void *) __asm__("_dl_find_object"); /* see find_object.c */
+    return find_object(address, &found) == 0 ? found.module : NULL;
 }
 
 /* The loader makes these addresses absolute, unless the section is read-only. */

@@ -27,7 +27,10 @@ static struct lane *new_lane(struct account *account)
     lane->thread_pointer = thread_pointer();
     lane->index = reference_to(lane + 1);
     lane->index_mask = FIRST_INDEX_SIZE - 1;
-    lane->shard = ADD(account->lane_count, 1) % SHARDS;
+    uint32_t number = ADD(account->lane_count, 1);
+    if (number) /* The thread may not have come from pthread_create. */
+        tables.has_threads = true;
+    lane->shard = number % SHARDS;
     lane->clearing_credit = FIRST_CLEARING_CREDIT;
     lane->previous = PEEK(account->last_lane);
     while (!EXCHANGE(account->last_lane, lane->previous, reference_to(lane)))

@@ -102,7 +102,10 @@ static void patch(struct module *module, const Elf64_Sym *symbol, const struct e
     uintptr_t detail;
     memcpy(&detail, &role, sizeof detail);
     handler *handle = role.flags & ENTRY_FREES ? on_free : role.old ? on_reallocate : on_allocate;
-    if (!patch_function(module, symbol, handle, detail))
+    if (handle == on_allocate && role.size == 1 && !role.count && !(role.flags & ENTRY_ZEROES))
+        handle = on_malloc;
+    bool is_lean = is_glibcs && (same(entry->name, "malloc") || same(entry->name, "free"));
+    if (!patch_function(module, symbol, handle, detail, is_lean))
         lose(LOSS_HOOK);
 }
 

@@ -21,7 +21,7 @@ static inline uint64_t block_word(enum tag tag, uintptr_t address, uint32_t orig
 _Atomic uint64_t *find_leaf(uintptr_t address, bool may_add);
 bool split_word(_Atomic uint64_t *slot, uint64_t word, unsigned level);
 
-static inline _Atomic uint64_t *leaf_slot(uintptr_t address, bool may_add)
+INLINE _Atomic uint64_t *leaf_slot(uintptr_t address, bool may_add)
 {
     uint64_t number = address >> LEAF_SHIFT;
     uint64_t entry = READ(tables.leaves[number % COUNT(tables.leaves)]);
@@ -42,7 +42,7 @@ static inline _Atomic uint64_t *linked_slot(uint64_t link, unsigned offset, unsi
 }
 
 /* Returns the word that the address had, or UNTRACKED if the new one can't be kept. */
-static inline uint64_t put_block(uintptr_t address, uint64_t word)
+INLINE uint64_t put_block(uintptr_t address, uint64_t word)
 {
     _Atomic uint64_t *slot = leaf_slot(address, true);
     unsigned offset = offset_of(word);
@@ -57,7 +57,7 @@ static inline uint64_t put_block(uintptr_t address, uint64_t word)
                          (8ull * (offset_of(old) - offset) % 256 < size_of(word) ||
                           (level && size_of(word) > SMALLEST_SHARED_BLOCK));
         if (!old || offset_of(old) == offset || is_reused) {
-            if (EXCHANGE(*slot, old, word))
+            if (replace(slot, old, word))
                 return is_reused ? 0 : old;
         } else if (!split_word(slot, old, level)) {
             break;
@@ -67,7 +67,7 @@ static inline uint64_t put_block(uintptr_t address, uint64_t word)
 }
 
 /* Returns the word that the address had. A live block's becomes `(word & kept) | added`. */
-static inline uint64_t change_block(uintptr_t address, uint64_t kept, uint64_t added)
+INLINE uint64_t change_block(uintptr_t address, uint64_t kept, uint64_t added)
 {
     _Atomic uint64_t *slot = leaf_slot(address, false);
     unsigned offset = address >> 3 & 31;
@@ -77,7 +77,7 @@ static inline uint64_t change_block(uintptr_t address, uint64_t kept, uint64_t a
             slot = linked_slot(old, offset, level++);
         else if (offset_of(old) != offset)
             break;
-        else if (tag_of(old) != TAG_LIVE || EXCHANGE(*slot, old, (old & kept) | added))
+        else if (tag_of(old) != TAG_LIVE || replace(slot, old, (old & kept) | added))
             return old;
     }
     return 0;

@@ -1,11 +1,19 @@
 /* Matches each allocation with its free. */
 #include "blocks.h"
+#include "memo.h"
 
-#define INLINE static inline __attribute__((always_inline))
+#define FREE_DEPTH 16 /* The stack of a good free is shown only if the block is freed again. */
 #define ALWAYS_CLEARED 1024 /* bytes. More is cleared only while the thread has credit */
 #define CREDIT_PER_BLOCK 128
 #define LOWEST_ADDRESS (1 << 20)
 #define GLIBC_IS_MAPPED 2 /* a flag in the size that precedes a block */
+
+INLINE uint32_t recall_number(const struct call *call, unsigned depth)
+{
+    const struct stack *stack =
+        recall_stack(&call->return_address, &call->frame_pointer, call->patch->address, depth);
+    return likely(stack) ? stack->number : 0;
+}
 
 INLINE struct row *row_for(struct lane *lane, uint32_t origin, uint32_t call, uintptr_t caller)
 {
@@ -46,7 +54,9 @@ INLINE void count_free(struct lane *lane, uint64_t word, uint32_t stack, uintptr
     }
     lane->last_block = 0;
     lane->frees++;
-    ADD(account->shards[lane->shard].slack, size_of(word));
+    _Atomic uint64_t *slack = &account->shards[lane->shard].slack;
+    for (uint64_t has = PEEK(*slack); !replace(slack, has, has + size_of(word));)
+        has = PEEK(*slack);
 }
 
 /* The block was freed in some way that isn't patched, or by the allocator itself. */
@@ -74,7 +84,7 @@ INLINE void count_allocation(struct lane *lane, uintptr_t address, uint32_t stac
     lane->allocations++;
     _Atomic uint64_t *slack = &account->shards[lane->shard].slack;
     uint64_t has = PEEK(*slack);
-    if (has < size || !EXCHANGE(*slack, has, has - size))
+    if (has < size || !replace(slack, has, has - size))
         raise_live_bytes(account, lane->shard, size);
 }
 
@@ -154,24 +164,23 @@ INLINE bool is_late(void) { return PEEK(PEEK(tables.account)->gate) | PEEK(state
 INLINE bool is_closed(void) { return PEEK(PEEK(tables.account)->gate) == GATE_CLOSED; }
 
 /* Leaves the handler, unless this is the outermost call of an allocator and is to be recorded. */
-#define ENTER(lane, call)                                   \
-    struct lane *lane = this_lane();                        \
-    if (unlikely(!lane))                                    \
-        return JUMP_ON;                                     \
-    if (unlikely(is_late()))                                \
-        return on_late_call(lane, call);                    \
-    if (unlikely(lane->open_call) && enclosing_call(lane, call)) \
+#define ENTER(lane, stack, call, depth)                                         \
+    struct lane *lane = this_lane();                                            \
+    if (unlikely(!lane))                                                        \
+        return JUMP_ON;                                                         \
+    if (unlikely(is_late()))                                                    \
+        return on_late_call(lane, call);                                        \
+    if (unlikely(lane->open_call) && enclosing_call(lane, call))                \
         return on_inner_call(lane, call, (const struct call *)lane->open_call); \
-    lane->open_call = (uintptr_t)call;                      \
+    uint32_t stack = recall_number(call, depth);                                \
+    lane->open_call = (uintptr_t)call;                                          \
     lane->open_return = call->return_address
 
 /* The stack is walked first, so that the new address is left in no frame of the walk. */
-enum handling on_allocate(struct call *call)
+INLINE enum handling allocate_as(struct call *call, struct role role)
 {
-    ENTER(lane, call);
-    uint32_t stack = number_of_stack(call);
+    ENTER(lane, stack, call, MAX_DEPTH);
     call->result = call_original(call);
-    struct role role = role_of(call);
     uintptr_t address = block_given(call, role);
     if (likely(address && !is_closed())) {
         uint64_t size = size_asked(call, role);
@@ -181,6 +190,14 @@ enum handling on_allocate(struct call *call)
     }
     lane->open_call = 0;
     return RETURN;
+}
+
+enum handling on_allocate(struct call *call) { return allocate_as(call, role_of(call)); }
+
+/* The commonest role has its own copy of the code. */
+enum handling on_malloc(struct call *call)
+{
+    return allocate_as(call, (struct role){.flags = role_of(call).flags & ENTRY_OF_LIBC, .size = 1});
 }
 
 /* As a thread ends, glibc gives the blocks in its cache to `free` again. */
@@ -195,11 +212,12 @@ static bool is_from_libc_alone(const struct call *call)
 }
 
 /* A forked child frees what its parent allocated, so there only a second free is known to be bad. */
-COLD static void judge_free(const struct call *call, uint64_t word, uint32_t stack)
+COLD static void judge_free(const struct call *call, uint64_t word)
 {
     const struct image *image = this_image();
     if ((tag_of(word) != TAG_FREED && image->origin != ORIGIN_EXEC) || is_from_libc_alone(call))
         return;
+    uint32_t stack = number_of_stack(call);
     if (tag_of(word) == TAG_FREED && origin_of(word) != HIDDEN_STACK && !image->has_losses)
         note_bad_free(stack, origin_of(word) ?: HIDDEN_STACK, size_of(word) ?: HIDDEN_STACK);
     else if (tag_of(word) != TAG_FREED)
@@ -212,13 +230,12 @@ enum handling on_free(struct call *call)
     uintptr_t address = call->arguments[0];
     if (!address)
         return JUMP_ON;
-    ENTER(lane, call);
-    uint32_t stack = number_of_stack(call);
+    ENTER(lane, stack, call, FREE_DEPTH);
     uint64_t word = take_block(address, stack);
     if (likely(tag_of(word) == TAG_LIVE))
         count_free(lane, word, stack, call->return_address, address);
     else
-        judge_free(call, word, stack);
+        judge_free(call, word);
     call_original(call);
     lane->open_call = 0;
     return RETURN;
@@ -230,15 +247,14 @@ enum handling on_reallocate(struct call *call)
     uintptr_t old = call->arguments[role.old - 1];
     if (!old)
         return on_allocate(call);
-    ENTER(lane, call);
-    uint32_t stack = number_of_stack(call);
+    ENTER(lane, stack, call, MAX_DEPTH);
     uint64_t size = size_asked(call, role);
     lane->is_reallocating = true;
     uint64_t word = take_block(old, stack);
     bool is_known = tag_of(word) == TAG_LIVE;
     lane->is_reallocating = is_known;
     if (!is_known)
-        judge_free(call, word, stack);
+        judge_free(call, word);
     /* The program may have used more than it asked for, and only glibc is known to say how much. */
     size_t kept = is_known && role.flags & ENTRY_OF_LIBC ? ((size_t *)old)[-1] & -8ul : size;
     call->result = call_original(call);

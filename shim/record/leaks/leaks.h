@@ -12,12 +12,22 @@
 /* What is private to the process. A forked child finds it zeroed, and so starts its own account. */
 struct tables {
     _Atomic(struct account *) account;
+    _Atomic bool has_threads;
     _Atomic uint64_t leaves[1 << DIRECTORY_BITS]; /* a leaf's number plus 1, and its reference */
     _Atomic uint32_t lanes[1 << LANE_BITS];       /* by a hash of the thread pointer */
 } PAGE_ALIGNED;
 extern struct tables tables;
 
 static inline struct settings *settings(void) { return (struct settings *)state->recorder; }
+
+/* Replaces a word that was just read. Until a second thread is created, that needs no exchange. */
+INLINE bool replace(_Atomic uint64_t *place, uint64_t old, uint64_t new)
+{
+    if (PEEK(tables.has_threads))
+        return EXCHANGE(*place, old, new);
+    PUBLISH(*place, new);
+    return true;
+}
 
 /* accounts.c */
 void open_account(void);
@@ -83,7 +93,7 @@ static inline struct role role_of(const struct call *call)
 void patch_allocator(struct module *module);
 
 /* heap.c */
-handler on_allocate, on_reallocate, on_free;
+handler on_malloc, on_allocate, on_reallocate, on_free;
 
 /* mappings.c, descriptors.c and threads.c */
 void watch_mappings(struct module *libc);

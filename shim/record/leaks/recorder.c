@@ -52,6 +52,7 @@ static bool needs_last_look(void)
 
 const struct recorder recorder = {
     .start = start,
+    .may_start_unrelocated = true,
     .forked = open_account,
     .module_added = module_added,
     .unwound = unwound,

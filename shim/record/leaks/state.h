@@ -1,7 +1,7 @@
 /* What the recorder of leaks keeps in the arena. Python reads this file for the layouts. */
 #pragma once
 
-#include "record/state.h"
+#include "../state.h"
 
 #define MAX_ENTRY_POINTS 1500
 #define SHARDS 16

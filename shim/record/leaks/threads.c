@@ -29,6 +29,7 @@ static void count_thread(uintptr_t handle, int change, uint32_t stack)
 static enum handling on_create_thread(struct call *call)
 {
     const pthread_attr_t *attributes = (const pthread_attr_t *)call->arguments[1];
+    tables.has_threads = true;
     int detach_state = PTHREAD_CREATE_JOINABLE;
     if (attributes && attributes != C11_ATTRIBUTES && get_detach_state)
         get_detach_state(attributes, &detach_state);

@@ -53,6 +53,7 @@ class LeaksCollector(Collector[LeaksResult]):
 
     def tick(self) -> None:
         self._heaps.sample()
+        self._heaps.name_ahead()
 
     def progress(self) -> str:
         return f"{self._heaps.live_bytes():,} bytes in use"

@@ -28,7 +28,7 @@ class Figures:
         rows = account.rows()
         is_free = rows["call"] > 0
         allocating = rows[~is_free]
-        used = np.unique(rows["origin"])
+        used = _origins_in(rows)
         sums = [
             _sums(used, part["origin"], part[field]).tolist()
             for part, field in ((allocating, "blocks"), (allocating, "bytes"), (rows, "temporary"))
@@ -71,7 +71,7 @@ class Figures:
         return twin
 
     def _held(self, image: Image, rows: NDArray[Any], blocks: str, size: str) -> list[Holding]:
-        used, signs = np.unique(rows["origin"]), np.where(rows["call"] > 0, -1, 1)
+        used, signs = _origins_in(rows), np.where(rows["call"] > 0, -1, 1)
         counts, sizes = (
             _sums(used, rows["origin"], rows[field].astype(np.int64) * signs)
             for field in (blocks, size)
@@ -93,7 +93,12 @@ class Figures:
             self._bad_frees.append(Frees(image, count, *known))
 
 
+def _origins_in(rows: NDArray[Any]) -> NDArray[Any]:
+    """Sorted. np.unique would import a part of numpy that takes longer than all the rest here."""
+    return np.flatnonzero(np.bincount(rows["origin"] & HIDDEN_STACK))
+
+
 def _sums(keys: NDArray[Any], key_of_each: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     sums = np.zeros(len(keys), np.int64)
-    np.add.at(sums, keys.searchsorted(key_of_each), values.astype(np.int64))
+    np.add.at(sums, keys.searchsorted(key_of_each & HIDDEN_STACK), values.astype(np.int64))
     return sums

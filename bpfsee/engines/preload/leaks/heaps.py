@@ -22,6 +22,7 @@ from bpfsee.results.leaks import LeaksResult
 # A block that is freed this soon after a scan was in use, though its pointer was in a pipe.
 _GRACE_SECONDS = 0.1
 _NS_PER_CALL = 40  # what recording adds to an allocation or a free, roughly
+_MOST_NAMED_AHEAD = 10_000
 _WHY_NOT_HELD = {
     NUMBERS["HOLD_GIVEN_UP"]: "They ended while bpfsee was stopped.",
     NUMBERS["HOLD_FORBIDDEN"]: (
@@ -39,7 +40,7 @@ class Heaps:
         self._accounts: dict[Image, Account] = {}  # of the reported images that have no verdict yet
         self._has_unseen_blocks: set[Image] = set()
         self._pauses_ns: list[int] = []
-        self._past_calls = 0
+        self._past_calls = self._naming_due_ns = 0
 
     def began(self, image: Image) -> None:
         if image.is_reported:
@@ -77,6 +78,18 @@ class Heaps:
         self._analysis.history.sample(
             at_ns, self.live_bytes, self._holdings if wants_growth else None
         )
+
+    def name_ahead(self) -> None:
+        """Looks up the stacks of what is live, while the command runs, at ever longer intervals."""
+        at_ns = time.monotonic_ns() - self._trace.began_ns
+        if at_ns < self._naming_due_ns:
+            return
+        stacks = self._trace.stacks
+        keys = [holding.origin.stack for holding in self._holdings()][:_MOST_NAMED_AHEAD]
+        stacks.namer.prepare(
+            {place for each in stacks.walked(keys).values() for place in each.places}
+        )
+        self._naming_due_ns = 3 * (time.monotonic_ns() - self._trace.began_ns) // 2
 
     def live_bytes(self) -> int:
         return sum(account.live_bytes() for account in self._accounts.values())

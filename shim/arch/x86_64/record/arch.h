@@ -31,7 +31,7 @@ static inline long seventh_argument(const struct call *call) { return *(const lo
 /* detour.c */
 #define DETOUR_BYTES 96
 #define JUMP_REACH (1ul << 30)
-bool detour(struct patch *patch, size_t function_size);
+bool detour(struct patch *patch, size_t function_size, bool is_lean);
 
 /* Where a signal's frame keeps the interrupted registers. The stack pointer leads to it. */
 #define CONTEXT_PC(context) (&(context)->uc_mcontext.gregs[REG_RIP])

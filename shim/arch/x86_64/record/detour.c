@@ -8,7 +8,7 @@
 #define LONGEST_SWEEP 8192
 enum { CALL = 0xe8, JUMP = 0xe9, SHORT_JUMP = 0xeb, RETURN_NEAR = 0xc3, ESCAPE = 0x0f };
 
-extern const char enter_handler[];
+extern const char enter_handler[], enter_lean_handler[];
 
 /* What follows each opcode. m: a ModRM operand. b, w, z: an immediate of 1, 2, or 2 or 4 bytes.
  * B, Z: ModRM and such an immediate. v: one of up to 8 bytes. t, T: ModRM, and b or z for `test`.
@@ -147,11 +147,11 @@ static bool branches_into(const uint8_t *function, size_t size, size_t covered)
     return false;
 }
 
-bool detour(struct patch *patch, size_t function_size)
+bool detour(struct patch *patch, size_t function_size, bool is_lean)
 {
     uint8_t *function = (uint8_t *)patch->address, *words = patch->code + DETOUR_BYTES - 24;
     uint8_t *at = write_indirect(patch->code, 0x35, words, patch);
-    at = write_indirect(at, 0x25, words + 8, enter_handler);
+    at = write_indirect(at, 0x25, words + 8, is_lean ? enter_lean_handler : enter_handler);
     patch->original = (void *)at;
 
     size_t covered = 0;

@@ -1,0 +1,43 @@
+/* Stands in for _dl_find_object, which came with glibc 2.35. libgcc's unwinder needs it if it was
+ * built there, and the library must load on older systems too. The linker sends its calls here. */
+#include "shim.h"
+
+#include <link.h>
+
+struct found_object {
+    uint64_t flags;
+    void *start, *end;
+    const struct link_map *module;
+    void *frame_table;
+};
+
+#pragma GCC visibility push(default)
+extern int __real__dl_find_object(void *, struct found_object *) __attribute__((weak));
+#pragma GCC visibility pop
+
+static int look_in(struct dl_phdr_info *file, size_t size, void *argument)
+{
+    (void)size;
+    struct found_object *found = argument;
+    void *dynamic = NULL;
+    bool holds_address = false;
+    found->frame_table = NULL;
+    for (const Elf64_Phdr *each = file->dlpi_phdr; each < file->dlpi_phdr + file->dlpi_phnum; each++) {
+        void *start = (void *)(file->dlpi_addr + each->p_vaddr);
+        holds_address |= each->p_type == PT_LOAD && (size_t)(found->start - start) < each->p_memsz;
+        dynamic = each->p_type == PT_DYNAMIC ? start : dynamic;
+        found->frame_table = each->p_type == PT_GNU_EH_FRAME ? start : found->frame_table;
+    }
+    found->module = holds_address ? _r_debug.r_map : NULL;
+    while (found->module && found->module->l_ld != dynamic)
+        found->module = found->module->l_next;
+    return holds_address;
+}
+
+int __wrap__dl_find_object(void *address, struct found_object *found)
+{
+    if (__real__dl_find_object)
+        return __real__dl_find_object(address, found);
+    found->start = address;
+    return dl_iterate_phdr(look_in, found) ? 0 : -1;
+}
