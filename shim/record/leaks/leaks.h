@@ -99,6 +99,7 @@ handler on_malloc, on_allocate, on_reallocate, on_free;
 void watch_mappings(struct module *libc);
 void watch_descriptors(struct module *libc);
 void watch_threads(struct module *libc);
+void watch_thread_storage(struct module *loader);
 enum handling change_mappings(struct call *call, long number, const long *given);
 handler on_descriptor_syscall;
 

@@ -19,6 +19,8 @@ static void start(void)
 static void module_added(struct module *module)
 {
     patch_allocator(module);
+    if (module->is_loader)
+        watch_thread_storage(module);
     if (module->is_libc) {
         watch_mappings(module);
         watch_descriptors(module);

@@ -72,7 +72,8 @@ struct lane {
     uint64_t thread_pointer, allocations, frees;
     int64_t clearing_credit;
     uint32_t index, index_mask, row_count, shard, previous, is_reallocating;
-    uint64_t unused[6];
+    uint64_t new_thread; /* the handle of the thread that it is creating */
+    uint64_t unused[5];
 };
 
 /* How far some threads are below the peak. Live bytes and all slack add up to the peak. */

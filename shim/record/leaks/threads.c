@@ -36,10 +36,30 @@ static enum handling on_create_thread(struct call *call)
     if (detach_state != PTHREAD_CREATE_JOINABLE || !recording_account())
         return JUMP_ON;
     uint32_t stack = number_of_stack(call);
+    struct lane *lane = this_lane();
+    lane->new_thread = 0;
     call->result = call_original(call);
-    if ((int)call->result == 0)
-        count_thread(*(uintptr_t *)call->arguments[0], 1, stack);
+    if ((int)call->result == 0 && lane->new_thread)
+        count_thread(lane->new_thread, 1, stack);
     return RETURN;
+}
+
+/* The program's copy of a handle can't be read, as the new thread may have freed it already. */
+static enum handling on_thread_storage(struct call *call)
+{
+    struct lane *lane = this_lane();
+    if (lane && call->arguments[0])
+        lane->new_thread = handle_of_thread(call->arguments[0]);
+    return JUMP_ON;
+}
+
+void watch_thread_storage(struct module *loader)
+{
+    static const struct hook hooks[] = {
+        {"_dl_allocate_tls", on_thread_storage, 0},
+        {"_dl_allocate_tls_init", on_thread_storage, 0},
+    };
+    hook_functions(loader, hooks, COUNT(hooks));
 }
 
 static enum handling on_release_thread(struct call *call)

@@ -90,15 +90,12 @@ def _ended_threads(pid: int, account: Account) -> list[int]:
     entries = account.unjoined_threads()
     if not len(entries):
         return []
-    tids = [
-        int(procfs.status(tid, "NSpid").split()[-1:][0])
-        for tid in procfs.threads(pid)
-        if procfs.status(tid, "NSpid")
-    ]
+    names = (procfs.status(tid, "NSpid").split() for tid in procfs.threads(pid))
+    tids = {int(each[-1]) for each in names if each}  # as the process itself knows them
     ended = []
     with contextlib.suppress(ScanError), ProcessMemory(pid) as memory:
         for handle, stack, count in entries.tolist():
             record = memory.read(handle, _THREAD_RECORD_BYTES)
-            is_running = np.isin(np.frombuffer(record, np.int32, len(record) // 4), tids).any()
+            is_running = tids & set(np.frombuffer(record, np.int32, len(record) // 4).tolist())
             ended += [stack] * (count - bool(is_running))
     return ended

@@ -64,6 +64,8 @@ static inline uintptr_t thread_pointer(void)
     return pointer;
 }
 
+static inline uintptr_t handle_of_thread(uintptr_t its_thread_pointer) { return its_thread_pointer; }
+
 static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
