@@ -5,13 +5,18 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
-from benchmarks import heap, stacks, syscalls
+from benchmarks import calls, heap, stacks, syscalls
 from benchmarks.suites import SUITES, Bench
 from benchmarks.tools import tools
 
 SUITES |= {"syscalls": syscalls.probes, "ptrace": syscalls.ptrace}
 SUITES |= {"stacks": stacks.large_programs}
 SUITES |= {"heap": heap.inventories}
+SUITES |= {
+    "calls-events": calls.events,
+    "calls-programs": calls.usual_programs,
+    "calls-others": calls.other_programs,
+}
 
 
 @click.command()

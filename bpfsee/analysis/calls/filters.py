@@ -46,16 +46,19 @@ class Filters:
         is_chosen = takes_all or self.is_named(name) or self.is_named(plain) or self._grouped(plain)
         return is_chosen and not (self._excluded(name) or self._excluded(plain))
 
+    def unmatched_globs(self) -> list[str]:
+        globs = self._options.functions
+        return [glob for glob in globs if not any(map(_matcher([glob]), self._names_seen))]
+
     def add_gaps(self, gaps: Gaps) -> None:
         for name in sorted(self._unmatched_libraries):
             advice = "`ldd PROGRAM` lists a program's libraries."
             gaps.add(
                 "no traced process loaded a library of --lib", advice, name=name, incomplete=False
             )
-        for glob in self._options.functions:
-            if not any(map(_matcher([glob]), self._names_seen)):
-                advice = "Check its spelling, or add its library with --lib."
-                gaps.add("no function matches -e", advice, name=glob, incomplete=False)
+        for glob in self.unmatched_globs():
+            advice = "Check its spelling, or add its library with --lib."
+            gaps.add("no function matches -e", advice, name=glob, incomplete=False)
 
 
 def is_libm(soname: str) -> bool:

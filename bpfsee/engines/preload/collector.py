@@ -44,6 +44,7 @@ class Collector(Generic[R]):
     """Its methods are called in the order below. Only `result` and `library` must be given."""
 
     library: Artifact
+    reads_code = True  # Without it, no file is opened, and numpy isn't imported.
     max_overhead: float = 0  # in percent; past it, the trace ends early
     trace: Trace
 

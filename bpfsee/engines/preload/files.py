@@ -40,7 +40,6 @@ class Files:
             records[reference] = self._arena.record(LAYOUTS.structs["module_record"], reference)
             reference = records[reference].previous
         image.last_module = newest
-        image.real_exe = self._real_path(self._arena.text(image.record.real_exe))
         for record in reversed(records.values()):
             module = self._module_of(image, record)
             code = _code_of(module, record.bias) if module else []

@@ -1,6 +1,8 @@
 """One trace of a launched command, from its start to its last result."""
 
 import contextlib
+import functools
+import os
 import time
 from collections import Counter
 from typing import Generic
@@ -22,6 +24,8 @@ from bpfsee.results.gaps import Gaps
 _FREE_AFTER_IMAGES = 32
 _LEAST_JUDGED_NS = 500_000_000  # the overhead of a shorter time says little
 _ARRIVAL_SECONDS = 0.2  # for a program that is loading the library as the trace ends
+
+_real_path = functools.cache(os.path.realpath)
 
 
 class Session(Generic[R]):
@@ -76,7 +80,8 @@ class Session(Generic[R]):
             return self._result(wall_ns)
         finally:
             self._stop()
-            trace.stacks.namer.close()
+            if self._collector.reads_code:
+                trace.stacks.namer.close()
 
     def _watch(self, observer: Observer[R]) -> None:
         began_ns = self._trace.began_ns
@@ -106,11 +111,14 @@ class Session(Generic[R]):
         begun, ended = trace.images.catch_up()
         for image in begun:
             self._is_command_entered |= image.pid == self._command.pid
-            trace.files.update(image)
+            image.real_exe = _real_path(trace.arena.text(image.record.real_exe))
+            if collector.reads_code:
+                trace.files.update(image)
             image.is_reported = self._target.processes.admits(image.exe, image.real_exe, image.comm)
             collector.began(image)
         for image in (*trace.images, *ended):
-            if image.has_begun and image.noticed_module != image.record.last_module:
+            has_new_code = image.has_begun and image.noticed_module != image.record.last_module
+            if has_new_code and collector.reads_code:
                 trace.files.update(image)
                 image.noticed_module = image.last_module
                 collector.notice(image)
@@ -129,8 +137,9 @@ class Session(Generic[R]):
             self._unentered[image.exe] += 1
             return
         self._collector.ended(image)
-        trace.stacks.forget(image)
-        trace.files.forget(image)
+        if self._collector.reads_code:
+            trace.stacks.forget(image)
+            trace.files.forget(image)
         if image.pid:  # One that was never found may still be using its chunks.
             self._ended.append(image)
         if len(self._ended) >= _FREE_AFTER_IMAGES:
@@ -191,5 +200,6 @@ class Session(Generic[R]):
         result.overhead_ns = self._collector.overhead_ns()
         gaps.add_to(result)
         trace.gaps.add_to(result)
-        trace.stacks.namer.add_gaps_to(result)
+        if self._collector.reads_code:
+            trace.stacks.namer.add_gaps_to(result)
         return result

@@ -11,21 +11,17 @@
 
 _Static_assert(offsetof(struct thread, quick_row) == THREAD_QUICK_ROW &&
                    offsetof(struct thread, latest_slot) == THREAD_LATEST_SLOT &&
+                   offsetof(struct thread, plain_rows) == THREAD_PLAIN_ROWS &&
                    offsetof(struct thread, quick_rows) == THREAD_QUICK_ROWS &&
-                   offsetof(struct row, bytes) == ROW_BYTES && !offsetof(struct process, image) &&
-                   offsetof(struct site, function) == SITE_FUNCTION &&
-                   offsetof(struct site, next) == SITE_NEXT &&
-                   offsetof(struct site, kind) == SITE_KIND && COUNTED == SITE_COUNTED &&
-                   sizeof(struct site) == STUB_BYTES && sizeof(struct function) == 16 &&
-                   MAX_SITES == RETURN_STUBS,
+                   offsetof(struct row, bytes) == ROW_BYTES &&
+                   sizeof(struct site) == STUB_BYTES && MAX_SITES == RETURN_STUBS,
                "stubs.S relies on these");
 
-/* The record is this process's only if the image is. After a raw clone it is still the parent's. */
-#define NO_IMAGE ((struct image *)1)
-__thread struct {
-    struct thread *thread;
-    struct image *image;
-} self __attribute__((tls_model("initial-exec"))) = {NULL, NO_IMAGE};
+/* A record is this process's only if the image is. In a new child it is still the parent's. */
+#define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
+static struct thread no_thread;
+THREAD_LOCAL struct thread *this_thread = &no_thread;
+static THREAD_LOCAL const struct image *threads_image;
 
 static const struct module *vdso;
 static int (*vdso_clock)(clockid_t, struct timespec *); /* It can't be interposed or faulted. */
@@ -55,12 +51,6 @@ void find_clock(void)
 
 bool is_in_vdso(uintptr_t address) { return vdso && address >= vdso->start && address < vdso->end; }
 
-void leave_parents_thread(void)
-{
-    self.image = NO_IMAGE;
-    self.thread = NULL;
-}
-
 /* A thread takes over the record of one that has ended at the same address, so that a program that
  * starts threads without end needs only as many records as run at once. */
 COLD static struct thread *enrol(struct image *image)
@@ -73,6 +63,7 @@ COLD static struct thread *enrol(struct image *image)
     }
     if (!thread && (thread = allocate((sizeof *thread + 63) & -64))) {
         thread->thread_pointer = thread_pointer();
+        thread->arena = (uintptr_t)state;
         thread->previous = PEEK(image->recorder);
         while (!EXCHANGE(image->recorder, thread->previous, reference_to(thread)))
             continue;
@@ -81,9 +72,9 @@ COLD static struct thread *enrol(struct image *image)
         return NULL;
     thread->quick_row = thread->open_count = 0;
     thread->tid = KERNEL(gettid, 0);
-    self.thread = thread;
+    this_thread = thread;
     atomic_signal_fence(memory_order_release);
-    self.image = image;
+    threads_image = image;
     return thread;
 }
 
@@ -180,8 +171,8 @@ static void add_time(struct thread *thread, struct row *row, const struct open_c
 /* Calls below this one have been left by longjmp or an exception, and stay unfinished. */
 void end_call(uintptr_t return_slot, long result)
 {
-    struct thread *thread = self.thread;
-    if (self.image != PEEK(process.image))
+    struct thread *thread = this_thread;
+    if (!threads_image || threads_image != PEEK(process.image))
         return;
     thread->quick_row = 0;
     for (uint64_t count; (count = thread->open_count);) {
@@ -208,10 +199,10 @@ static void make_way(struct thread *thread, uintptr_t return_slot)
         count--;
     thread->open_count = count;
     /* A quick call that calls back, or that a signal interrupts, becomes an open one. */
-    uint64_t outer = thread->quick_row;
+    struct row *outer = (struct row *)thread->quick_row;
     thread->quick_row = 0;
     if (outer && thread->latest_slot > return_slot)
-        open_call(thread, referent(outer), thread->latest_slot, false, 0);
+        open_call(thread, outer, thread->latest_slot, false, 0);
 }
 
 /* Returns false for a library's jump to one of its own functions. A jump to another library ends
@@ -246,7 +237,7 @@ const void *begin_call(struct entering *call, unsigned number)
     enum site_kind kind = site ? site->kind : kind_of_site(call->return_address, function);
     if (kind == INNER)
         return NULL;
-    struct thread *thread = self.image == image ? self.thread : enrol(image);
+    struct thread *thread = threads_image == image ? this_thread : enrol(image);
     struct row *row = thread ? row_for(thread, function, site, call) : NULL;
     if (!row) {
         ADD(plan->losses[UNCOUNTED_CALL], 1);
@@ -266,13 +257,19 @@ const void *begin_call(struct entering *call, unsigned number)
         row->unfinished_calls++;
         return NULL;
     }
-    bool is_timed = kind == COUNTED && needs_clock(row);
-    bool has_plain_volume = !function->volume || function->volume == QUICK_VOLUME;
-    if (!is_timed && has_plain_volume && plan->callers != CALLERS_STACKS)
-        thread->quick_rows[site - sites] = reference_to(row);
     make_way(thread, (uintptr_t)&call->return_address);
     if (kind == UNWRAPPED)
         return NULL;
+    bool is_timed = needs_clock(row);
+    bool has_plain_volume = !function->volume || function->volume == QUICK_VOLUME;
+    if (!is_timed && has_plain_volume && plan->callers != CALLERS_STACKS) {
+        make_quick(site, function->target);
+        thread->quick_rows[site - sites] = (uintptr_t)row;
+        if (function->plain) {
+            open_plain_way(function);
+            thread->plain_rows[function->plain - 1] = (uintptr_t)row;
+        }
+    }
     open_call(thread, row, (uintptr_t)&call->return_address, is_timed, needs_result ? bytes : 0);
-    return return_stubs + (site - sites) * STUB_BYTES;
+    return return_stub_of(site);
 }

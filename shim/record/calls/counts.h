@@ -68,15 +68,18 @@ struct open_call {
 /* A sampler in bpfsee reads the first fields, to see which calls the thread is in. An image's
  * `recorder` leads to its latest thread. */
 struct thread {
-    uint64_t quick_row;   /* that of the quick call that is running, or 0 */
+    uint64_t quick_row;   /* the address of the row of the quick call that is running, or 0 */
     uint64_t latest_slot; /* of a call that has begun since the innermost open one, or 0 */
     uint64_t open_count;
     uint64_t tid;
     struct open_call open[MAX_OPEN_CALLS];
     uint64_t overhead_ns;
     uint64_t thread_pointer;
+    uint64_t arena; /* its address in this process */
     uint32_t previous;
     _Atomic uint32_t last_row;
-    uint32_t quick_rows[MAX_SITES]; /* by site; 0 where a call must take the slow way */
+    /* The addresses of rows, by plain function and by site; 0 where a call takes the slow way. */
+    uint64_t plain_rows[64];
+    uint64_t quick_rows[MAX_SITES];
     _Atomic uint32_t buckets[ROW_BUCKETS];
 };

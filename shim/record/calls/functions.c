@@ -12,8 +12,39 @@ static unsigned function_count;
 
 struct function *function_behind(uintptr_t stub)
 {
-    uintptr_t offset = stub - (uintptr_t)entry_stubs;
+    uintptr_t offset = stub - (uintptr_t)plain_stubs;
+    if (offset < MAX_PLAIN * PLAIN_STUB_BYTES)
+        return offset % PLAIN_STUB_BYTES ? NULL : plain_functions[offset / PLAIN_STUB_BYTES];
+    offset = stub - (uintptr_t)entry_stubs;
     return offset < function_count * STUB_BYTES ? &functions[offset / STUB_BYTES] : NULL;
+}
+
+/* For an IFUNC, this is the function that it resolves to. */
+struct function *function_of(const struct library *library, uint32_t symbol)
+{
+    uintptr_t address = library->module->bias + library->symbols[symbol].st_value;
+    struct function *function = function_behind(address);
+    return function ? function - function->is_resolver : NULL;
+}
+
+/* Returns each version of a function in turn, and then NULL. `symbol` starts at 0. */
+struct function *next_named(const struct library *library, const char *name, uint32_t *symbol)
+{
+    const uint32_t *header = dynamic_table(library->module, DT_GNU_HASH);
+    const uint32_t *buckets = header ? header + 4 + 2 * header[2] : NULL;
+    for (;;) {
+        if (!header)
+            *symbol = (*symbol + 1) % library->symbol_count;
+        else if (!*symbol)
+            *symbol = buckets[hash_of_name(name) % header[0]];
+        else
+            *symbol = buckets[header[0] + *symbol - header[1]] & 1 ? 0 : *symbol + 1;
+        if (!*symbol)
+            return NULL;
+        struct function *function = function_of(library, *symbol);
+        if (function && same(name_of(function), name))
+            return function;
+    }
 }
 
 const char *name_of(const struct function *function)
@@ -122,6 +153,8 @@ static bool redirect_symbols(struct library *library, bool is_math)
     }
     library->function_count = number - library->first_function;
     function_count = number > function_count ? number : function_count;
+    if (library->module->is_libc)
+        choose_plain_functions(library);
     protect_symbols(library, count, 0);
     return index == count;
 }

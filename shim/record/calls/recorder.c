@@ -1,6 +1,13 @@
 /* Ties the recorder of calls to the library that follows the process. */
 #include "calls.h"
 
+static void start(void)
+{
+    find_clock();
+    start_quick_sites();
+    start_plain_way();
+}
+
 static void module_added(struct module *module)
 {
     hide_stubs_from(module);
@@ -23,8 +30,7 @@ static void module_removed(struct module *module)
 }
 
 const struct recorder recorder = {
-    .start = find_clock,
-    .forked = leave_parents_thread,
+    .start = start,
     .module_added = module_added,
     .module_removed = module_removed,
 };

@@ -2,10 +2,11 @@
 #include "calls.h"
 
 #define NO_FUNCTION UINT16_MAX
+#define SITE_BUCKETS 4096
 
 /* Site 0 is unused. A forked child keeps its parent's sites, since it may return through them. */
 struct site sites[MAX_SITES];
-_Atomic uint16_t site_buckets[1 << SITE_BUCKET_BITS];
+static _Atomic uint16_t site_buckets[SITE_BUCKETS];
 static _Atomic uint32_t site_count;
 
 const struct site *site_behind(uintptr_t address)
@@ -52,7 +53,7 @@ enum site_kind kind_of_site(uintptr_t returns_to, struct function *function)
 
 const struct site *site_for(uintptr_t returns_to, struct function *function)
 {
-    _Atomic uint16_t *bucket = &site_buckets[BUCKET_OF(returns_to)];
+    _Atomic uint16_t *bucket = &site_buckets[returns_to % SITE_BUCKETS];
     uint16_t number = function - functions;
     for (uint16_t next = READ(*bucket); next; next = sites[next].next)
         if (sites[next].returns_to == returns_to && sites[next].function == number)
@@ -69,9 +70,17 @@ const struct site *site_for(uintptr_t returns_to, struct function *function)
     return site;
 }
 
+/* Forgets the calls from a module that has been unloaded, and those into it. */
 void forget_sites(const struct module *module)
 {
-    for (uint32_t index = 1; index <= PEEK(site_count) && index < MAX_SITES; index++)
-        if (sites[index].returns_to > module->start && sites[index].returns_to <= PEEK(module->end))
-            sites[index].function = NO_FUNCTION;
+    for (uint32_t index = 1; index <= PEEK(site_count) && index < MAX_SITES; index++) {
+        struct site *site = &sites[index];
+        if (site->function == NO_FUNCTION)
+            continue;
+        bool is_from = site->returns_to > module->start && site->returns_to <= PEEK(module->end);
+        if (is_from || libraries[functions[site->function].library].module == module) {
+            forget_quick_site(site);
+            site->function = NO_FUNCTION;
+        }
+    }
 }

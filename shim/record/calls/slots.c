@@ -20,38 +20,17 @@ static size_t dynamic_number(const struct module *module, Elf64_Sxword tag)
     return 0;
 }
 
-static struct function *function_of(const struct library *library, uint32_t symbol)
-{
-    return function_behind(library->module->bias + library->symbols[symbol].st_value);
-}
-
-static uintptr_t stub_if_at(struct function *function, const char *name, uintptr_t address)
-{
-    if (!function || !same(name_of(function), name))
-        return 0;
-    if (function->is_resolver && !function[-1].target)
-        resolve(function);
-    function -= function->is_resolver;
-    return function->target == address ? stub_of(function) : 0;
-}
-
 /* Returns the stub for that version of `name` which is at `address`, or 0. */
 static uintptr_t stub_for(const struct library *library, const char *name, uintptr_t address)
 {
-    const uint32_t *header = dynamic_table(library->module, DT_GNU_HASH);
-    uintptr_t stub = 0;
-    if (!header) {
-        for (uint32_t index = 0; index < library->symbol_count && !stub; index++)
-            stub = stub_if_at(function_of(library, index), name, address);
-        return stub;
+    uint32_t symbol = 0;
+    for (struct function *function; (function = next_named(library, name, &symbol));) {
+        if (!function->target)
+            resolve(function + 1);
+        if (function->target == address)
+            return stub_of(function);
     }
-    const uint32_t *buckets = header + 4 + 2 * header[2], *chain = buckets + header[0];
-    for (uint32_t index = buckets[hash_of_name(name) % header[0]]; index && !stub; index++) {
-        stub = stub_if_at(function_of(library, index), name, address);
-        if (chain[index - header[1]] & 1)
-            break;
-    }
-    return stub;
+    return 0;
 }
 
 static bool is_writable(const struct module *module, uintptr_t address)
@@ -94,7 +73,7 @@ static void rewrite_table(struct rewrite *rewrite, const Elf64_Rela *table, size
         /* A library's own pointers change too, since it may compare them with the program's. */
         struct function *taken = is_own ? function_of(library, symbol) : NULL;
         if (taken)
-            (taken - taken->is_resolver)->is_taken = true;
+            taken->is_taken = true;
         uintptr_t slot = rewrite->module->bias + each->r_offset, address = *(uintptr_t *)slot;
         if (!may_lead_to(library, address))
             continue;
@@ -111,7 +90,7 @@ static void bind_own_calls(struct rewrite *rewrite, const Elf64_Rela *table, siz
     for (const Elf64_Rela *each = table; each < table + size / sizeof *each; each++) {
         const struct function *function = function_of(library, ELF64_R_SYM(each->r_info));
         uintptr_t slot = rewrite->module->bias + each->r_offset;
-        if (!function || function->is_resolver || !may_lead_to(library, *(uintptr_t *)slot) ||
+        if (!function || !function->target || !may_lead_to(library, *(uintptr_t *)slot) ||
             *(uintptr_t *)slot == function->target)
             continue;
         const struct module *first = modules; /* that defines it, as the loader would search */

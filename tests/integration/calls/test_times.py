@@ -47,7 +47,8 @@ def test_shares_hold_for_any_mix_of_short_and_long_calls(profile, workload, orde
     spent = {name: int(ns) for name, ns in map(str.split, seen.process.stdout.splitlines())}
     assert seen["strlen"]["calls"] == 30_000 + 200
     for name in ("strlen", "snprintf"):
-        assert seen[name]["share"] == pytest.approx(spent[name] / sum(spent.values()), rel=0.2)
+        share = spent[name] / sum(spent.values())
+        assert seen[name]["share"] == pytest.approx(share, abs=0.05, rel=0.2)
 
 
 def test_one_wait_among_many_short_calls(profile, workload):

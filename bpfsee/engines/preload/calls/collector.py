@@ -25,6 +25,7 @@ from bpfsee.sources import is_shim
 if TYPE_CHECKING:
     from bpfsee.binaries.namer import WalkedStack
 
+_SYSTEM = (*SYSTEM_LIBRARIES, *SPLIT_OFF)
 _QUICK_CALL_NS, _WALK_NS = 3, 40
 _PROBES = "--engine probes sees them, and needs root."
 _LOSSES = {
@@ -45,6 +46,7 @@ class CallsCollector(Collector[CallsResult]):
         self._options = options
         self._filters = Filters(options)
         self._owners = Owners(options.by_process, is_open_ended=False)
+        self.reads_code = options.callers or options.sample
         self.max_overhead = options.max_overhead or 0
         self._sampler: Sampler | None = None
         self._samples = Samples({}, 1)
@@ -100,6 +102,7 @@ class CallsCollector(Collector[CallsResult]):
         for name, (cause, advice) in _LOSSES.items():
             if count := self._plan.losses[NUMBERS[name]]:
                 gaps.add(cause, advice, count=count)
+        self._filters.note_functions(key.name for key in callees)
         self._check_filters(gaps)
         gaps.add_to(result)
         return result
@@ -180,12 +183,9 @@ class CallsCollector(Collector[CallsResult]):
         for path, soname in {(arena.text(r.path), arena.text(r.soname)) for _, r in records}:
             for each in (path, os.path.realpath(path)):
                 self._filters.asks_for_library(each, soname)
-            if options.functions and not is_shim(path):
+            if self._filters.unmatched_globs() and not is_shim(path):
                 self._filters.note_functions(_exports_of(path))
         self._filters.add_gaps(gaps)
-
-
-_SYSTEM = (*SYSTEM_LIBRARIES, *SPLIT_OFF)
 
 
 def _exports_of(path: str) -> list[str]:

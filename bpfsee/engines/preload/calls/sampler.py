@@ -27,7 +27,7 @@ from bpfsee.processes.launch import fork
 
 _SHORTEST_PERIOD_NS, _LONGEST_PERIOD_NS = 200_000, 2_000_000
 _ENOUGH_SAMPLES = 2000  # The period grows with the run, as long as the run gets so many.
-_REST_FOR_WORK = 8  # It rests so many times as long as it works.
+_REST_FOR_WORK = 6  # It rests so many times as long as it works.
 _SLICE_NS = 100_000
 _LATE_NS, _MOST_RETRIES = 250_000, 3
 _LARGEST_WEIGHT_NS = 50_000_000

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from bpfsee.engines.preload.arena import Arena
+from bpfsee.engines.preload.arena import UNIT, Arena
 from bpfsee.engines.preload.calls.plan import LAYOUTS, NUMBERS
 from bpfsee.processes import procfs
 
@@ -101,4 +101,4 @@ def _calls_in(thread: Any) -> list[Call]:
         for call in thread.open[: min(count, NUMBERS["MAX_OPEN_CALLS"])]
         if call.return_slot > latest_slot  # Otherwise longjmp or an exception has left it.
     ]
-    return [*calls, Call(quick_row, False)] if quick_row else calls
+    return [*calls, Call((quick_row - thread.arena) // UNIT, False)] if quick_row else calls

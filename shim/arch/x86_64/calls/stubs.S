@@ -1,6 +1,6 @@
 /* The stubs that calls.h describes, and the quick way through a call.
  *
- * Only r10 and r11 are free here. Others are kept in the 128 bytes below the stack pointer, which a
+ * Only r10 and r11 are free here. rax is kept in the 128 bytes below the stack pointer, which a
  * signal leaves alone. No vector register is touched. */
 #include "stubs.h"
 
@@ -40,80 +40,93 @@
     .cfi_escape VALUE_IS, RSP, 2, CONTENT_OF(RSP), 0
     .endm
 
-    .macro take_target
-    lea functions(%rip), %rcx
-    add %r11d, %r11d
-    mov (%rcx,%r11,8), %r11
-    mov -8(%rsp), %rax
-    mov -16(%rsp), %rcx
-    .endm
-
     .text
 function entry_stubs
     .set number, 0
     .rept MAX_FUNCTIONS
-    mov $number, %r11d
+    movabs $number << FUNCTION_SHIFT, %r11
     .byte 0xe9 /* a jump of a fixed size, which keeps the assembler quick */
     .long go_in - . - 4
-    .fill STUB_BYTES - 11, 1, 0xcc
+    int3
     .set number, number + 1
     .endr
 end entry_stubs
 
-/* r11 is the function's number. */
+/* The entry stubs of plain functions, which plain.c describes. */
+    .p2align 6
+function plain_stubs
+    .set number, 0
+    .rept MAX_PLAIN
+0:  mov this_thread@gottpoff(%rip), %r11
+    mov %fs:(%r11), %r11
+    mov THREAD_PLAIN_ROWS + 8 * number(%r11), %r10
+    test plain_way_open(%rip), %r10
+    jz 1f
+    cmpq $0, THREAD_QUICK_ROW(%r11)
+    jne 1f
+    incq (%r10)
+    add %rdx, ROW_BYTES(%r10)
+    push %r11
+    .cfi_adjust_cfa_offset 8
+    mov %rsp, THREAD_LATEST_SLOT(%r11) /* This is below the slot of a call that has jumped here. */
+    mov %r10, THREAD_QUICK_ROW(%r11)
+    call *plain_targets + 8 * number(%rip)
+    mov %rsp, %r11
+    pop %r10
+    .cfi_adjust_cfa_offset -8
+    cmp %r11, THREAD_LATEST_SLOT(%r10)
+    jne .Lslow_way_back
+    movq $0, THREAD_QUICK_ROW(%r10)
+    ret
+1:  mov plain_keys + 8 * number(%rip), %r11
+    jmp go_in
+    .org 0b + PLAIN_STUB_BYTES, 0xcc
+    .set number, number + 1
+    .endr
+end plain_stubs
+
+/* r11 holds the function's number. With the return address, it makes the key of a quick site. */
 function go_in
-    mov %rax, -8(%rsp)
-    mov %rcx, -16(%rsp)
-    mov (%rsp), %r10
-    imul $SITE_MULTIPLIER, %r10d, %eax
-    shr $32 - SITE_BUCKET_BITS, %eax
-    lea site_buckets(%rip), %rcx
-    movzwl (%rcx,%rax,2), %eax
-    lea sites(%rip), %rcx
-1:  add %eax, %eax /* From here on, eax is twice the site's number. */
-    cmp %r10, (%rcx,%rax,8)
-    jne 3f
-    cmp %r11w, SITE_FUNCTION(%rcx,%rax,8)
+    or (%rsp), %r11
+    mov %r11d, %r10d
+    and $QUICK_BUCKETS - 1, %r10d
+    shl $QUICK_SITE_SHIFT, %r10d
+    add first_quick_site(%rip), %r10
+1:  cmp %r11, (%r10)
     jne 3f
 
-    mov self@gottpoff(%rip), %r10
-    mov process(%rip), %rcx
-    cmp %fs:8(%r10), %rcx
-    jne 4f
-    mov %fs:(%r10), %r10
-    mov THREAD_QUICK_ROWS(%r10,%rax,2), %ecx
-    test %ecx, %ecx
-    jz 4f
-    cmpq $0, THREAD_QUICK_ROW(%r10)
-    jne 4f
-    mov %rsi, -24(%rsp)
-    mov state(%rip), %rsi
-    incq (%rsi,%rcx,8)
-    add %rdx, ROW_BYTES(%rsi,%rcx,8)
-    lea sites(%rip), %rsi
-    cmpb $SITE_COUNTED, SITE_KIND(%rsi,%rax,8)
-    mov -24(%rsp), %rsi
+    mov %rax, -8(%rsp)
+    mov this_thread@gottpoff(%rip), %r11
+    mov %fs:(%r11), %r11
+    mov QUICK_NUMBER(%r10), %eax
+    mov THREAD_QUICK_ROWS(%r11,%rax,8), %rax
+    test %rax, %rax
+    jz 2f
+    cmpq $0, THREAD_QUICK_ROW(%r11)
     jne 2f
-    mov %rsp, THREAD_LATEST_SLOT(%r10)
-    mov %rcx, THREAD_QUICK_ROW(%r10)
-    lea return_stubs(%rip), %r10
-    lea (%r10,%rax,8), %r10
-    take_target
+    incq (%rax)
+    add %rdx, ROW_BYTES(%rax)
+    mov %rsp, THREAD_LATEST_SLOT(%r11)
+    mov %rax, THREAD_QUICK_ROW(%r11)
+    mov QUICK_TARGET(%r10), %r11
+    mov -8(%rsp), %rax
     add $8, %rsp
     .cfi_adjust_cfa_offset -8
-    jmp *%r10
+    jmp *QUICK_STUB(%r10)
     .cfi_adjust_cfa_offset 8
 
-2:  take_target
-    jmp *%r11
+2:  mov -8(%rsp), %rax
+    mov (%r10), %r11
+    jmp .Lslow_way
 
-3:  test %eax, %eax
-    jz 4f
-    movzwl SITE_NEXT(%rcx,%rax,8), %eax
+3:  mov QUICK_NEXT(%r10), %r10d
+    test %r10d, %r10d
+    jz .Lslow_way
+    add first_quick_site(%rip), %r10
     jmp 1b
 
-4:  mov -8(%rsp), %rax
-    mov -16(%rsp), %rcx
+.Lslow_way:
+    shr $FUNCTION_SHIFT, %r11
     sub $72, %rsp /* a `struct entering` */
     .cfi_adjust_cfa_offset 72
     mov %rdi, 0(%rsp)
@@ -139,12 +152,12 @@ function go_in
     add $72, %rsp
     .cfi_adjust_cfa_offset -72
     test %r10, %r10
-    jz 5f
+    jz 4f
     add $8, %rsp
     .cfi_adjust_cfa_offset -8
     jmp *%r10
     .cfi_adjust_cfa_offset 8
-5:  jmp *%r11
+4:  jmp *%r11
 end go_in
 
 /* Each calls r11 in the place of its site's call. Its return address is the first field of its
@@ -170,16 +183,16 @@ function come_back
     .cfi_escape SAVED_AT, RIP, 2, CONTENT_OF(R11), 0
     push (%r11)
     .cfi_restore_state
-    mov self@gottpoff(%rip), %r10
+    mov this_thread@gottpoff(%rip), %r10
     mov %fs:(%r10), %r10
-    test %r10, %r10
-    jz 1f
-    cmp %rsp, THREAD_LATEST_SLOT(%r10)
-    jne 2f
+    mov %rsp, %r11
+    cmp %r11, THREAD_LATEST_SLOT(%r10)
+    jne .Lslow_way_back
     movq $0, THREAD_QUICK_ROW(%r10)
-1:  ret
+    ret
 
-2:  mov %rsp, %rdi
+.Lslow_way_back: /* r11 is the slot. */
+    mov %r11, %rdi
     mov %rax, %rsi
     sub $24, %rsp
     .cfi_adjust_cfa_offset 24

@@ -3,29 +3,32 @@
 
 #define STUB_BYTES 16
 #define MAX_FUNCTIONS 32768
+#define PLAIN_STUB_BYTES 128
+#define MAX_PLAIN 63
 #define RETURN_STUBS 16384
-#define SITE_BUCKET_BITS 13
-#define SITE_MULTIPLIER 0x61c88647
+#define FUNCTION_SHIFT 48 /* The loader maps no code above this. */
+#define QUICK_BUCKETS 2048
 #define QUICK_VOLUME 3 /* A quick call adds up this argument, as memcpy needs. */
 
-/* Offsets and values, which counting.c checks. */
+/* Offsets and values, which the C code checks. */
 #define THREAD_QUICK_ROW 0
 #define THREAD_LATEST_SLOT 8
-#define THREAD_QUICK_ROWS 696
+#define THREAD_PLAIN_ROWS 704
+#define THREAD_QUICK_ROWS 1216
 #define ROW_BYTES 8
-#define SITE_FUNCTION 8
-#define SITE_NEXT 10
-#define SITE_KIND 12
-#define SITE_COUNTED 1
+#define QUICK_SITE_SHIFT 5
+#define QUICK_TARGET 8
+#define QUICK_STUB 16
+#define QUICK_NUMBER 24
+#define QUICK_NEXT 28
 
 #ifndef __ASSEMBLER__
 
-#define BUCKET_OF(address) ((uint32_t)(address) * SITE_MULTIPLIER >> (32 - SITE_BUCKET_BITS))
 #define VDSO_CLOCK "__vdso_clock_gettime"
 #define IS_CALL_SLOT(type) ((type) == R_X86_64_JUMP_SLOT)
 #define IS_POINTER_SLOT(type) ((type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
 
-extern const char entry_stubs[], return_stubs[];
+extern const char entry_stubs[], plain_stubs[], return_stubs[];
 
 /* A call on its slow way, as stubs.S lays it out on the stack. */
 struct entering {
