@@ -115,7 +115,7 @@ class Namer:
             self._note_flaw(cause, "Their frames have the latest one's name.", (code, address))
         elif code.is_map_too_long and not found:
             self._note_flaw("perf maps were too long to read", "Their code has no names.", code)
-        elif runtime and not code.has_names:
+        elif runtime and not found and not (runtime.has_live_map and code.has_names):
             cause = f"places in code that {runtime.name} generated have no names"
             self._note_flaw(cause, runtime.for_names, (code, address))
         return found.frame if found else _UNNAMED

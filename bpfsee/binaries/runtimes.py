@@ -13,6 +13,7 @@ class Runtime(NamedTuple):
     file_name: re.Pattern[str]  # of its program or library
     for_names: str  # advice
     for_frame_pointers: str = ""  # a flag, if its code keeps none by default
+    has_live_map: bool = True  # Its map grows with its code, and is no list of one moment.
     # Without its flag it generates no code, and stacks show only this function of its interpreter.
     interpreter: str = ""
 
@@ -27,9 +28,10 @@ _RUNTIMES = (
     Runtime(
         "Java",
         re.compile(r"libjvm\.so"),
-        "Run `jcmd PID Compiler.perfmap` before the trace ends, or java with"
+        "Run `jcmd PID Compiler.perfmap` just before the trace ends, or java with"
         " -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit.",
         for_frame_pointers="-XX:+PreserveFramePointer",
+        has_live_map=False,
     ),
     Runtime(
         "Python",

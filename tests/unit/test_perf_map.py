@@ -75,3 +75,14 @@ def test_the_users_own_frame_is_found_behind_the_runtimes(name):
     native = Frame("uv_fs_open", "fs.c", 1, "node"), Frame("JVM_Sleep", module="libjvm.so")
     stack = (*native, Frame("[generated code]"), *map(perf_map.frame_named, [*runtimes, name]))
     assert calling_frame(stack) == stack[-1]
+
+
+def test_code_that_java_compiled_after_writing_its_map_is_a_gap():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        path = Path(f"/tmp/perf-{process.pid}.map")
+        code, namer, result = GeneratedCode(process.pid, runtime_in("libjvm.so")), Namer(), Result()
+        path.write_text("10 10 Interpreter\n")
+        namer.name([(code, 0x11), (code, 0x99)], True)
+        path.unlink()
+    namer.add_gaps_to(result)
+    assert [gap.count for gap in result.gaps if "jcmd" in gap.advice] == [1]
