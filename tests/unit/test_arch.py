@@ -10,7 +10,7 @@ import pytest
 from bpfsee import arch
 
 ROOT = Path(__file__).parents[2]
-SAVED = ROOT / "tests/unit/reporting/saved/leaks.json"
+SAVED = ROOT / "tests/unit/results/saved/leaks.json"
 ON_ARM = """
 import os, sys
 real = os.uname()

@@ -34,7 +34,7 @@ from bpfsee.results.codec import decode
 from bpfsee.results.common import Exit
 from bpfsee.results.kinds import KINDS
 
-SAVED = Path(__file__).parent / "reporting" / "saved"
+SAVED = Path(__file__).parent / "results" / "saved"
 SUPPRESSIONS = (
     b"# known\nleak:^load*$\n{\n name\n Memcheck:Leak\n match-leak-kinds: definite,possible\n"
     b" fun:malloc\n ...\n obj:/lib/*.so\n src:a.c:12\n fun:_ZN3app4loadEi\n}\n"

@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from unit.reporting import made_up
+from unit.results import made_up
 
 from bpfsee.reporters.document import View
 from bpfsee.reporters.formats import render

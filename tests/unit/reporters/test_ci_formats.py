@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
 from sarif_pydantic import Sarif
-from unit.reporting import made_up
+from unit.results import made_up
 
 from bpfsee.quoting import safe
 from bpfsee.reporters.formats import render

@@ -4,8 +4,8 @@ import random
 import shutil
 
 import pytest
-from unit.reporting import made_up
-from unit.reporting.browser import Browser
+from unit.reporters.browser import Browser
+from unit.results import made_up
 
 from bpfsee.comparing import report
 from bpfsee.comparing.diff import compare

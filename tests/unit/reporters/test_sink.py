@@ -16,7 +16,7 @@ import urllib.parse
 import urllib.request
 
 import pytest
-from unit.reporting import made_up
+from unit.results import made_up
 
 from bpfsee.errors import BpfseeError
 from bpfsee.files import destination

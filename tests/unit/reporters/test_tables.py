@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from unit.reporting import made_up
-from unit.reporting.made_up import leak, leaks_of, stack
+from unit.results import made_up
+from unit.results.made_up import leak, leaks_of, stack
 from wcwidth import wcswidth
 
 from bpfsee.quoting import safe, shell_line

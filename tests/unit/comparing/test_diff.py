@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 
 import pytest
-from unit.reporting import made_up
-from unit.reporting.made_up import leak, leaks_of, stack
+from unit.results import made_up
+from unit.results.made_up import leak, leaks_of, stack
 
 from bpfsee.comparing.diff import compare
 from bpfsee.comparing.report import render

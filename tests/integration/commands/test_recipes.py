@@ -12,7 +12,7 @@ import pytest
 from conftest import WORKLOADS
 from junitparser import JUnitXml
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/ci.md").read_text()
 RECIPES = dict(re.findall(r"^### (.*)\n[^#]*?```sh\n([^`]*)```", PAGE, re.MULTILINE))
 NOBODY = 65534

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from unit.reporting import made_up
+from unit.results import made_up
 
 from bpfsee.quoting import shell_line
 from bpfsee.reporters import prometheus

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from unit.reporting import made_up
+from unit.results import made_up
 
 from bpfsee.errors import BpfseeError
 from bpfsee.results.codec import decode, encode

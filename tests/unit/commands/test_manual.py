@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bpfsee.cli import SUBCOMMANDS
 
-MANUAL = Path(__file__).parents[2] / "scripts/manual.py"
+MANUAL = Path(__file__).parents[3] / "scripts/manual.py"
 
 
 def test_every_command_has_a_page_that_man_shows_without_warnings(tmp_path):
