@@ -66,7 +66,10 @@ def _kinds(context: click.Context, parameter: click.Parameter, values: Any) -> t
     metavar="SECONDS",
     help=f"Pause a running process for at most this long. Default: {MAX_PAUSE_SECONDS}.",
 )
-@tracing.overhead_option("End early if tracing slows the target by more than this.")
+@tracing.overhead_option(
+    "Trace in windows to slow a running process by no more than this (default: 10; 0 for no"
+    " limit). The trace of a command ends there."
+)
 @tracing.table_size_option("--max-blocks", MAX_BLOCKS, "live blocks")
 @tracing.table_size_option("--max-stacks", MAX_STACKS, "distinct stacks")
 @tracing.table_size_option("--max-rows", MAX_ROWS, "counters")

@@ -98,6 +98,9 @@ class BadFree:
     stack: Stack
     allocated: Stack = ()  # empty for an invalid free
     freed: Stack = ()  # the first of a double free
+    cut: bool = False
+    allocated_cut: bool = False
+    freed_cut: bool = False
     pid: int = 0
     exe: str = ""
     distribution: bool = False  # as in LeakSite
@@ -111,6 +114,11 @@ class MemoryGrowth:
     malloc_bytes: int
     mmap_bytes: int
     unexplained_bytes: int
+
+    @property
+    def is_notable(self) -> bool:
+        """Less than a mebibyte comes and goes in any process."""
+        return self.resident_bytes >= 1 << 20
 
 
 @dataclass(kw_only=True, slots=True)

@@ -53,6 +53,7 @@ _MODES = [
     "syscalls -p",
     "syscalls --by fd -p",
     "leaks -p",
+    "leaks --max-overhead 0 -p",
     "calls --cgroup",
     "syscalls --cgroup",
     "leaks --cgroup",

@@ -207,6 +207,25 @@ static void grow_for_ever(void)
     }
 }
 
+static void lose_one(void) { sink = malloc(777); }
+
+/* It allocates as fast as it can, keeps each block for a while, and loses one now and then. */
+static void stay_busy(void)
+{
+    static void *held[5000];
+    alarm(60);
+    puts("ready");
+    fflush(stdout);
+    for (unsigned step = 0;; step++) {
+        free(held[step % 5000]);
+        held[step % 5000] = make();
+        if (step % 2000 == 0) {
+            lose_one();
+            usleep(100);
+        }
+    }
+}
+
 #define SCENE(name) {#name, name}
 
 int main(int count, char **words)
@@ -218,7 +237,7 @@ int main(int count, char **words)
         SCENE(descriptors),  SCENE(mappings),           SCENE(threads),
         SCENE(double_free),  SCENE(free_after_realloc), SCENE(invalid_free),
         SCENE(crowd),        SCENE(peak),               SCENE(grow_for_ever),
-        SCENE(share_with_vfork),
+        SCENE(share_with_vfork), SCENE(stay_busy),
     };
     for (int word = 1; word < count; word++)
         for (size_t each = 0; each < sizeof scenes / sizeof *scenes; each++)

@@ -1,6 +1,7 @@
 """The way from an engine's records to a LeaksResult."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from bpfsee.analysis.leaks import suppression_files
 from bpfsee.analysis.leaks.coverage import Coverage
@@ -14,7 +15,7 @@ from bpfsee.analysis.leaks.report import Findings, Report
 from bpfsee.analysis.leaks.resources import Leftover, leftovers, own_mappings, pooled_leftovers
 from bpfsee.analysis.leaks.stacks import NamedStacks
 from bpfsee.analysis.leaks.suppressions import Suppressions
-from bpfsee.analysis.leaks.verdicts import RuleFinder, Unfreed, judge, note_unscanned, pooled
+from bpfsee.analysis.leaks.verdicts import RuleFinder, Unfreed, judge, merged, note_unscanned
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.names import demangle
 from bpfsee.processes.privileges import as_caller
@@ -25,6 +26,7 @@ from bpfsee.results.garbage import no_collections
 from bpfsee.results.leaks import CHECKS, Check, FailOn, LeaksResult, State
 
 _MOST_PAST_SITES = 50_000
+_ESTIMATES_LEEWAY = 3  # An estimate of growth may be this many times the real one.
 
 
 class LeakAnalysis:
@@ -45,6 +47,8 @@ class LeakAnalysis:
         self._coverage = Coverage(target.launch, options.keep_pools, self._ownership)
         self._functions: dict[Frame, int] = {}
         self._unfreed: list[Unfreed] = []
+        self._lost_in_windows: list[Unfreed] = []
+        self._rests: Gap | None = None
         self._pool_at = _MOST_PAST_SITES
         self.history = History()
         self.growth = ResidentGrowth()  # An engine calls `begin` for what was running already.
@@ -81,14 +85,33 @@ class LeakAnalysis:
 
     def add(self, remains: Remains, stacks: StackTable) -> None:
         """Judges a process's blocks. A heap that exec discards is not added, as in valgrind."""
-        mappings = own_mappings(remains, stacks)
-        self.growth.end(remains, mappings)
-        self._leftovers += leftovers(remains, mappings)
-        self._unfreed += judge(remains, stacks, self.gaps, self._rules_for(stacks))
+        if remains.window_scale is None:
+            mappings = own_mappings(remains, stacks)
+            self.growth.end(remains, mappings)
+            self._leftovers += leftovers(remains, mappings)
+        else:
+            self.growth.add_window(remains, remains.window_scale)
+        unfreed = judge(remains, stacks, self.gaps, self._rules_for(stacks))
+        if remains.window_scale is None:
+            self._unfreed += unfreed
+        else:  # Only a block that is lost is sure to stay as it is.
+            lost = [each for each in unfreed if each.state in ("lost", "indirect")]
+            self._lost_in_windows = merged(self._lost_in_windows + lost)
         if remains.capture:
             remains.capture.close()
         if remains.has_whole_history:
             self._frees.note_whole_history(remains.process)
+
+    def note_rests(self, traced_share: float, percent: float) -> None:
+        """Call it before each result of a trace that has run in windows."""
+        self._rests = Gap(
+            f"blocks were traced for only {traced_share:.0%} of the time, in windows, to keep the"
+            f" overhead under {percent:g}%",
+            1,
+            "Counts are lower bounds, and rates of growth and malloc's part of it are estimates."
+            " `--max-overhead 0` traces all the time.",
+            incomplete=True,
+        )
 
     def _rules_for(self, stacks: StackTable) -> RuleFinder | None:
         def find(leaks: Sequence[tuple[State, Origin]]) -> list[int | None]:
@@ -101,7 +124,8 @@ class LeakAnalysis:
     def pool_past_processes(self) -> None:
         """For a trace that may go on for ever."""
         if self._target.is_open and len(self._unfreed) + len(self._leftovers) > self._pool_at:
-            self._unfreed = pooled(self._unfreed)
+            # The processes that have gone share the PID 0, so that their sites can't pile up.
+            self._unfreed = merged(each._replace(pid=0) for each in self._unfreed)
             self._leftovers = pooled_leftovers(self._leftovers)
             self._pool_at = 2 * (len(self._unfreed) + len(self._leftovers)) + _MOST_PAST_SITES
 
@@ -110,17 +134,28 @@ class LeakAnalysis:
         self, counts: Counts, stacks: StackTable, unjudged: Iterable[Holding] = ()
     ) -> LeaksResult:
         """Everything so far. `unjudged` is what processes hold that haven't been added yet."""
-        unfreed = self._unfreed + [
+        judged = merged(self._lost_in_windows + self._unfreed) if self._rests else self._unfreed
+        unfreed = judged + [
             Unfreed(process.pid, process.exe, process.real_exe, "unknown", origin, blocks, size, [])
             for process, origin, blocks, size in unjudged
         ]
         growing = list(self.history.growing())
         bad_frees = list(self._frees.bad_frees(counts, stacks))
-        findings = Findings(counts, unfreed, growing, self._leftovers, bad_frees, self._checks)
+        checks, growth = self._checks, self.growth.result()
+        if self._rests:
+            checks, counts = [each for each in checks if each != "peak"], replace(counts, peak=())
+            # What outlives each window may only be taking the place of older blocks.
+            most = _ESTIMATES_LEEWAY * growth.resident_bytes if growth else 0
+            growing = [each for each in growing if each.bytes <= most]
+        findings = Findings(counts, unfreed, growing, self._leftovers, bad_frees, checks)
         result = Report(findings, stacks, list(self._functions), self._ownership).make(self._rules)
-        result.growth = self.growth.result()
+        result.growth = growth
         result.fail_on = self._fail_on
-        result.heap_over_time = self.history.heap()
+        if self._rests:
+            result.complete = False
+            result.gaps.append(self._rests)
+        else:
+            result.heap_over_time = self.history.heap()
         self._coverage.add_to(result)
         self.gaps.add_to(result)
         if unchecked := [kind for kind in self._fail_on if kind not in self._checks]:

@@ -1,13 +1,14 @@
 """Explains by how much the resident memory of running processes grew while they were watched."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from bpfsee.analysis.heap.memory import Memory, Numbers, ScanError
 from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
-from bpfsee.analysis.leaks.records import Process, Region, Remains
+from bpfsee.analysis.leaks.records import Holding, Origin, Process, Region, Remains
 from bpfsee.processes import procfs
 from bpfsee.results.leaks import MemoryGrowth
 
@@ -15,13 +16,34 @@ from bpfsee.results.leaks import MemoryGrowth
 class ResidentGrowth:
     def __init__(self) -> None:
         self._at_first: dict[Process, int] = {}
+        self._kept_bytes: Counter[tuple[Process, Origin]] = Counter()  # an estimate, from windows
+        self._kept_blocks = self._kept_bytes.copy()
         self._sums: list[int] = []  # in all, by malloc and by mmap
 
     def begin(self, process: Process) -> None:
         self._at_first.setdefault(process, _resident_bytes(process.pid))
 
-    def end(self, remains: Remains, mappings: Sequence[Region], earlier_bytes: int = 0) -> None:
-        """`earlier_bytes` is an estimate of what malloc added outside the blocks of `remains`."""
+    def add_window(self, remains: Remains, scale: float) -> None:
+        """What outlives a window is taken to stay, though its later free would go unseen."""
+        _, sizes, functions, stacks, were_in_use = remains.blocks
+        is_kept = np.ones(len(sizes), bool) if were_in_use is None else were_in_use == 0
+        columns = (column[is_kept].tolist() for column in (functions, stacks, sizes))
+        for (function, stack, size), count in Counter(zip(*columns, strict=True)).items():
+            key = remains.process, Origin(function, stack)
+            self._kept_bytes[key] += round(scale * count * size)
+            self._kept_blocks[key] += round(scale * count)
+
+    def kept(self) -> list[Holding]:
+        """Gives an estimate of what the windows so far have added to the heap."""
+        return [
+            Holding(*key, self._kept_blocks[key], size) for key, size in self._kept_bytes.items()
+        ]
+
+    def end(self, remains: Remains, mappings: Sequence[Region]) -> None:
+        earlier_bytes = 0
+        for key in [key for key in self._kept_bytes if key[0] is remains.process]:
+            earlier_bytes += self._kept_bytes.pop(key)
+            del self._kept_blocks[key]
         pid, blocks = remains.process.pid, remains.blocks
         at_first = self._at_first.pop(remains.process, 0)
         if not at_first or not (now := _resident_bytes(pid)):

@@ -18,7 +18,7 @@ class LeaksOptions(TraceOptions[LeaksResult]):
     scan: bool = True
     keep_pools: bool = False
     max_pause: float = MAX_PAUSE_SECONDS  # of a process that goes on running
-    max_overhead: float | None = None  # percent
+    max_overhead: float | None = None  # percent; by default 10 for running processes, else none
     max_blocks: int = MAX_BLOCKS
     max_stacks: int = MAX_STACKS
     max_rows: int = MAX_ROWS

@@ -88,6 +88,9 @@ class Remains:
     descriptors: Sequence[Descriptor] = ()
     # For each thread that ended and was neither joined nor detached, the stack that created it.
     unjoined_threads: Sequence[int] = ()
+    # For a window of a trace that goes on after a rest, in which frees are missed: how many times
+    # as much the process has done since the last window's end as this window saw.
+    window_scale: float | None = None
     freed_since: InUse = tuple  # It is asked during the scan of a process that runs on.
 
 

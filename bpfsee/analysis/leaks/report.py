@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from bpfsee.analysis.leaks.history import Growth
 from bpfsee.analysis.leaks.ownership import Ownership
-from bpfsee.analysis.leaks.records import Counts, Frees, Holding, Origin, StackTable, Volume
+from bpfsee.analysis.leaks.records import Counts, Frees, Holding, StackTable, Volume
 from bpfsee.analysis.leaks.resources import Leftover
 from bpfsee.analysis.leaks.stacks import NamedStacks
 from bpfsee.analysis.leaks.suppressions import Suppressions
 from bpfsee.analysis.leaks.verdicts import Unfreed
+from bpfsee.binaries.namer import NamedStack
 from bpfsee.results import leaks as results
-from bpfsee.results.common import Frame, Stack
+from bpfsee.results.common import Frame
 
 T = TypeVar("T")
 
@@ -151,28 +152,32 @@ class Report:
         )
 
     def _bad_frees(self) -> list[results.BadFree]:
-        def name(call: Origin | None) -> Stack:
-            return self._stacks.as_called(call).frames if call else ()
-
         numbers: Counter[tuple[results.BadFreeKind, Frees]] = Counter()
         for kind, frees in self._findings.bad_frees:
             numbers[kind, frees._replace(number=0)] += frees.number
-        rows = [
-            results.BadFree(
-                kind=kind,
-                count=number,
-                stack=(stack := name(call)),
-                allocated=(allocated := name(origin)),
-                freed=name(first_call),
-                pid=process.pid,
-                exe=process.exe,
-                distribution=self._ownership.excuses(
-                    process.real_exe or process.exe, stack + allocated
-                ),
-            )
-            for (kind, (process, _, call, origin, first_call)), number in numbers.items()
-        ]
+        rows = [self._bad_free(kind, frees, number) for (kind, frees), number in numbers.items()]
         return sorted(rows, key=lambda row: (row.kind == "mismatched", -row.count))
+
+    def _bad_free(self, kind: results.BadFreeKind, frees: Frees, number: int) -> results.BadFree:
+        process = frees.process
+        (stack, is_cut), allocated, freed = (
+            self._stacks.as_called(call) if call else NamedStack((), False)
+            for call in (frees.call, frees.origin, frees.first_call)
+        )
+        exe = process.real_exe or process.exe
+        return results.BadFree(
+            kind=kind,
+            count=number,
+            stack=stack,
+            allocated=allocated.frames,
+            freed=freed.frames,
+            cut=is_cut,
+            allocated_cut=allocated.is_cut,
+            freed_cut=freed.is_cut,
+            pid=process.pid,
+            exe=process.exe,
+            distribution=self._ownership.excuses(exe, stack + allocated.frames),
+        )
 
 
 def _largest_first(rows: Iterable[T], figure: str) -> list[T]:

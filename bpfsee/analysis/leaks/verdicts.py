@@ -1,7 +1,7 @@
 """Judges the blocks that a process left, and groups them by origin and state."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,11 +144,11 @@ def _grouped(
         yield Unfreed(*who, _STATES[state], Origin(function, stack), *amount, pairs, owners_rule)
 
 
-def pooled(unfreed: list[Unfreed]) -> list[Unfreed]:
-    """Gives all processes the PID 0, so that the sites of those that have gone can't pile up."""
+def merged(unfreed: Iterable[Unfreed]) -> list[Unfreed]:
+    """Adds up the rows that differ only in their blocks."""
     pools: dict[Unfreed, Counter[int]] = {}
     for each in unfreed:
-        key = each._replace(pid=0, blocks=0, bytes=0, sizes=())
+        key = each._replace(blocks=0, bytes=0, sizes=())
         pools.setdefault(key, Counter()).update(dict(each.sizes))
     return [
         key._replace(

@@ -45,6 +45,7 @@ class Trace:
     costs: Costs | None  # measured only for collectors that have probes
     began_ns: int = 0
     delay_ns: int = 0  # what following has cost the target, apart from hits and holds
+    busy_ns: int = 0  # the target's CPU time so far, if there is a budget
     is_running: bool = True
 
     def mark_late(self, image: Image) -> None:

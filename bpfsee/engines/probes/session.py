@@ -245,7 +245,7 @@ class Session(Generic[R]):
     def _stay_within(self, budget: Budget, now_ns: int) -> bool:
         trace = self._trace
         spent_ns = np.append(self._delay_ns(), trace.linker.spent_ns())
-        busy_ns = self._busy.total_ns(trace.images)
+        busy_ns = trace.busy_ns = self._busy.total_ns(trace.images)
         overdraft = budget.overdraft(now_ns - trace.began_ns, busy_ns, spent_ns)
         if overdraft is None or self._collector.relieve(overdraft[0][1:], overdraft[1]):
             return True

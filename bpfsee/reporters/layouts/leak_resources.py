@@ -56,13 +56,13 @@ def bad_frees(result: LeaksResult, view: doc.View) -> Iterator[doc.Block]:
         for rows in shown:
             first = rows[0]
             title = f"{bad_frees_text(rows)} in {posixpath.basename(first.exe)}"
-            yield doc.Trace(title, first.stack, tone="bad" if result.fails_on(first) else "warn")
-            for title, stack in (
-                ("first freed at", first.freed),
-                ("allocated at", first.allocated),
-            ):
-                if stack:
-                    yield doc.Trace(title, stack)
+            yield doc.Trace(
+                title, first.stack, first.cut, "bad" if result.fails_on(first) else "warn"
+            )
+            if first.freed:
+                yield doc.Trace("first freed at", first.freed, first.freed_cut)
+            if first.allocated:
+                yield doc.Trace("allocated at", first.allocated, first.allocated_cut)
         yield doc.Hidden(len(groups) - len(shown), "stack")
 
 

@@ -20,7 +20,6 @@ STATES: dict[str, tuple[str, doc.Tone]] = {
     "reachable": ("Reachable: the program still points to these blocks", "plain"),
     "suppressed": ("Suppressed", "dim"),
 }
-_LEAST_GROWTH = 1 << 20  # Less resident memory than this comes and goes in any process.
 
 
 @dataclass(slots=True)
@@ -103,7 +102,7 @@ def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
 
 def _growth_text(result: LeaksResult) -> str:
     growth = result.growth
-    if growth is None or growth.resident_bytes < _LEAST_GROWTH:
+    if growth is None or not growth.is_notable:
         return ""
     return (
         f"Resident memory grew {size(growth.resident_bytes)}: {size(growth.malloc_bytes)} by"

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 200 if "bpfsee_guest" in os.environ else 30
 # Few probes, as old kernels take a tenth of a second to remove each.
 _OPTIONS = {
     "calls": ["-e", "getppid,getpgrp", "--max-overhead", "0", "--by", "process"],
-    "leaks": [],
+    "leaks": ["--max-overhead", "0"],
     "syscalls": ["--by", "process"],
 }
 

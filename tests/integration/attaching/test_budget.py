@@ -1,7 +1,7 @@
 """--max-overhead."""
 
 import pytest
-from integration.attaching.rig import eventually, gap, units
+from integration.attaching.rig import gap, units
 
 pytestmark = pytest.mark.kernel
 
@@ -29,14 +29,3 @@ def test_hot_probes_are_lifted_and_the_rest_stay_exact(per_probe, puppet, trace)
     assert not row_of(result, "getppid")["lower_bound"]
     assert units(result) == rounds
     assert result["overhead_ns"] > 0 and not result["complete"]
-
-
-def test_leaks_ends_early_with_what_it_has(puppet, trace):
-    tracer = trace("leaks", "-p", puppet.pid, "--max-overhead", "5%")
-    puppet("work", 30)
-    puppet("spin")
-    result = tracer.last(stop=None)
-    assert gap(result, "ended early") and not result["complete"]
-    assert units(result) == 30
-    spins = puppet("spins")
-    eventually(lambda: puppet("spins") > spins)

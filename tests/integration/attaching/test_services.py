@@ -59,7 +59,7 @@ def test_nginx_and_its_workers(cleanup, trace, tmp_path):
     (tmp_path / "conf").write_text(NGINX % port)
     nginx = serve(cleanup, port, "nginx", "-e", "stderr", "-p", tmp_path, "-c", "conf")
     eventually(lambda: len(children_of(nginx.pid)) == 2)
-    options = {"calls": ["--max-overhead", 0], "syscalls": [], "leaks": []}
+    options = {"calls": ["--max-overhead", 0], "syscalls": [], "leaks": ["--max-overhead", 0]}
     tracers = [trace(t, "-p", nginx.pid, "--children", *options[t], plain=True) for t in TOOLS]
     for _ in range(200):
         client = http.client.HTTPConnection("127.0.0.1", port)

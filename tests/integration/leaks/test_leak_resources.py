@@ -120,10 +120,22 @@ def test_the_peak_adds_up_among_threads(leaks, program):
 def test_growth_is_the_headline_of_a_running_process(bpfsee, leaks, program):
     with subprocess.Popen([program(), "grow_for_ever"], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        result = leaks("-p", process.pid, "-d", 1)
+        result = leaks("-p", process.pid, "-d", 1, "--max-overhead", 0)
         headline = bpfsee("leaks", "-p", process.pid, "-d", 0.5).stdout.splitlines()[0]
         process.kill()
     growth = result["growth"]
     assert growth["mmap_bytes"] == pytest.approx(4 * growth["malloc_bytes"], rel=0.3)
     assert growth["unexplained_bytes"] < 0.2 * growth["resident_bytes"]
     assert re.match(r"Resident memory grew .* by malloc, .* by mmap, .*; leaked ", headline)
+
+
+@pytest.mark.engines("probes")
+def test_a_busy_process_is_traced_in_windows_and_its_leak_is_found(leaks, program):
+    with subprocess.Popen([program(), "stay_busy"], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        result = leaks("-p", process.pid, "-d", 3, "--max-overhead", 50)
+        process.kill()
+    assert (result["complete"], "in windows" in result.gap_text) == (False, True)
+    assert result["overhead_ns"] < 0.7 * result["busy_ns"]
+    assert result.sizes("lost", "indirect").keys() == {777}
+    assert result["bad_frees"] == []

@@ -10,7 +10,8 @@ import pytest
 
 pytestmark = pytest.mark.kernel
 
-PATIENT = ("--max-pause", 30)  # the machine may be busy
+WHOLE = ("--max-overhead", 0)
+PATIENT = (*WHOLE, "--max-pause", 30)  # the machine may be busy
 
 
 @contextlib.contextmanager
@@ -49,7 +50,7 @@ def test_a_block_in_use_is_never_called_lost(leaks, build_with, flavour):
 
 def test_intervals_and_growth_without_a_scan(bpfsee, build_with):
     with service(build_with("glibc", "leaks_service.c")) as pid:
-        process = bpfsee("leaks", "-p", pid, "-d", 2.5, "-i", 1, "--no-scan")
+        process = bpfsee("leaks", "-p", pid, "-d", 2.5, "-i", 1, "--no-scan", *WHOLE)
     *earlier, last = map(json.loads, process.stdout.splitlines())
     assert earlier[0]["allocations"] < last["allocations"]
     assert last["pause_ns"] is None
@@ -61,7 +62,7 @@ def test_intervals_and_growth_without_a_scan(bpfsee, build_with):
 def test_a_large_process_is_judged_without_a_pause_and_counted_for_the_time_given(leaks, build):
     with running(build("heap_restless.c"), 400) as process:
         process.stdout.readline()
-        result = leaks("-p", process.pid, "-d", 1)
+        result = leaks("-p", process.pid, "-d", 1, *WHOLE)
         assert process.poll() is None
     assert result["complete"]
     assert "without a pause" in result.gap_text

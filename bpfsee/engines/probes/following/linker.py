@@ -42,6 +42,7 @@ class _Attachment:
     image: Image | None
     tid: int = 0
     linked_ns: int = 0  # when the last of all its links was
+    has_had_probes: bool = False
     has_failed: bool = False  # so figures are lower bounds
     hooks: set[HookSite] = field(default_factory=set)
     probes: set[Probe] = field(default_factory=set)
@@ -126,7 +127,7 @@ class Linker:
 
     def swap_probes(self, wanted: Callable[[Module], Sequence[Probe]]) -> None:
         """Replaces all probes at one stroke, so that no call is counted twice or not at all."""
-        attachments = [each for each in self._all_attachments() if each.probes]
+        attachments = [each for each in self._all_attachments() if each.has_had_probes]
         if all(each.probes == set(wanted(each.module)) for each in attachments):
             return
         old = [link for attachment in attachments for link in attachment.probe_links]
@@ -135,7 +136,7 @@ class Linker:
         ):
             old = [link for each in attachments for link in self._thin(each, wanted(each.module))]
         else:
-            self._generation += 1
+            self._generation = self._generation + 1 & _INDEX_MASK
             for attachment in attachments:
                 attachment.probes, attachment.probe_links = set(), []
                 self._add_probes(attachment, wanted(attachment.module))
@@ -211,6 +212,7 @@ class Linker:
         attachment.last_wanted = probes
         fresh = [probe for probe in dict.fromkeys(probes) if probe not in attachment.probes]
         attachment.probes.update(fresh)
+        attachment.has_had_probes |= bool(fresh)
         stamp = (attachment.image.owner if attachment.image else 0) << 32 | self._generation << 16
         numbered = ((probe, self._register(attachment.module, probe)) for probe in fresh)
         cookies = [(p.site.address, stamp | index) for p, index in numbered if index is not None]

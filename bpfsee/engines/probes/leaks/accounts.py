@@ -43,8 +43,20 @@ class Accounts:
         """Its blocks stay as they are from now on."""
         account = self._of(image)
         account["is_closed"] = True
-        with contextlib.suppress(OSError):  # if the table is full, the kernel counts what it drops
-            self._accounts.put(image.number, account)
+        self._put(image, account)
+
+    def forget_blocks(self, image: Image) -> None:
+        """For a closed account, whose blocks have left the table at the end of a window."""
+        account = self._of(image)
+        account["below_peak"] += account["live_bytes"]
+        account["blocks"] = account["frees"]
+        account["live_bytes"] = account["reallocating"] = account["knows_all_blocks"] = 0
+        self._put(image, account)
+
+    def reopen(self, image: Image) -> None:
+        account = self._of(image)
+        account["is_closed"] = account["knows_all_blocks"] = False
+        self._put(image, account)
 
     def end(self, image: Image) -> None:
         if self._images.is_reported(image):
@@ -96,6 +108,10 @@ class Accounts:
         blocks -= _amounts_in(epoch, origins["blocks_since_peak"])
         sizes -= _amounts_in(epoch, origins["bytes_since_peak"])
         return _holdings([image], keys, blocks, sizes)
+
+    def _put(self, image: Image, account: Any) -> None:
+        with contextlib.suppress(OSError):  # If the table is full, the kernel counts what it drops.
+            self._accounts.put(image.number, account)
 
     def _of(self, image: Image) -> Any:
         account = self._accounts.get(image.number)

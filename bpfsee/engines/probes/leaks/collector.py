@@ -4,6 +4,9 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from bpfsee.analysis.heap.capture import Capture
 from bpfsee.analysis.heap.memory import ScanError
@@ -20,12 +23,12 @@ from bpfsee.engines.probes.leaks.capture import Capturer
 from bpfsee.engines.probes.leaks.probes import ProbePlacer, SiteKind
 from bpfsee.engines.probes.leaks.remains import Case, Cases
 from bpfsee.engines.probes.leaks.resources import Resources, Role, mappings_of
+from bpfsee.engines.probes.leaks.windows import GRACE_NS, Phase, Windows
 from bpfsee.processes.follower.messages import Stop
 from bpfsee.processes.target import Target
 from bpfsee.results.leaks import CHECKS, LeaksResult
 
-# A block that is freed this soon after a scan was in use, though its pointer was in a pipe.
-_GRACE_SECONDS = 0.1
+_DEFAULT_OVERHEAD = 10  # percent, for processes that are running already
 
 
 class LeaksCollector(Collector[LeaksResult]):
@@ -38,7 +41,9 @@ class LeaksCollector(Collector[LeaksResult]):
         self._options = options
         self._analysis = LeakAnalysis(options, target, CHECKS)
         self.needs_exits = options.scan
-        self.max_overhead = options.max_overhead or 0
+        default = 0 if target.launch else _DEFAULT_OVERHEAD
+        self.max_overhead = default if options.max_overhead is None else options.max_overhead
+        self._windows = Windows(self.max_overhead)
         self._counts_live = options.live or not target.launch or bool(target.duration)
         self._has_unseen_blocks: set[Image] = set()
         self._closed: set[Image] = set()
@@ -74,7 +79,7 @@ class LeaksCollector(Collector[LeaksResult]):
             self._analysis.growth.begin(image)
 
     def probes(self, module: Module) -> Sequence[Probe]:
-        return self._placer.probes(module)
+        return self._placer.probes(module, self._windows.phase)
 
     def lost_track(self, image: Image) -> None:
         """Its blocks may have been freed unseen, so none of them can be called lost."""
@@ -84,9 +89,11 @@ class LeaksCollector(Collector[LeaksResult]):
         self._cases.settle(make_room=True)
 
     def exiting(self, image: Image, stop: Stop) -> None:
+        self._end_grace()
         self._close(image, functools.partial(self._capturer.at_exit, image, stop))
 
     def ended(self, image: Image, news: News | None) -> None:
+        self._end_grace()
         if news and news.kind == Event.EXEC:  # valgrind, too, drops the heap that exec discards
             self._cases.add(Case(image, self._accounts.live_blocks(image), is_reported=False))
         else:
@@ -100,11 +107,23 @@ class LeaksCollector(Collector[LeaksResult]):
         self._capturer.forget(images)
 
     def tick(self) -> None:
-        at_ns, accounts = time.monotonic_ns() - self.trace.began_ns, self._accounts
-        holdings = accounts.holdings if self._counts_live else None
-        self._analysis.history.sample(at_ns, accounts.live_bytes, holdings)
+        windows = self._windows
+        if not windows.rests:
+            windows.count_from(self.trace.began_ns)
+            holdings = self._accounts.holdings if self._counts_live else None
+            self._analysis.history.sample(self._elapsed_ns(), self._accounts.live_bytes, holdings)
         self._resources.collect_regions()
-        self._cases.settle_if_due()
+        if windows.is_due() and windows.phase is Phase.GRACE:
+            self._end_grace()
+        elif windows.is_due():
+            self._open_window()
+        if windows.phase is not Phase.GRACE:
+            self._cases.settle_if_due()
+
+    def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
+        if not self.trace.target.launch and self._windows.should_close(self._cost_ns()):
+            self._close_window()
+        return not self.trace.target.launch
 
     def overhead_ns(self) -> int:
         return sum(self._capturer.pauses_ns)
@@ -114,6 +133,8 @@ class LeaksCollector(Collector[LeaksResult]):
 
     def finish(self) -> None:
         """Counting ends now, however long the scans take."""
+        self._end_grace()
+        self._note_rests()
         # Another allocator's memory is known only if no block is missed before the pause.
         images = sorted(self.trace.images, key=self._counts_until_paused, reverse=True)
         for image in itertools.filterfalse(self._counts_until_paused, images):
@@ -122,17 +143,22 @@ class LeaksCollector(Collector[LeaksResult]):
         for image in images:
             if self._cases.is_crowded():  # their copies could fill our memory
                 self._cases.settle(make_room=True)
-            limit = self._options.max_pause
-            self._close(image, functools.partial(self._capturer.running, image, limit), runs=True)
+            self._close(image, self._running(image), runs=True)
         if self._options.scan and images:
-            time.sleep(_GRACE_SECONDS)
+            time.sleep(GRACE_NS / 1e9)
             self._cases.settle(make_room=False)  # while the probes still show what is freed
 
     def result(self) -> LeaksResult:
         trace = self.trace
         assert trace.stacks
-        self._cases.settle(make_room=trace.is_running)
-        live = self._accounts.holdings() if self._counts_live and trace.is_running else ()
+        if self._windows.phase is not Phase.GRACE:
+            self._cases.settle(make_room=trace.is_running)
+        live = []
+        if trace.is_running and self._counts_live:
+            self._note_rests()
+            live = (
+                self._analysis.growth.kept() if self._windows.rests else self._accounts.holdings()
+            )
         unjudged = [holding for holding in live if holding.process not in self._closed]
         counts = self._accounts.counts()
         counts.bad_frees, counts.frees_by_origin = (
@@ -144,6 +170,54 @@ class LeaksCollector(Collector[LeaksResult]):
         result = self._analysis.result(counts, trace.stacks, unjudged)
         result.pause_ns = max(self._capturer.pauses_ns, default=None)
         return result
+
+    def _close_window(self) -> None:
+        """Scans the running processes as if the trace ended here."""
+        self._windows.close(self._cost_ns())
+        images = [image for image in self.trace.images if image not in self._closed]
+        for image in images:
+            self._accounts.close(image)
+            self._has_unseen_blocks.add(image)
+        self.trace.linker.swap_probes(self.probes)
+        for image in images:
+            if self._cases.is_crowded():
+                self._cases.settle(make_room=True)
+            case = self._case_for(image, self._running(image))
+            case.window_scale = self._windows.scale
+            self._cases.add(case)
+        self._windows.begin_grace()
+
+    def _end_grace(self) -> None:
+        if self._windows.phase is Phase.GRACE:
+            self._cases.settle(make_room=True)
+            self._windows.rest(self._cost_ns(), self.trace.busy_ns)
+            self.trace.linker.swap_probes(self.probes)
+            self._settings["round"] += 1
+            for image in self.trace.images:
+                self._accounts.forget_blocks(image)
+            self._analysis.history.sample(self._elapsed_ns(), int, self._analysis.growth.kept)
+
+    def _open_window(self) -> None:
+        self._windows.open(self._cost_ns())
+        self._settings["round"] += 1
+        self.trace.linker.swap_probes(self.probes)
+        for image in self.trace.images:
+            self._has_unseen_blocks.add(image)
+            if image not in self._closed:
+                self._accounts.reopen(image)
+
+    def _note_rests(self) -> None:
+        if self._windows.rests:
+            self._analysis.note_rests(self._windows.traced_share(), self.max_overhead)
+
+    def _elapsed_ns(self) -> int:
+        return time.monotonic_ns() - self.trace.began_ns
+
+    def _cost_ns(self) -> int:
+        return int(self.trace.linker.spent_ns().sum()) + self.overhead_ns()
+
+    def _running(self, image: Image) -> Callable[[], Capture]:
+        return functools.partial(self._capturer.running, image, self._options.max_pause)
 
     def _note_shortfalls(self) -> None:
         if count := self._accounts.total("contended"):
@@ -163,23 +237,26 @@ class LeaksCollector(Collector[LeaksResult]):
         is_foreign = any(map(has_foreign_allocator, image.modules))
         return self._options.scan and is_foreign and self._has_whole_history(image)
 
-    def _close(self, image: Image, capture: Callable[[], Capture], runs: bool = False) -> None:
-        """Queues an image's blocks for their verdict, once."""
-        if image in self._closed:
-            return
+    def _case_for(self, image: Image, capture: Callable[[], Capture]) -> Case:
         blocks = self._accounts.live_blocks(image)
         case = Case(image, blocks, is_reported=self.trace.images.is_reported(image))
-        if case.is_reported and image.is_alive:
-            case.mappings = mappings_of(image)
-            case.descriptors = list(self._resources.open_descriptors(image))
-        if not (case.is_reported and blocks):
-            self._accounts.close(image)
-        elif self._options.scan:
+        if case.is_reported and blocks and self._options.scan:
             try:
                 case.capture = capture()
             except ScanError as error:
                 self._analysis.note_unscanned(image, f"{str(error).rstrip('.')}.")
-            self._accounts.close(image)
+        self._accounts.close(image)
+        return case
+
+    def _close(self, image: Image, capture: Callable[[], Capture], runs: bool = False) -> None:
+        """Queues an image's blocks for their verdict, once."""
+        if image in self._closed:
+            return
+        is_seen = image.is_alive and self.trace.images.is_reported(image)
+        mappings = mappings_of(image) if is_seen else []
+        descriptors = list(self._resources.open_descriptors(image)) if is_seen else []
+        case = self._case_for(image, capture)
+        case.mappings, case.descriptors = mappings, descriptors
         is_streamed = bool(case.capture and case.capture.needs_process)
         # After its first pause, a process allocates unseen.
         has_run_on = runs and (is_streamed or bool(case.capture and case.capture.pauses_ns[1:]))

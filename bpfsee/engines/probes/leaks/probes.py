@@ -1,6 +1,7 @@
 """Places probes on the allocator functions of a file, its thread functions and its `exit`."""
 
 import enum
+import functools
 
 from bpfsee.analysis.leaks.allocator_names import Arguments
 from bpfsee.analysis.leaks.allocators import entry_points, is_musl
@@ -10,6 +11,7 @@ from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Request
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.linker import Probe
+from bpfsee.engines.probes.leaks.windows import Phase
 
 
 class SiteKind(enum.IntEnum):
@@ -21,7 +23,12 @@ class SiteKind(enum.IntEnum):
     JOIN_THREAD = 5  # or detach it
 
 
-_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 200, SiteKind.FREE: 400}
+_HANDLER_NS = {SiteKind.ALLOCATE: 350, SiteKind.RETURN: 250, SiteKind.FREE: 500}
+_LIFTED = {
+    Phase.TRACING: (),
+    Phase.GRACE: (SiteKind.ALLOCATE, SiteKind.RETURN),
+    Phase.RESTING: (SiteKind.ALLOCATE, SiteKind.RETURN, SiteKind.FREE),
+}
 _JOINS = (
     *("pthread_join", "pthread_tryjoin_np", "pthread_timedjoin_np", "pthread_clockjoin_np"),
     *("pthread_detach", "thrd_join", "thrd_detach"),
@@ -32,12 +39,14 @@ _DETACH_STATE_AT = {"glibc": 8, "musl": 24}  # in a pthread_attr_t
 class ProbePlacer:
     def __init__(self, trace: Trace, analysis: LeakAnalysis) -> None:
         self._trace, self._analysis = trace, analysis
-        self._probes: dict[Module, list[Probe]] = {}
+        self._plan_once = functools.cache(self._plan)
+        self._without = functools.cache(self._choose)
 
-    def probes(self, module: Module) -> list[Probe]:
-        if module not in self._probes:
-            self._probes[module] = self._plan(module)
-        return self._probes[module]
+    def probes(self, module: Module, phase: Phase) -> list[Probe]:
+        return self._without(module, _LIFTED[phase])
+
+    def _choose(self, module: Module, lifted: tuple[SiteKind, ...]) -> list[Probe]:
+        return [probe for probe in self._plan_once(module) if probe.role[0] not in lifted]
 
     def _plan(self, module: Module) -> list[Probe]:
         kinds = {"exit": SiteKind.EXIT}

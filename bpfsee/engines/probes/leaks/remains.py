@@ -30,6 +30,7 @@ class Case:
     capture: Capture | None = None
     has_whole_history: bool = False
     is_reported: bool = True  # not so after an exec
+    window_scale: float | None = None  # as in Remains
     mappings: list[Mapping] = field(default_factory=list)  # none if the process had gone
     descriptors: list[Descriptor] = field(default_factory=list)
 
@@ -76,7 +77,10 @@ class Cases:
             self._keep_frees(case.image, own)
             if case.is_reported:
                 self._analysis.add(self._remains(case, own), self._stacks)
-            self._resources.take_regions(case.image)
+            if case.window_scale is None:
+                self._resources.take_regions(case.image)
+            else:  # These are watched through the rests too.
+                del own["descriptors"], own["joinables"]
             for name, (keys, _) in own.items():
                 if make_room or name != "blocks":
                     tables[name].delete_many(keys)
@@ -111,11 +115,14 @@ class Cases:
         columns = (blocks[name] for name in ("size", "function", "stack", "was_in_use"))
         remains = Remains(case.image, Blocks(keys["address"], *columns), case.capture)
         remains.has_whole_history = case.has_whole_history
+        if case.capture and case.capture.needs_process:
+            remains.freed_since = functools.partial(self._freed_since_closing, case.image)
+        remains.window_scale = case.window_scale
+        if case.window_scale is not None:
+            return remains
         remains.regions = self._resources.take_regions(case.image)
         remains.mappings, remains.descriptors = case.mappings, case.descriptors
         remains.unjoined_threads = threads["stack"][threads["has_ended"] > 0].tolist()
-        if case.capture and case.capture.needs_process:
-            remains.freed_since = functools.partial(self._freed_since_closing, case.image)
         if not case.mappings and (remains.regions or len(own["descriptors"][0])):
             self._analysis.note_unchecked(
                 ("descriptors", "mappings"),
