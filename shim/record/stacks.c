@@ -123,6 +123,23 @@ static bool give_number(struct image *image, struct stack *stack)
     return list;
 }
 
+static uint64_t identity_of(const struct stack *stack)
+{
+    const struct check *check = (const struct check *)(stack + 1), *end = check + stack->check_count;
+    const struct module *module = NULL;
+    uint64_t identity = stack->is_whole;
+    for (; check < end; check++) {
+        if (check->is_relative)
+            continue;
+        if (!module || check->value < module->start || check->value >= PEEK(module->end))
+            module = module_at(check->value);
+        const struct module_record *file = module ? module->record : NULL;
+        identity = mix(identity, file ? mix(file->inode, file->changed_ns) : (uint64_t)process.pid);
+        identity = mix(identity, check->value - (file ? file->bias : 0));
+    }
+    return identity;
+}
+
 static _Atomic uint32_t *chain_of(uint64_t hash) { return &known.index[hash >> (64 - INDEX_BITS)]; }
 
 /* The stack is walked again, to spare the room for its frames on the thread's own stack. Two
@@ -140,6 +157,7 @@ static const struct stack *record(struct image *image, const struct walk *first,
     struct walk again = {.origin = first->origin, .depth = first->depth, .limit = first->count,
                          .checks = (struct check *)(stack + 1)};
     unwind(&again, fp_slot);
+    stack->identity = identity_of(stack);
     if (!give_number(image, stack))
         return NULL;
     stack->next = PEEK(*chain_of(stack->hash));

@@ -111,6 +111,7 @@ struct check {
 /* Its checks follow it. */
 struct stack {
     uint64_t hash, label;
+    uint64_t identity; /* a hash of its frames that is the same wherever their files are loaded */
     uint32_t number; /* from 1 */
     uint32_t next;   /* in a chain of equal hashes */
     uint32_t epoch;

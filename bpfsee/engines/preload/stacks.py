@@ -1,12 +1,13 @@
 """Reads the stacks that shim/record/stacks.c has recorded."""
 
+import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bpfsee.binaries.address_space import AddressSpace
+from bpfsee.binaries.address_space import AddressSpace, Place
 from bpfsee.binaries.namer import Namer, WalkedStack
 from bpfsee.engines.preload.arena import LAYOUTS, NUMBERS, UNIT, Arena
 from bpfsee.engines.preload.files import Files, Load
@@ -15,7 +16,42 @@ from bpfsee.sources import is_shim
 
 _STACK, _CHECK = (np.dtype(LAYOUTS.structs[tag]) for tag in ("stack", "check"))
 _PER_LIST = NUMBERS["STACKS_PER_LIST"]
-_ADDRESS_BITS = 48
+
+
+class _Locator(dict[int, Place]):
+    """Gives the place of a return address."""
+
+    def __init__(self, loads: list[Load], pid: int) -> None:
+        self.space = AddressSpace((code for load in loads for code in load.code), pid or None)
+        modules = (load.module for load in loads if load.module)
+        # The fault library may have passed a call on.
+        self.hidden = {module for module in modules if is_shim(module.elf.path)}
+
+    def __missing__(self, address: int) -> Place:
+        self[address] = place = self.space.locate(address - 1)
+        return place
+
+
+class _Recorded(NamedTuple):
+    locator: _Locator
+    checks: bytes
+    is_whole: bool
+    has_only_calls: bool  # It doesn't pass through a signal's frame.
+
+    def walked(self) -> WalkedStack:
+        words = memoryview(self.checks).cast("q")
+        addresses = words[1::2].tolist()
+        if min(words[::2], default=0) < 0:  # A relative check's first word is negative.
+            addresses = [
+                each for each, head in zip(addresses, words[::2], strict=True) if head >= 0
+            ]
+        if self.has_only_calls:
+            places = list(map(self.locator.__getitem__, addresses))
+        else:
+            places = self.locator.space.places(addresses)
+        if not self.locator.hidden.isdisjoint(map(operator.itemgetter(0), places)):
+            places = [place for place in places if place[0] not in self.locator.hidden]
+        return WalkedStack(places, bool(self.is_whole))
 
 
 class ImageStacks:
@@ -32,10 +68,9 @@ class Stacks:
 
     def __init__(self, arena: Arena, files: Files) -> None:
         self._arena, self._files = arena, files
-        self._words = arena.view(np.int64)
         self._of_image: dict[Image, ImageStacks] = {}
-        self._keys: dict[bytes, int] = {}
-        self._recorded = [(AddressSpace(()), np.zeros(0, np.int64), False)]
+        self._keys = {0: 0}  # by the stacks' identities
+        self._recorded = [_Recorded(_Locator([], 0), b"", False, True)]
         self._walked: dict[int, WalkedStack] = {}
         self.namer = Namer()
 
@@ -45,7 +80,7 @@ class Stacks:
         references = self._new_references(image, len(known.keys))
         if len(references):
             self._files.update(image)
-            heads = self._gather(references, _STACK)
+            heads = self._heads(references)
             keys = self._keys_of(image, references, heads)
             known.keys = np.append(known.keys, keys)
             known.labels = np.append(known.labels, heads["label"].astype(np.int64))
@@ -55,8 +90,7 @@ class Stacks:
     def walked(self, keys: Iterable[int]) -> dict[int, WalkedStack]:
         keys = list(keys)
         for key in set(keys) - self._walked.keys():
-            space, addresses, is_whole = self._recorded[key]
-            self._walked[key] = WalkedStack(space.places(addresses.tolist()), is_whole)
+            self._walked[key] = self._recorded[key].walked()
         return {key: self._walked[key] for key in keys}
 
     def forget(self, image: Image) -> None:
@@ -73,45 +107,30 @@ class Stacks:
             references = references[: references.argmin()]
         return np.asarray(references, np.int64)
 
-    def _gather(self, references: NDArray[Any], layout: np.dtype[Any]) -> NDArray[Any]:
-        places = references[:, None] + np.arange(layout.itemsize // UNIT)
-        words = self._words.take(places, mode="clip") * (references > 0)[:, None]
-        return np.asarray(words.view(layout)[:, 0])
+    def _heads(self, references: NDArray[Any]) -> NDArray[Any]:
+        places = references[:, None] + np.arange(_STACK.itemsize // UNIT)
+        words = self._arena.view(np.int64).take(places, mode="clip") * (references > 0)[:, None]
+        return np.asarray(words.view(_STACK)[:, 0])
 
     def _keys_of(self, image: Image, references: NDArray[Any], heads: NDArray[Any]) -> list[int]:
-        counts = heads["check_count"].astype(np.int64)
-        owners = np.repeat(np.arange(len(heads)), counts)
-        ranks = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        offsets = (_STACK.itemsize + ranks * _CHECK.itemsize) // UNIT
-        checks = self._gather(references[owners] + offsets, _CHECK)
-        is_frame = checks["is_relative"] == 0
-        addresses, owners = checks["value"][is_frame].astype(np.int64), owners[is_frame]
-
-        for load in self._files.loads_of(image):  # The fault library may have passed a call on.
-            if load.module and is_shim(load.module.elf.path):
-                is_kept = (addresses < load.record.start) | (addresses >= load.record.end)
-                addresses, owners = addresses[is_kept], owners[is_kept]
-
-        spaces, places = {}, addresses.copy()
-        for epoch in set(heads["epoch"].tolist()):
-            loads = loads_in_epoch(self._files.loads_of(image), epoch)
-            spaces[epoch] = AddressSpace(
-                (c for load in loads for c in load.code), image.pid or None
-            )
-            is_of_epoch = heads["epoch"][owners] == epoch
-            places[is_of_epoch] = _places(loads, addresses[is_of_epoch])
-
-        in_no_file = places < 1 << _ADDRESS_BITS  # Each process names such code by itself.
-        places[in_no_file] += -(image.pid % (1 << 15) + 1) << _ADDRESS_BITS
-        keys, text = [], places.tobytes()
-        ends = np.cumsum(np.bincount(owners, minlength=len(heads))).tolist()
-        columns = ([0, *ends], ends, heads["epoch"].tolist(), heads["is_whole"].tolist())
-        for start, end, epoch, is_whole in zip(*columns, strict=False):
-            key = self._keys.setdefault(text[8 * start : 8 * end], len(self._recorded))
-            if key == len(self._recorded):
-                self._recorded.append((spaces[epoch], addresses[start:end], bool(is_whole)))
-            keys.append(key)
-        return keys
+        """Copies each new stack, as the image's memory will be freed, but doesn't decode it."""
+        identities = heads["identity"].tolist()
+        firsts = {each: at for at, each in enumerate(identities) if each not in self._keys}
+        new = list(firsts.values())
+        starts = references[new] * UNIT + _STACK.itemsize
+        ends = starts + heads["check_count"][new].astype(np.int64) * _CHECK.itemsize
+        fields = heads[["epoch", "is_whole", "is_replayable"]][new].tolist()
+        locators: dict[int, _Locator] = {}
+        for identity, start, end, (epoch, *flags) in zip(
+            firsts, starts.tolist(), ends.tolist(), fields, strict=True
+        ):
+            if epoch not in locators:
+                locators[epoch] = _Locator(
+                    loads_in_epoch(self._files.loads_of(image), epoch), image.pid
+                )
+            self._keys[identity] = len(self._recorded)
+            self._recorded.append(_Recorded(locators[epoch], self._arena.memory[start:end], *flags))
+        return [self._keys[each] for each in identities]
 
 
 def loads_in_epoch(loads: list[Load], epoch: int) -> list[Load]:
@@ -123,19 +142,3 @@ def loads_in_epoch(loads: list[Load], epoch: int) -> list[Load]:
             kept = [each for each in kept if each.record.end <= start or end <= each.record.start]
         kept.append(load)
     return kept
-
-
-def _places(loads: list[Load], addresses: NDArray[Any]) -> NDArray[Any]:
-    """Turns addresses into numbers that don't depend on where the files were loaded."""
-    rows = [(0, 0, 0)] + [
-        (
-            load.record.start,
-            load.record.end,
-            (load.module.number << _ADDRESS_BITS) - load.record.bias,
-        )
-        for load in loads
-        if load.module
-    ]
-    starts, ends, shifts = np.array(sorted(rows), np.int64).T
-    index = starts.searchsorted(addresses, "right") - 1
-    return np.asarray(addresses + shifts[index] * (addresses < ends[index]))
