@@ -210,3 +210,9 @@ def test_memory_that_is_gone():
         snapshot(memory)
     with pytest.raises(ScanError, match=str(child.pid)):
         ProcessMemory(child.pid)
+
+
+def test_corners_of_cpp_and_glibc(build, logger):
+    found = verdict([build("heap_corners.cpp")], logger)
+    assert found["lost"] == {1001: 1, 118: 9}
+    assert (found["reachable"][8], found["possible"][16], found["possible"][64]) == (1, 1, 1)

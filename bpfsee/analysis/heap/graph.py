@@ -1,5 +1,6 @@
 """From who points to whom, to valgrind's four states."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ def judge(graph: Graph, roots: Sequence[tuple[Indexes, Marks]]) -> Marks:
         flood.spread(targets, marks)
     states, middles = flood.marks[:count], flood.marks[count:]
     np.subtract(graph.targets, count, out=graph.targets, where=graph.targets >= count)
-    entries = np.flatnonzero((states == LOST) & (middles != LOST)).astype(np.int32)
+    entries = np.flatnonzero(middles).astype(np.int32)
     flood.spread(entries, np.full(len(entries), POSSIBLE, states.dtype))
     flood.mark_indirect()
     return states
@@ -86,7 +87,8 @@ class _Flood:
     def mark_indirect(self) -> None:
         """Each lost block in turn claims all that it leads to, earlier claimants included."""
         firsts, marks = self._graph.firsts, self._views[0]
-        is_parent = (self.marks[: self._count] == LOST) & (firsts[1:] > firsts[:-1])
+        is_parent = self.marks[: self._count] == LOST
+        is_parent &= firsts[1:] > firsts[:-1]
         is_leader = np.zeros(self._count, bool)
         parents = np.flatnonzero(is_parent).astype(np.int32)
         for sources, targets in self._graph.pointers_from(parents):
@@ -101,10 +103,15 @@ class _Flood:
                 marks[leader] = LOST
 
     def _go_on(self, front: Indexes) -> None:
-        while len(front):
-            if len(front) < _WIDE:
+        pending = deque([front])  # A wide front stays in pieces, which are freed one by one.
+        while pending:
+            front = pending.popleft()
+            while pending and len(front) < _STEP // 2:
+                front = np.concatenate([front, pending.popleft()])
+            if 0 < len(front) < _WIDE:
                 front = self._step_narrow(front.tolist())
-            front = self._step_wide(front)
+            for sources, targets in self._graph.pointers_from(front):
+                pending.append(self._claim(targets, self.marks[sources]))
 
     def _step_narrow(self, front: list[int]) -> Indexes:
         """Advances one block at a time, until the front is wide or empty."""
@@ -164,11 +171,6 @@ class _Flood:
             goes_on = ~has_arrived & (places >= 0)
             walkers, places = walkers[goes_on], places[goes_on]
         return leaps.data
-
-    def _step_wide(self, front: Indexes) -> Indexes:
-        batches = self._graph.pointers_from(front)
-        claimed = [self._claim(targets, self.marks[sources]) for sources, targets in batches]
-        return np.concatenate([front[:0], *claimed])
 
     def _claim(self, targets: Indexes, marks: Marks) -> Indexes:
         """Marks the targets that are LOST, and returns those blocks in order."""

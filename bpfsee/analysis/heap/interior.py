@@ -9,12 +9,13 @@ from bpfsee.analysis.heap.graph import Indexes
 from bpfsee.analysis.heap.memory import Mask, Memory, Numbers, are_inside
 
 _COUNT_BYTES = 8  # new[] puts the count of elements ahead of them
+_PADDED_COUNT_BYTES = (16, 32, 64)  # for elements that are aligned to as many
 _STRING_HEADER = 24  # length, capacity and reference count, in the old std::string
 _MOST_ROUNDING = 15  # by which a glibc chunk exceeds what was asked for
 _VTABLE_SLOTS_CHECKED = 20
 _BLOCKS_PER_STEP = 1 << 15
 
-_IS_ARRAY, _IS_STRING, _MAY_HAVE_VTABLE = 1, 2, 4
+_IS_ARRAY, _IS_STRING, _MAY_HAVE_VTABLE, _MAY_BE_EMPTY = 1, 2, 4, 8
 
 
 class InteriorPointers:
@@ -33,11 +34,7 @@ class InteriorPointers:
         self._empty_ends = starts[self._empty] + _COUNT_BYTES
 
     def are_references(self, blocks: Indexes, offsets: Numbers) -> Mask:
-        steps = blocks // _BLOCKS_PER_STEP
-        for step in np.flatnonzero(np.bincount(steps[~self._is_known[steps]])).tolist():
-            self._learn_shapes(slice(step * _BLOCKS_PER_STEP, (step + 1) * _BLOCKS_PER_STEP))
-            self._is_known[step] = True
-        shapes = self._shapes[blocks]
+        shapes = self._shapes_of(blocks)
         is_array = (offsets == _COUNT_BYTES) & (shapes & _IS_ARRAY > 0)
         is_string = (offsets == _STRING_HEADER) & (shapes & _IS_STRING > 0)
         is_base_class = (offsets % 8 == 0) & (shapes & _MAY_HAVE_VTABLE > 0)
@@ -60,6 +57,17 @@ class InteriorPointers:
         found = np.flatnonzero(self._empty_ends.take(nearest, mode="clip") == values)
         return found, self._empty[nearest[found]]
 
+    def may_be_aligned_empty_arrays(self, blocks: Indexes) -> Mask:
+        """Those pad their count. A pointer to such an end may as well be to glibc's next chunk."""
+        return np.asarray(self._shapes_of(blocks) & _MAY_BE_EMPTY > 0)
+
+    def _shapes_of(self, blocks: Indexes) -> NDArray[np.uint8]:
+        steps = blocks // _BLOCKS_PER_STEP
+        for step in np.flatnonzero(np.bincount(steps[~self._is_known[steps]])).tolist():
+            self._learn_shapes(slice(step * _BLOCKS_PER_STEP, (step + 1) * _BLOCKS_PER_STEP))
+            self._is_known[step] = True
+        return np.asarray(self._shapes[blocks])
+
     def _learn_shapes(self, blocks: slice) -> None:
         sizes = self._sizes[blocks].astype(np.int64)
         first, second = self._memory.rows(self._starts[blocks], 2).T
@@ -69,8 +77,15 @@ class InteriorPointers:
         spare = sizes - _STRING_HEADER - 1 - second
         is_string = (spare >= 0) & (spare <= self._rounding) & (first >= 0) & (first <= second)
         in_file = self.vtables.may_be_among(first)
+        is_empty = np.isin(sizes, _PADDED_COUNT_BYTES)
+        starts, padded = self._starts[blocks][is_empty], sizes[is_empty]
+        heads, counts = self._memory.gather(np.column_stack([starts, starts + padded]) - 8).T
+        is_empty[is_empty] = (counts == 0) & (heads & -8 == padded + 16)
         self._shapes[blocks] = (
-            is_array * _IS_ARRAY + is_string * _IS_STRING + in_file * _MAY_HAVE_VTABLE
+            is_array * _IS_ARRAY
+            + is_string * _IS_STRING
+            + in_file * _MAY_HAVE_VTABLE
+            + is_empty * _MAY_BE_EMPTY
         )
 
 

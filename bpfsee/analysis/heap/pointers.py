@@ -71,12 +71,15 @@ class PointerFinder:
         found = found[hits]
         places = self._memory.address_of(first + found)
         sources = self._blocks_holding(places)
-        is_root = sources < 0
+        starts, is_root = self._blocks.starts, sources < 0
         self._root_places.extend(places[is_root])
         self._root_targets.extend(targets[is_root])
-        is_edge = ~is_root & (targets != sources) & (targets != sources + len(self._blocks.starts))
-        if self._blocks.are_rounded:
-            is_edge &= ~self._are_stale_links(places, sources, words[found], targets)
+        is_edge = ~is_root & (targets != sources) & (targets != sources + len(starts))
+        # A block from one of glibc's bins may still link to its own header. That overlaps the last
+        # word of the block before, which isn't meant.
+        inner = np.flatnonzero(is_edge & (targets >= len(starts)))
+        own = starts[sources[inner]]
+        is_edge[inner] = (words[found[inner]] != own - 16) | (places[inner] >= own + 32)
         sources = sources[is_edge]
         if len(sources):
             self._targets.extend(targets[is_edge])
@@ -104,18 +107,23 @@ class PointerFinder:
         offsets = values - starts[nearest]
         targets, is_hit = nearest.astype(np.int32), offsets == 0
         inner = np.flatnonzero(offsets)
-        if len(inner := inner[offsets[inner] < sizes[nearest[inner]]]):
+        past = offsets[inner] - sizes[nearest[inner]]
+        ends = inner[past == 0]
+        if len(ends := ends[self._interior.may_be_aligned_empty_arrays(targets[ends])]):
+            is_hit[ends] = True
+            targets[ends] += len(starts)
+        if len(inner := inner[past < 0]):
             is_hit[inner] = True
             are_whole = self._interior.are_references(targets[inner], offsets[inner])
             targets[inner[~are_whole]] += len(starts)
         hits = np.flatnonzero(is_hit)
         targets = targets[hits]
-        past, arrays = self._interior.empty_arrays(values)
-        if len(past):
+        ends, arrays = self._interior.empty_arrays(values)
+        if len(ends):
             # Another block may start where the array ends, and then either may be meant.
-            arrays[is_hit[past]] += len(starts)
-            at = hits.searchsorted(past)
-            hits, targets = np.insert(hits, at, past), np.insert(targets, at, arrays)
+            arrays[is_hit[ends]] += len(starts)
+            at = hits.searchsorted(ends)
+            hits, targets = np.insert(hits, at, ends), np.insert(targets, at, arrays)
         return hits, targets
 
     def _blocks_holding(self, places: Numbers) -> Numbers:
@@ -125,25 +133,6 @@ class PointerFinder:
         nearest = starts[low:high].searchsorted(places, "right") + (low - 1)
         nearest[places + 8 > starts[nearest] + sizes[nearest]] = -1
         return np.asarray(nearest)
-
-    def _are_stale_links(
-        self, places: Numbers, sources: Numbers, values: Numbers, targets: Indexes
-    ) -> Mask:
-        """A chunk from a bin still starts with links to the headers of other chunks.
-
-        A header overlaps the last word of the block before it, which isn't meant.
-        """
-        starts, sizes, _ = self._blocks
-        are_stale = (targets >= len(starts)) & (sources >= 0)
-        links, own, before = (
-            values[are_stale],
-            starts[sources[are_stale]],
-            targets[are_stale] - len(starts),
-        )
-        room = np.where(links == own - 16, 32, 16)  # A large chunk links to itself too.
-        is_header = links == starts[before] + sizes[before] - 8
-        are_stale[are_stale] = is_header & (places[are_stale] - own < room)
-        return np.asarray(are_stale)
 
 
 def _pages_of(blocks: Blocks) -> NDArray[np.bool_]:

@@ -149,7 +149,9 @@ def _judge(
         verdict.lost_pointers = sources, targets
     if allocator_ranges is None:
         are_known = glibc.are_glibcs | are_in_use | are_inside(musl_slots, starts)
-        verdict.doubts += [doubts.UNKNOWN_LAYOUT] * (not are_known.all())
+        # While threads run, a heap can appear after the mappings have been listed.
+        if are_known.mean() < (1 if view.is_paused else 0.5):
+            verdict.doubts.append(doubts.UNKNOWN_LAYOUT)
     elif not whole_history:
         verdict.doubts.append(doubts.FOREIGN_ALLOCATOR)
     if len(view.threads) > 1 and glibc.are_glibcs.any() and not findings.tcbs:

@@ -77,9 +77,10 @@ class Inventory:
         are_roots = census.may_be_roots(places)
         holders = Holders(variables, self._thread_names)
         roots = holders.mark_roots(view, findings, Roots(places[are_roots], targets[are_roots]))
-        marks = judge(findings.graph, roots)
-        firsts = findings.graph.firsts
-        del findings, roots
+        graph = findings.graph
+        del findings  # With millions of blocks, each table that goes early counts.
+        marks, firsts = judge(graph, roots), graph.firsts
+        del graph, roots
         types, numbers = Types(view.memory, variables), np.empty(len(marks), np.uint16)
         for first in range(0, len(marks), BLOCKS_PER_STEP):
             stop = first + BLOCKS_PER_STEP

@@ -17,7 +17,8 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
     yield verdict
     yield Paragraph(_run_summary(result, 36 if view.previous else 200), "dim")
     if not result.complete:
-        yield Paragraph("some events were missed, so figures may be too low.", "warn", "incomplete")
+        lack = "some memory is not listed" if result.kind == "heap" else "some events were missed"
+        yield Paragraph(f"{lack}, so figures may be too low.", "warn", "incomplete")
     yield from body
     if view.previous:
         if result.gaps:

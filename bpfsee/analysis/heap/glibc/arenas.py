@@ -130,7 +130,11 @@ def _brk_heap(memory: Memory, top: int, system_bytes: int) -> Iterator[Heap]:
     """It needn't fill the brk area: a static program's thread-local storage comes first."""
     end = _end_of_top(memory, top)
     start = end - system_bytes
-    if start <= top < end and memory.mapping_at(start):
+    area = [mapping for mapping in memory.mappings if mapping.path == "[heap]"]
+    if area and area[0].start <= top and not area[0].start <= start <= top < end:
+        start, end = area[0].start, area[-1].end  # It has grown since its mappings were listed.
+        top = min(top, end)
+    if start <= top <= end and memory.mapping_at(start):
         yield Heap(start, start + 15 & -16, top, end, has_top=True)
 
 

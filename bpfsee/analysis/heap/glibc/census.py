@@ -80,8 +80,9 @@ def take_census(memory: Memory) -> Census:
     is_block = np.ones(len(starts), bool)
     cached, fast = take_out(free_lists.in_caches()), take_out(free_lists.in_fast_bins())
     take_out(np.array([*free_lists.caches, *_empty_caches(memory, heaps)], np.int64))
-    starts, chunk_sizes = starts[is_block], chunk_sizes[is_block]
-    del used, used_sizes
+    del used, used_sizes  # Each column goes as soon as it is copied.
+    starts = starts[is_block]
+    chunk_sizes = chunk_sizes[is_block]
     starts += HEADER
     chunk_sizes -= 8
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bpfsee.analysis.heap.glibc.arenas import Arena, find_arenas, heaps_of, spans_of
-from bpfsee.analysis.heap.glibc.chunks import HEADER, IS_MAPPED, Heap, Walk
+from bpfsee.analysis.heap.glibc.chunks import HEADER, IS_MAPPED, SIZE_BITS, Heap, Walk
 from bpfsee.analysis.heap.glibc.free_lists import FreeLists
 from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, Range, are_inside
 
@@ -39,7 +39,10 @@ def survey(
         unknown = np.flatnonzero(~are_unused & (holders.chunks > 0))
         are_unused[unknown] = _look_cached(memory, holders.chunks[unknown], heaps)
     are_glibcs = are_inside(spans_of(heaps), starts)
-    are_glibcs[~are_glibcs] = _are_mapped(memory, starts[~are_glibcs])
+    others = np.flatnonzero(~are_glibcs)
+    mappings = _own_mappings(memory, starts[others])
+    are_glibcs[others] = mappings[:, 0] < mappings[:, 1]
+    are_unused |= are_inside(mappings[~may_be_reused[others]], places)
     return Survey(are_unused, are_glibcs, block_holders.are_free(cached), walk.damaged)
 
 
@@ -72,11 +75,13 @@ class _Holders:
         return np.asarray(self._are_free | np.isin(self.chunks, cached))
 
 
-def _are_mapped(memory: Memory, starts: Numbers) -> Mask:
-    """The header of a chunk with a mapping of its own says how far in it lies."""
+def _own_mappings(memory: Memory, starts: Numbers) -> Numbers:
+    """For each block, the range of the mapping that malloc made for it alone, or an empty one."""
     offsets, heads = memory.rows(starts - HEADER, 2).T
-    offsets &= -2  # The lowest bit marks huge pages.
-    return np.asarray((heads & 7 == IS_MAPPED) & ((starts - HEADER - offsets) % PAGE == 0))
+    firsts = starts - HEADER - (offsets & -2)  # The lowest bit marks huge pages.
+    ends = starts - HEADER + (heads & SIZE_BITS)
+    is_mapped = (heads & 7 == IS_MAPPED) & (firsts % PAGE == 0) & (-ends % PAGE <= HEADER)
+    return np.column_stack([firsts, np.where(is_mapped, ends, firsts)])
 
 
 def _look_cached(memory: Memory, chunks: Numbers, heaps: list[Heap]) -> Mask:
