@@ -11,19 +11,19 @@ import contextlib
 import errno
 import gc
 import os
-import pickle
-import select
 import signal
 import socket
 import time
 from collections.abc import Collection
+from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple, NoReturn
 
-from bpfsee.arch import registers, syscall_numbers
+from bpfsee.arch import registers
+from bpfsee.linux import SYSCALLS
 from bpfsee.processes import procfs
 from bpfsee.processes.tracee import RESTART_UNLESS_HANDLED, WAIT_FOR_THREADS, Tracee
 
-_CALLS = {number: name for name, number in syscall_numbers().items()}
+_CALLS = {number: name for name, number in SYSCALLS.items()}
 # After a stop, these return what they have done so far.
 _TRANSFERS = frozenset(
     {"write", "writev", "pwritev2", "sendto", "sendmsg", "sendmmsg", "sendfile", "splice"}
@@ -34,7 +34,11 @@ _RECEIVE_FLAGS = {"recvfrom": 3, "recvmsg": 2}  # the argument that may ask for 
 _LOOK_AGAIN_SECONDS = 0.0003
 _COMPUTING_NS = 2_000_000  # A thread that runs this long without a sleep is in no blocked write.
 _LONGEST_WAIT_SECONDS = 0.5  # for threads to become stoppable, and then to stop
-_SHARE_OF_LIMIT = 0.9  # The rest is for the kernel to let the threads go.
+_SHARE_OF_LIMIT = 0.9  # The rest is for letting the threads go.
+# However short the limit, the child gets this long to spare the threads that it stopped an EINTR.
+_LEAST_LIFE_SECONDS = 0.45
+_LETTING_GO = None  # Either side says so before the threads go on.
+_THREADS_PER_ROUND = 64
 
 
 class StoppedThread(NamedTuple):
@@ -96,9 +100,9 @@ class Pause:
         spares_sleepers: bool = False,
     ) -> None:
         self._pid, self._but, self._spares_sleepers = pid, but, spares_sleepers
-        self._limit_seconds = limit_seconds
+        self._seconds = limit_seconds * _SHARE_OF_LIMIT
         self._began_ns = 0
-        self._channel: socket.socket | None = None
+        self._channel: Connection | None = None
         self.stopped: list[StoppedThread] = []
         self.left_alone: dict[int, Activity] = {}
         self.refusal = ""  # why ptrace wasn't allowed
@@ -123,31 +127,34 @@ class Pause:
 
     def is_unbroken(self) -> bool:
         """Whether no thread of the process has run since the pause began."""
-        if self._channel and self.stopped and _is_readable(self._channel):
+        if self._channel and self.stopped and self._channel.poll():
             return False  # The limit has passed.
         known = {*self._but, *self.left_alone, *(thread.tid for thread in self.stopped)}
         newcomers = filter(procfs.has_memory, set(procfs.threads(self._pid)) - known)
         return have_slept(self.left_alone) and not any(newcomers)
 
     def _start_tracer(self, cleanup: contextlib.ExitStack) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         cleanup.enter_context(ours)
         with theirs:
             if not (child := os.fork()):
                 ours.close()
-                seconds = self._limit_seconds * _SHARE_OF_LIMIT
-                _Tracer(self._pid, self._but, self._spares_sleepers).serve(theirs, seconds)
+                _Tracer(self._pid, self._but, self._spares_sleepers).serve(theirs, self._seconds)
         self._channel, self._began_ns = ours, time.monotonic_ns()
         cleanup.callback(self._release, ours, child)
-        with contextlib.suppress(EOFError, pickle.UnpicklingError), ours.makefile("rb") as news:
-            self._began_ns, self.stopped, self.refusal = pickle.load(news)
+        with contextlib.suppress(EOFError, OSError):
+            self._began_ns, self.stopped, self.refusal = ours.recv()
 
-    def _release(self, channel: socket.socket, child: int) -> None:
-        channel.shutdown(socket.SHUT_WR)
-        channel.recv(1)
+    def _release(self, channel: Connection, child: int) -> None:
+        ended_ns = self._began_ns + int(max(self._seconds, _LEAST_LIFE_SECONDS) * 1e9)
+        with contextlib.suppress(OSError):
+            channel.send(_LETTING_GO)
+        with contextlib.suppress(EOFError, OSError):
+            while not isinstance(news := channel.recv(), int):
+                pass
+            ended_ns = news
         if self._began_ns:
-            limit_ns = int(self._limit_seconds * _SHARE_OF_LIMIT * 1e9)
-            self.duration_ns = min(time.monotonic_ns() - self._began_ns, limit_ns)
+            self.duration_ns = min(ended_ns, time.monotonic_ns()) - self._began_ns
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
 
@@ -155,12 +162,6 @@ class Pause:
 def have_slept(activities: dict[int, Activity]) -> bool:
     """Whether these threads were all asleep, and haven't woken since."""
     return all(was.is_asleep and Activity.of(tid) == was for tid, was in activities.items())
-
-
-def _is_readable(channel: socket.socket) -> bool:
-    news = select.poll()
-    news.register(channel, select.POLLIN)
-    return bool(news.poll(0))
 
 
 class _Tracer:
@@ -175,41 +176,47 @@ class _Tracer:
         self._began_ns = 0
         self._refusal = ""
 
-    def serve(self, channel: socket.socket, seconds: float) -> NoReturn:
+    def serve(self, channel: Connection, seconds: float) -> NoReturn:
         try:
             gc.disable()
             os.setsid()  # Ctrl-Z must not stop it.
             signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
             for number in (signal.SIGALRM, signal.SIGCHLD):
                 signal.signal(number, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-6), 1e6))
+            end = time.monotonic() + seconds
+            signal.setitimer(signal.ITIMER_REAL, min(max(seconds, _LEAST_LIFE_SECONDS), 1e6))
             self._stop_threads(min(seconds / 4, _LONGEST_WAIT_SECONDS))
-            channel.sendall(pickle.dumps(_Outcome(self._began_ns, self._stopped, self._refusal)))
-            channel.recv(1)
+            channel.send(_Outcome(self._began_ns, self._stopped, self._refusal))
+            channel.poll(min(max(end - time.monotonic(), 0), 1e6))
+            with contextlib.suppress(OSError):
+                channel.send(_LETTING_GO)
             self._examine()  # This spares a latecomer its EINTR.
             for thread in self._stopped:
                 _let_go(thread.tid)
-            channel.close()
+            channel.send(time.monotonic_ns())
         finally:
             os._exit(0)
 
     def _stop_threads(self, patience: float) -> None:
         """A thread can start another until it is stopped itself."""
         began = time.monotonic()
+        pending: list[int] = []
         while True:
-            waited = time.monotonic() - began
             self._examine()
-            undecided = [tid for tid in procfs.threads(self._pid) if tid not in self._decided]
+            waited = time.monotonic() - began
             if waited > patience or self._refusal:
-                undecided = []
-            if waited > 2 * patience or not (undecided or self._stopping):
+                pending.clear()
+            elif not pending:
+                pending += [tid for tid in procfs.threads(self._pid) if tid not in self._decided]
+            if waited > 2 * patience or not (pending or self._stopping):
                 return
-            for tid in undecided:
+            batch, pending = pending[:_THREADS_PER_ROUND], pending[_THREADS_PER_ROUND:]
+            for tid in batch:
                 self._consider(tid)
-            if self._decided.issuperset(undecided):
-                if self._stopping:
-                    signal.sigtimedwait({signal.SIGCHLD}, 2 * patience - waited)
-            else:  # Nothing tells us when a thread falls asleep.
+            if not batch:
+                signal.sigtimedwait({signal.SIGCHLD}, 2 * patience - waited)
+            elif not pending and not self._decided.issuperset(self._awake):
+                # Nothing tells us when a thread falls asleep.
                 signal.sigtimedwait({signal.SIGCHLD}, _LOOK_AGAIN_SECONDS)
 
     def _consider(self, tid: int) -> None:
@@ -227,6 +234,7 @@ class _Tracer:
         latest = activity._replace(call=procfs.read(tid, "syscall")) if activity.call else activity
         if activity.is_asleep and not latest.is_asleep:
             self._decided.remove(tid)
+            self._awake.pop(tid, None)
         elif not latest.is_transferring and not (self._spares_sleepers and latest.is_asleep):
             self._interrupt(tid)
 

@@ -117,6 +117,14 @@ def test_pointers_that_move_are_not_taken_for_lost(build):
     assert any("without a pause" in gap.cause for gap in result.gaps)
 
 
+def test_chunks_that_malloc_is_moving_are_not_taken_for_lost(build):
+    with serving(build("heap_churn.c"), "1", "endless") as process:
+        for _ in range(3):
+            result = api.heap(process.pid)
+            assert blocks_of(result, "lost", "indirect") == {}
+            assert result.totals.reachable.blocks
+
+
 def test_regions_and_what_a_trim_gives_back(service):
     with serving(service) as process:
         tell(process, "g")

@@ -60,6 +60,20 @@ STEP fragment(int first)
 		free(freed[i]);
 }
 
+STEP fill_a_fast_bin()
+{
+	void **list = nullptr, **next;
+	for (int i = 0; i < 3000; i++) {
+		next = (void **)(sink = malloc(24));
+		*next = list;
+		list = next;
+	}
+	for (; list; list = next) {
+		next = (void **)*list;
+		free(list);
+	}
+}
+
 static void *work(void *)
 {
 	void *volatile local = calloc(1, 5000);
@@ -87,6 +101,7 @@ STEP build()
 	pthread_setname_np(thread, "worker");
 	sem_wait(&ready);
 	fragment(0);
+	fill_a_fast_bin();
 	sink = nullptr;
 }
 

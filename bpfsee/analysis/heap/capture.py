@@ -92,7 +92,7 @@ def capture_held(process: int | ProcessMemory, threads: list[ThreadRoots]) -> Ca
     opened = ProcessMemory(process) if isinstance(process, int) else process
     memory = LiveMemory(opened, is_ending=True)
     threads = [thread.refined(memory) for thread in threads]
-    view = View(memory, threads, may_be_in_malloc=any(each.interrupted for each in threads))
+    view = View(memory, threads, may_be_in_malloc=any(map(ThreadRoots.may_be_in_malloc, threads)))
     if not _is_small(memory):
         return Capture(view, opened)
     with opened:
@@ -125,6 +125,12 @@ def capture_running(
     return capture
 
 
+@scan_errors()
+def capture_unpaused(pid: int, max_pause: float) -> Capture:
+    """Each view pauses the process only for its registers."""
+    return _RunningCapture(ProcessMemory(pid), max_pause, {}, None, may_pause_throughout=False)
+
+
 class _RunningCapture(Capture):
     """Each view reads the process itself, after a pause or during one."""
 
@@ -134,11 +140,13 @@ class _RunningCapture(Capture):
         max_pause: float,
         held: Mapping[int, ThreadRoots],
         peek: Peek | None,
+        may_pause_throughout: bool = True,
     ) -> None:
         super().__init__(View(LiveMemory(process, bool(held)), []), process)
         self._opened, self._max_pause, self._held, self._peek = process, max_pause, held, peek
         self.runs_on = not held  # At an exit, an engine keeps the others from allocating.
-        self._may_pause_throughout = 8 * self.memory.word_count < max_pause * _SLOWEST_SCAN
+        fits_the_pause = 8 * self.memory.word_count < max_pause * _SLOWEST_SCAN
+        self._may_pause_throughout = may_pause_throughout and fits_the_pause
 
     def copy(self, before_copy: Callable[[], object]) -> View | None:
         """Returns None if the process is too large, or a thread ran meanwhile."""
@@ -191,9 +199,9 @@ class _RunningCapture(Capture):
                 view.threads += [
                     ThreadRoots.of(*thread[1:], thread.tid) for thread in pause.stopped
                 ]
-                view.may_be_in_malloc = any(t.registers.syscall_number < 0 for t in pause.stopped)
                 self._add_unstopped(view, pause)
                 view.threads = [thread.refined(self.memory) for thread in view.threads]
+                view.may_be_in_malloc = any(map(ThreadRoots.may_be_in_malloc, view.threads))
                 # An event loop may keep its only pointer to a connection with the kernel.
                 view.held_by_kernel = [word for fd in polls for word in procfs.epoll_data(tid, fd)]
                 yield pause, view

@@ -28,6 +28,11 @@ FOREIGN_ALLOCATOR = Doubt(
     " while no thread is in realloc.",
     is_grave=False,
 )
+IN_MALLOC = Doubt(
+    "a thread may have been inside malloc or free",
+    "A few of the lost blocks may be chunks that it was moving.",
+    is_grave=False,
+)
 _SHARED_MEMORY = Doubt(
     "blocks may be held from shared memory that was not scanned",
     "Of large shared mappings, and without root, only the pages that a process has in use are.",
@@ -49,8 +54,8 @@ def about_damage(view: View, ranges: list[Range]) -> list[Doubt]:
 def about(view: View, has_lost: bool, is_settled: bool) -> list[Doubt]:
     """The doubts that come from the way in which the memory was read."""
     doubts = []
-    if not view.is_paused:
-        if view.is_still:
+    if not view.is_paused or not is_settled:
+        if view.is_still and is_settled:
             advice = "No thread ran meanwhile, so it is as good as one with a pause."
         elif is_settled:
             advice = "A block is called lost only if three passes in a row found no pointer to it."

@@ -80,7 +80,8 @@ class InteriorPointers:
         is_empty = np.isin(sizes, _PADDED_COUNT_BYTES)
         starts, padded = self._starts[blocks][is_empty], sizes[is_empty]
         heads, counts = self._memory.gather(np.column_stack([starts, starts + padded]) - 8).T
-        is_empty[is_empty] = (counts == 0) & (heads & -8 == padded + 16)
+        # The size in the chunk's header shows that the block is glibc's.
+        is_empty[is_empty] = (counts == 0) & (heads > padded + 16) & (heads < padded + 56)
         self._shapes[blocks] = (
             is_array * _IS_ARRAY
             + is_string * _IS_STRING

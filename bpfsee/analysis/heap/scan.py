@@ -72,7 +72,8 @@ def classify(
     with capture.view() as view:
         verdict, damaged = _judge(view, blocks, whole_history, allocator_ranges, in_use)
     verdict.doubts += doubts.about_damage(view, damaged)
-    verdict.doubts += confirm(capture, view, blocks, verdict.states, in_use)
+    is_settled = view.is_still or confirm(capture, blocks, verdict.states, in_use)
+    verdict.doubts += doubts.about(view, bool((verdict.states <= INDIRECT).any()), is_settled)
     states[order] = verdict.states
     sources, targets = verdict.lost_pointers
     return Verdict(states, (order[sources], order[targets]), verdict.doubts)
@@ -92,31 +93,27 @@ def find_pointers(view: View, blocks: Blocks) -> Findings:
     return Findings(graph, roots, finder, tcbs, np.concatenate(musl_pages))
 
 
-def confirm(
-    capture: Capture, view: View, blocks: Blocks, states: States, in_use: InUse = tuple
-) -> list[Doubt]:
-    """Corrects the `states` that the view gave, if threads ran, and returns the doubts that stay.
+def confirm(capture: Capture, blocks: Blocks, states: States, in_use: InUse = tuple) -> bool:
+    """Corrects the `states` of a pass during which threads ran. Returns whether they settled.
 
     A pointer that moves can be missed by a pass. But a lost block never gets a pointer back and
     never changes, so further passes look for the lost blocks alone, until no more turn up.
     """
     suspects = np.flatnonzero(states <= INDIRECT)
-    contents, quiet_passes, passes = None, _QUIET_PASSES if view.is_still else 0, 1
+    contents, quiet_passes, passes = None, 0, 1
     while len(suspects) and quiet_passes < _QUIET_PASSES and passes < _MOST_PASSES:
         chosen = Blocks(blocks.starts[suspects], blocks.sizes[suspects], blocks.are_rounded)
         with capture.view() as later:
             earlier, contents = contents, later.memory.rows(chosen.starts, 2)
             contents[chosen.sizes[:, None] < [8, 16]] = 0
-            changed = chosen.starts[: 0 if earlier is None else None]
-            if earlier is not None:
-                changed = changed[(contents != earlier).any(axis=1)]
+            has_changed = contents != (contents if earlier is None else earlier)
+            changed = chosen.starts[has_changed.any(axis=1)]
             found = _judge(later, chosen, False, None, in_use, changed)[0].states
         states[suspects] = found
         are_lost = found <= INDIRECT
         quiet_passes = quiet_passes + 1 if are_lost.all() else 0
         suspects, contents, passes = suspects[are_lost], contents[are_lost], passes + 1
-    is_settled = not len(suspects) or quiet_passes >= _QUIET_PASSES
-    return doubts.about(view, len(suspects) > 0, is_settled)
+    return not len(suspects) or quiet_passes >= _QUIET_PASSES
 
 
 def _judge(

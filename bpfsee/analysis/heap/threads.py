@@ -22,6 +22,9 @@ _WAITS = {
     )
     for name in names.split()
 }
+_MALLOCS_CALLS = {
+    SYSCALLS[name] for name in ("brk", "mmap", "munmap", "mremap", "mprotect", "madvise")
+}
 _C_LIBRARY = re.compile(r"/(?:libc|libpthread)[.-][^/]*$|/ld-musl-[^/]*$")
 _CODE_BYTES = 2048  # on either side of a thread's instruction
 
@@ -52,10 +55,22 @@ class ThreadRoots(NamedTuple):
         first = max(general.pc - _CODE_BYTES, mapping.start)
         refined = self._replace(code=(memory.constants(first, 2 * _CODE_BYTES), first))
         count = _WAITS.get(general.syscall_number)
-        if count is None or not _C_LIBRARY.search(mapping.path):
+        if count is None or not self.is_in_c_library(memory):
             return refined
         # Its caller can keep nothing in the other registers during a call of the C library.
         return refined._replace(registers=[*general.callee_saved, *general.arguments[:count]])
+
+    def is_in_c_library(self, memory: Memory) -> bool:
+        mapping = memory.mapping_at(self.stopped_with.pc) if self.stopped_with else None
+        return bool(mapping and _C_LIBRARY.search(mapping.path))
+
+    def may_be_in_malloc(self) -> bool:
+        if self.stopped_with is None:
+            return self.interrupted
+        return (
+            self.stopped_with.syscall_number < 0
+            or self.stopped_with.syscall_number in _MALLOCS_CALLS
+        )
 
     def may_use_red_zone(self) -> bool:
         if self.stopped_with is None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from bpfsee.analysis.heap import stacks
 from bpfsee.analysis.heap.capture import View
+from bpfsee.analysis.heap.glibc.chunks import HEADER
 from bpfsee.analysis.heap.graph import REACHABLE, Indexes, Marks
 from bpfsee.analysis.heap.memory import Numbers, are_inside
 from bpfsee.analysis.heap.pointers import Roots
@@ -49,6 +50,9 @@ class Holders:
                 if 0 <= span[0] <= span[1] < 1 << 62:
                     held_marks = marks[slice(*places.searchsorted(span))]
                     held_marks[held_marks == 0] = mark
+            # While free waits for an arena's lock, it may hold only the chunk's header.
+            freed = findings.finder.targets_of([value + HEADER for value in thread.registers])
+            outside_memory.append(_marked(freed[freed < len(findings.graph.firsts) - 1], mark))
             outside_memory.append(_marked(findings.finder.targets_of(thread.registers), mark))
         in_threads = (marks > 0) & ~in_variables
         marks[marks == 0] = self._marks_of_others(view, places[marks == 0])

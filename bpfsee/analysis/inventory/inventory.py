@@ -7,7 +7,7 @@ import numpy as np
 from bpfsee.analysis.heap import doubts, stacks
 from bpfsee.analysis.heap.capture import Capture, View
 from bpfsee.analysis.heap.glibc.census import Census, take_census
-from bpfsee.analysis.heap.graph import REACHABLE, judge
+from bpfsee.analysis.heap.graph import INDIRECT, REACHABLE, judge
 from bpfsee.analysis.heap.memory import Range, size_of
 from bpfsee.analysis.heap.pointers import Roots
 from bpfsee.analysis.heap.scan import confirm, find_pointers
@@ -24,6 +24,8 @@ from bpfsee.results.heap import HeapResult
 from bpfsee.results.leaks import Amount
 
 _STILL_COUNTED = "Its memory counts as other anonymous memory. `bpfsee leaks` can follow it."
+
+LookAgain = Callable[[], Capture]  # gives a way to read the process as it is by then
 
 
 class Inventory:
@@ -42,7 +44,10 @@ class Inventory:
         self.gaps = Gaps()
 
     def take(
-        self, capture: Capture, residents: Callable[[], Iterable[residence.Resident]]
+        self,
+        capture: Capture,
+        residents: Callable[[], Iterable[residence.Resident]],
+        look_again: LookAgain | None = None,
     ) -> HeapResult:
         """It asks for the `residents` after the scan, which may have brought pages in from swap."""
         result = HeapResult()
@@ -57,7 +62,7 @@ class Inventory:
         )
         result.resident_bytes = sum(region.resident_bytes for region in result.regions)
         if judged:
-            self._confirm(capture, view, judged)
+            self._confirm(view, judged, look_again)
             groups.add_groups(result, judged, self._has_all_roots)
             if self._options.contents:
                 groups.add_contents(result, judged, view.memory)
@@ -89,11 +94,18 @@ class Inventory:
             )
         return Judged(blocks, marks, numbers, types.names, holders.names())
 
-    def _confirm(self, capture: Capture, view: View, judged: Judged) -> None:
+    def _confirm(self, view: View, judged: Judged, look_again: LookAgain | None) -> None:
+        """A chunk that malloc is moving between its lists looks lost, even in a pause."""
         states = np.minimum(judged.marks, REACHABLE).astype(np.uint8)
-        for doubt in confirm(capture, view, judged.blocks, states):
+        is_settled, found = True, []
+        if view.may_be_in_malloc and (states <= INDIRECT).any():
+            if look_again:
+                is_settled = confirm(look_again(), judged.blocks, states)
+                np.copyto(judged.marks, states, where=judged.marks <= REACHABLE)
+            else:
+                found.append(doubts.IN_MALLOC)
+        for doubt in found + doubts.about(view, bool((states <= INDIRECT).any()), is_settled):
             self.gaps.add(doubt.cause, doubt.advice, incomplete=doubt.is_grave)
-        np.copyto(judged.marks, states, where=judged.marks <= REACHABLE)
 
     def _stacks(self, view: View) -> Iterator[Range]:
         """Also those that glibc keeps from threads that have ended."""

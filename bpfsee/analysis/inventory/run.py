@@ -5,7 +5,13 @@ import os
 import time
 
 from bpfsee import arch
-from bpfsee.analysis.heap.capture import Capture, View, capture_running, scan_errors
+from bpfsee.analysis.heap.capture import (
+    Capture,
+    View,
+    capture_running,
+    capture_unpaused,
+    scan_errors,
+)
 from bpfsee.analysis.heap.core import CoreMemory
 from bpfsee.analysis.inventory import residence
 from bpfsee.analysis.inventory.inventory import Inventory
@@ -32,15 +38,25 @@ def of_process(number: int, options: HeapOptions) -> HeapResult:
     arch.require_support()
     check_own_procfs()
     began_ns, pid = time.monotonic_ns(), process_of(number)
-    file_gaps, exe = Gaps(), procfs.executable(pid)
-    modules = Modules(file_gaps)
+    exe, modules = procfs.executable(pid), Modules(Gaps())
     code = modules.mapped_by(procfs.live_thread(pid) or pid)
     code.sort(key=lambda each: each.module.elf.path != exe)
     inventory = Inventory(options, code, {tid: procfs.comm(tid) for tid in procfs.threads(pid)})
-    with contextlib.closing(capture_running(pid, options.max_pause)) as capture:
-        result = inventory.take(capture, lambda: residence.of_process(pid))
+    with contextlib.ExitStack() as cleanup:
+        captures: list[Capture] = []
+
+        def opened(capture: Capture) -> Capture:
+            captures.append(cleanup.enter_context(contextlib.closing(capture)))
+            return capture
+
+        result = inventory.take(
+            opened(capture_running(pid, options.max_pause)),
+            lambda: residence.of_process(pid),
+            lambda: opened(capture_unpaused(pid, options.max_pause)),
+        )
     _note_nameless(inventory.gaps, modules.unreadable)
-    result.pause_ns, result.overhead_ns = max(capture.pauses_ns, default=0), sum(capture.pauses_ns)
+    pauses_ns = [pause for capture in captures for pause in capture.pauses_ns]
+    result.pause_ns, result.overhead_ns = max(pauses_ns, default=0), sum(pauses_ns)
     return _finished(result, inventory, f"pid {pid}", exe, began_ns)
 
 
@@ -65,7 +81,11 @@ def of_core(path: str, options: HeapOptions) -> HeapResult:
                 "Blocks may be missing, and those that nothing points to are unknown, not lost."
                 " Check `ulimit -c`, and the room on the disk.",
             )
-        capture = Capture(View(memory, memory.threads()))
+        threads = memory.threads()
+        is_busy = any(
+            thread.may_be_in_malloc() and thread.is_in_c_library(memory) for thread in threads
+        )
+        capture = Capture(View(memory, threads, may_be_in_malloc=is_busy))
         result = inventory.take(capture, lambda: residence.of_core(memory))
     _note_nameless(inventory.gaps, memory.lacking_files)
     inventory.gaps.add(

@@ -4,11 +4,14 @@ import array
 
 import numpy as np
 
-from bpfsee.analysis.heap.glibc.arenas import Arena
-from bpfsee.analysis.heap.glibc.chunks import HEADER, MIN_CHUNK, SIZE_BITS
-from bpfsee.analysis.heap.memory import Mask, Memory, Numbers
+from bpfsee.analysis.heap.block_index import BlockIndex
+from bpfsee.analysis.heap.glibc.arenas import Arena, heaps_of, spans_of
+from bpfsee.analysis.heap.glibc.chunks import HEADER, MIN_CHUNK, SIZE_BITS, Walk
+from bpfsee.analysis.heap.memory import Mask, Memory, Numbers, are_inside
+from bpfsee.analysis.heap.pointers import Column
 
-_CACHE_BINS = 64
+_LONG = 1000  # chunks in a fast bin
+_CACHE_BINS, _MOST_CACHED = 64, 65_535
 # A thread cache's chunk size -> where its lists are, and the type of the counts ahead of them.
 # Since glibc 2.42 those count the room that is left, of which the total is a setting.
 _CACHE_LAYOUTS = {0x250: (64, "u1"), 0x290: (128, "u2"), 0x300: (152, None)}
@@ -42,11 +45,43 @@ class FreeLists:
 
     def in_fast_bins(self) -> Numbers:
         members = array.array("q")
+        long_lists: list[int] = []
         for arena in self._arenas:
             for index, head in enumerate(arena.fast_bins):
-                scrambled, plain = (self._follow(head, index, 0, each)[0] for each in (1, 0))
-                members.extend(scrambled if len(scrambled) >= len(plain) else plain)
-        return np.sort(np.frombuffer(members, np.int64))
+                scrambled, plain = (self._follow(head, index, 0, each, _LONG)[0] for each in (1, 0))
+                chunks = scrambled if len(scrambled) >= len(plain) else plain
+                if len(chunks) < _LONG:
+                    members.extend(chunks)
+                else:
+                    long_lists.append(head)
+                    is_scrambled = int(chunks is scrambled)
+        found = np.frombuffer(members, np.int64)
+        if long_lists:
+            found = np.append(found, self._follow_long(long_lists, is_scrambled))
+        return np.sort(found)
+
+    def _follow_long(self, heads: list[int], is_scrambled: int) -> Numbers:
+        """A read for each link would be slow, so another walk fetches all that could be links."""
+        heaps = heaps_of(self._arenas)
+        sizes = [self._memory.word(head + 8) & SIZE_BITS for head in heads]
+        candidates, their_links = Column("q"), Column("q")
+        for run in Walk(self._memory, heaps):
+            chunks = run.starts[np.isin(run.sizes, sizes)]
+            links = self._memory.gather(chunks + HEADER) ^ (chunks + HEADER >> 12) * is_scrambled
+            is_link = (links == 0) | (links % 16 == 0) & are_inside(spans_of(heaps), links)
+            candidates.extend(chunks[is_link])
+            their_links.extend(links[is_link])
+        chunks, links = candidates.finish(), np.append(their_links.finish(), heads)
+        if not len(chunks):
+            return chunks
+        found = BlockIndex(chunks).nearest(np.maximum(links, chunks[0]))
+        following = np.where(chunks[found] == links, found, len(chunks)).astype(np.int32).data
+        is_member = bytearray(len(chunks)) + b"\1"  # The last entry stands for the end.
+        for index in following[len(chunks) :]:
+            while not is_member[index]:
+                is_member[index] = 1
+                index = following[index]
+        return np.asarray(chunks[np.frombuffer(is_member, bool)[:-1]])
 
     def _take_cache(self, cache: int, heads: list[int], count_type: str | None) -> None:
         """It is a cache if most of its lists are sound. A running thread may be changing some."""
@@ -56,8 +91,9 @@ class FreeLists:
         for tried, (index, head) in enumerate(used):
             if tried - len(sound) > 2 + len(sound):
                 return
+            most = int(counts[index]) if count_type else _MOST_CACHED
             for is_scrambled in (1, 0) if count_type else (1,):
-                chunks, has_ended = self._follow(head, index, HEADER, is_scrambled)
+                chunks, has_ended = self._follow(head, index, HEADER, is_scrambled, most)
                 # malloc clears a block's second word, which in the cache holds a key.
                 if has_ended and (
                     len(chunks) == counts[index] if count_type else self._memory.word(head + 8)
@@ -70,20 +106,18 @@ class FreeLists:
                 self._members.extend(chunks)
 
     def _follow(
-        self, link: int, bin_index: int, link_offset: int, is_scrambled: int
+        self, link: int, bin_index: int, link_offset: int, is_scrambled: int, most: int
     ) -> tuple["array.array[int]", bool]:
         """Returns a list's chunks as far as they are sound, and whether that is to its end.
 
         Since glibc 2.32, a link is scrambled with its own address.
         """
-        chunks, earlier = array.array("q"), 0
-        while link:
+        chunks = array.array("q")
+        while link and len(chunks) < most:
             chunk = link - link_offset
             head, following = self._memory.array(chunk + 8, 2)
-            if chunk == earlier or chunk % 16 or head & SIZE_BITS != MIN_CHUNK + 16 * bin_index:
+            if chunk % 16 or head & SIZE_BITS != MIN_CHUNK + 16 * bin_index:
                 break
             chunks.append(chunk)
-            if len(chunks).bit_count() == 1:  # A cycle comes back to one of these.
-                earlier = chunk
             link = following ^ (chunk + HEADER >> 12) * is_scrambled
         return chunks, not link

@@ -45,6 +45,8 @@ class Capturer:
         return capture_held(image.pid, list(roots.values()))
 
     def running(self, image: Image, max_pause: float) -> Capture:
+        if not self._pauses_ns:
+            self._peeked(image)  # The first call loads its program, which mustn't prolong a pause.
         try:
             capture = capture_running(
                 image.pid,
