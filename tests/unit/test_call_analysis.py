@@ -55,6 +55,19 @@ def test_waits_are_part_of_the_run_but_waits_for_a_cpu_are_not():
     assert rows["usleep"].total_ns == 300 * MS
 
 
+def test_a_wait_for_a_child_takes_no_share_from_its_work():
+    work = Counters(1000, sampled_calls=1000, sampled_untimed_ns=90 * MS)
+    wait = timed(1, 100 * MS, long_calls=1, asleep_ns=100 * MS)
+    _, rows = analyse(100 * MS, waitpid=wait, strlen=work)
+    assert (rows["strlen"].share, rows["waitpid"].share) == (0.9, 0)
+    assert rows["waitpid"].total_ns == 100 * MS
+
+
+def test_a_run_that_is_too_short_to_sample_has_no_shares():
+    _, rows = analyse(0, write=timed(3, 30 * US, long_calls=3))
+    assert (rows["write"].total_ns, rows["write"].share) == (90 * US, None)
+
+
 def test_noise_of_short_calls_gives_way_to_samples_and_keeps_a_wait():
     noisy = timed(10**6, 400, sampled_timed_ns=10 * MS, asleep_ns=50 * MS)
     _, rows = analyse(50 * MS, pthread_mutex_lock=noisy)

@@ -27,6 +27,10 @@ class Counters(NamedTuple):
     sampled_timed_ns: int = 0  # by the samples that fell in timed calls
     sampled_untimed_ns: int = 0  # by the samples that fell in the other calls
 
+    @property
+    def sampled_ns(self) -> int:
+        return self.sampled_timed_ns + self.sampled_untimed_ns
+
     def plus(self, other: "Counters") -> "Counters":
         return Counters(*map(operator.add, self, other))
 

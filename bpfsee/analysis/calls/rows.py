@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from bpfsee.analysis.calls import times
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.calls.records import Callee, FunctionRecord, RunRecord, SampledCall
-from bpfsee.analysis.calls.times import Source, best_source, time_by, timing_of
+from bpfsee.analysis.calls.times import Source
 from bpfsee.analysis.histograms import buckets
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import CallSite, Stack
@@ -22,14 +23,19 @@ def counted_result(run: RunRecord, options: CallsOptions, gaps: Gaps) -> CallsRe
         row = _counted_row(callee, record)
         source = None if options.count_only else _fill_time(row, record, run.period_ns)
         row.callers = _callers(record, source)
-        time = time_by(source, record.counters) if source else None
-        rows.append((row, time.own_ns if time else 0))
-        run_ns += time.unsampled_ns if time else 0
+        part_ns = 0
+        if source:
+            part_ns = times.part_of_run_ns(source, record.counters, callee.names, run.period_ns)
+            run_ns += part_ns - record.counters.sampled_ns  # Its figure replaces its samples.
+        rows.append((row, part_ns))
 
-    run_ns = max([run_ns, *(own_ns for _, own_ns in rows)])  # Few samples can fall short.
-    for row, own_ns in rows:
-        row.share = None if row.total_ns is None else round(own_ns / max(run_ns, 1), 6)
-    rows.sort(key=lambda pair: (-pair[1], -(pair[0].calls or 0), pair[0].names))
+    run_ns = max([run_ns, *(part_ns for _, part_ns in rows)])
+    has_shares = run_ns >= times.FEWEST_SAMPLES_FOR_SHARES * run.period_ns
+    for row, part_ns in rows:
+        row.share = round(part_ns / run_ns, 6) if has_shares and row.total_ns is not None else None
+    rows.sort(
+        key=lambda pair: (-pair[1], -(pair[0].total_ns or 0), -(pair[0].calls or 0), pair[0].names)
+    )
     functions = [row for row, _ in rows]
     return CallsResult(functions=functions, run_ns=None if options.count_only else run_ns)
 
@@ -40,9 +46,9 @@ def sampled_result(calls: Iterable[SampledCall], total_ns: int) -> CallsResult:
     for call in calls:
         sites.setdefault(call.callee, Counter())[call.stack, call.is_cut] += call.ns
     rows = [_empty_row(callee) for callee in sites]
-    for row, times in zip(rows, sites.values(), strict=True):
-        row.sampled_ns = times.total()
-        row.callers = [CallSite(stack, None, ns, cut) for (stack, cut), ns in times.most_common()]
+    for row, spent in zip(rows, sites.values(), strict=True):
+        row.sampled_ns = spent.total()
+        row.callers = [CallSite(stack, None, ns, cut) for (stack, cut), ns in spent.most_common()]
     rows.sort(key=lambda row: (-(row.sampled_ns or 0), row.names))
     return CallsResult(functions=rows, sampled_ns=total_ns)
 
@@ -66,17 +72,17 @@ def _fill_time(row: FunctionRow, record: FunctionRecord, period_ns: int) -> Sour
     counters = record.counters
     covered = counters.timed_calls + counters.sampled_calls
     row.timed_calls = min(covered, counters.calls)
-    source = best_source(counters, period_ns)
-    row.timing = timing_of(source, counters, period_ns) if covered else "unsafe"
+    source = times.best_source(counters, period_ns)
+    row.timing = times.timing_of(source, counters, period_ns) if covered else "unsafe"
     if row.timing in ("too-short", "unsafe"):
         return None
-    row.total_ns = time_by(source, counters).wall_ns
+    row.total_ns = times.total_ns(source, counters)
     return source
 
 
 def _callers(record: FunctionRecord, source: Source | None) -> list[CallSite]:
     return [
-        CallSite(stack, each.calls, time_by(source, each).wall_ns if source else None, not stack)
+        CallSite(stack, each.calls, times.total_ns(source, each) if source else None, not stack)
         for stack, each in sorted(record.callers.items(), key=lambda pair: -pair[1].calls)
     ]
 

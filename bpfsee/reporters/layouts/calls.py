@@ -9,7 +9,7 @@ from bpfsee.reporters.text import counted, duration, percent
 from bpfsee.results.calls import CallsResult, FunctionRow
 
 _UNTIMED = {"too-short": "too short", "unsafe": "not timed"}
-_NOISE_NS = 1024  # about what a probe costs
+_PROBE_NOISE_NS, _CLOCK_NOISE_NS = 1024, 64  # about what timing a call costs
 _LEGEND = {
     "sampled": "~: an estimate from CPU samples.",
     "estimate": "~: an estimate, from samples or with the cost of tracing taken out.",
@@ -69,7 +69,8 @@ def layout(result: CallsResult, view: doc.View) -> Iterator[doc.Block]:
     named = [(parts.with_process(name_of(row), row.pid, row.comm), row) for row in rows]
     callees = (parts.Callee(name, row.callers, *_marks(row)[:2]) for name, row in named)
     yield from parts.caller_lines(callees, view)
-    yield from parts.histograms(((name, row.histogram, _NOISE_NS) for name, row in named), view)
+    noise_ns = _CLOCK_NOISE_NS if result.engine == "preload" else _PROBE_NOISE_NS
+    yield from parts.histograms(((name, row.histogram, noise_ns) for name, row in named), view)
 
 
 def _ranked(
@@ -125,7 +126,7 @@ def _table(
     def share_cell(row: FunctionRow) -> Cell:
         if row.share is not None:
             return Cell(percent(row.share, 1), row.share)
-        spent = time_of(row)
+        spent = time_of(row) if result.run_ns is None else None
         return Cell() if spent is None else Cell(percent(spent, whole), spent)
 
     def cells(row: FunctionRow) -> list[Cell]:
@@ -155,7 +156,7 @@ def _basis_of_shares(result: CallsResult) -> Iterator[doc.Block]:
     if result.run_ns and any(row.share for row in result.functions):
         text = (
             f"Shares are of ~{duration(result.run_ns)}: the program's CPU time without the"
-            " tracing, and its waits in these calls."
+            " tracing, and its waits for anything but its own threads and children."
         )
         yield doc.Paragraph(text, "dim")
 
