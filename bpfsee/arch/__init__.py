@@ -23,7 +23,7 @@ MODULES = {
     "sites": "code.site",  # what describes a place for a probe
     "planner": "code.planner",  # chooses those places
 }
-SUPPORTED = ("x86_64",)
+SUPPORTED = ("x86_64", "aarch64")
 
 _CPU = os.uname().machine
 # On other CPUs the package must still import, since saved results are reported anywhere.
@@ -58,7 +58,7 @@ def require_support() -> None:
     """Call it before running or reading a process."""
     if _CPU not in SUPPORTED:
         raise BpfseeError(
-            f"watching a program needs an x86-64 CPU, and this one is {_CPU}."
+            f"watching a program needs an x86-64 or AArch64 CPU, and this one is {_CPU}."
             " Only `bpfsee report` and `bpfsee diff` work here."
         )
 

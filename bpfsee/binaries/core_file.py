@@ -70,13 +70,15 @@ class CoreFile:
     def _take_note(self, kind: int, content: bytes) -> None:
         if kind == _NT_PRSTATUS:
             [tid] = struct.unpack_from("i", content, _STATUS_TID)
-            general = registers.Registers.from_buffer_copy(content, _STATUS_REGISTERS)
+            general = registers.Registers.from_core(content[_STATUS_REGISTERS:])
             self.threads.append(CoreThread(tid, general, []))
         elif kind == registers.VECTOR_SET and self.threads:
             count = min(len(content) // 8, registers.VECTOR_WORDS)
             self.threads[-1].vector_registers[:] = (ctypes.c_int64 * count).from_buffer_copy(
                 content
             )
+        elif kind == registers.THREAD_POINTER_SET and self.threads:
+            [self.threads[-1].registers.thread_pointer] = struct.unpack_from("q", content)
         elif kind == _NT_AUXV:
             self.auxiliary_vector = dict(struct.iter_unpack("2Q", content))
         elif kind == _NT_FILE:

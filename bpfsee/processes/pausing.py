@@ -21,7 +21,7 @@ from typing import NamedTuple, NoReturn
 from bpfsee.arch import registers
 from bpfsee.linux import SYSCALLS
 from bpfsee.processes import procfs
-from bpfsee.processes.tracee import RESTART_UNLESS_HANDLED, WAIT_FOR_THREADS, Tracee
+from bpfsee.processes.tracee import WAIT_FOR_THREADS, Tracee
 
 _CALLS = {number: name for name, number in SYSCALLS.items()}
 # After a stop, these return what they have done so far.
@@ -271,7 +271,7 @@ def _examined(tracee: Tracee) -> StoppedThread:
     call = _CALLS.get(general.syscall_number)
     if call and call != "close" and general.result == -errno.EINTR:
         # epoll_wait and a few others fail after any stop. Have them go on, as the rest do.
-        tracee.set_registers(general.with_result(RESTART_UNLESS_HANDLED))
+        tracee.set_registers(general.restarting())
     with contextlib.suppress(OSError):  # A pointer can be on its way through a vector register.
         vector = tracee.vector_registers()
     return StoppedThread(tracee.tid, general, vector)

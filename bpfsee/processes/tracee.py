@@ -7,15 +7,14 @@ import struct
 from typing import NamedTuple
 
 from bpfsee.arch import registers as cpu
+from bpfsee.arch.stopped import Place
 from bpfsee.linux import check, libc
 
 WAIT_FOR_THREADS = 0x40000000  # __WALL, without which a wait sees only main threads
-RESTART_UNLESS_HANDLED = -514  # As a call's result, it becomes EINTR only if a handler runs.
 
 _CONT, _DETACH, _SYSCALL = 7, 17, 24
 _GETEVENTMSG, _GETSIGINFO, _GETREGSET, _SETREGSET = 0x4201, 0x4202, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x4208, 0x420E
-_GENERAL_SET = 1
 _SYSCALL_INFO, _AT_EXIT = struct.Struct("B7xQQq"), 2
 
 _ptrace = libc["ptrace"]
@@ -64,17 +63,21 @@ class Tracee:
         self._request(_DETACH, 0, signal)
 
     def registers(self) -> cpu.Registers:
-        registers = cpu.Registers()
-        self._move_set(_GETREGSET, _GENERAL_SET, registers)
-        return registers
+        return cpu.Registers.of(self)
 
     def set_registers(self, registers: cpu.Registers) -> None:
-        self._move_set(_SETREGSET, _GENERAL_SET, registers)
+        registers.give_to(self)
 
     def vector_registers(self) -> list[int]:
         words = (ctypes.c_int64 * cpu.VECTOR_WORDS)()
-        self._move_set(_GETREGSET, cpu.VECTOR_SET, words)
+        self.read_set(cpu.VECTOR_SET, words)
         return list(words)
+
+    def read_set(self, which: int, place: Place) -> None:
+        self._move_set(_GETREGSET, which, place)
+
+    def write_set(self, which: int, place: Place) -> None:
+        self._move_set(_SETREGSET, which, place)
 
     def event_message(self) -> int:
         """At an exit, the wait status. At an exec, the number that the thread had before."""
@@ -103,9 +106,7 @@ class Tracee:
         with open(f"/proc/{self.tid}/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), data, address)
 
-    def _move_set(
-        self, request: int, which: int, place: "ctypes.Structure | ctypes.Array[ctypes.c_int64]"
-    ) -> None:
+    def _move_set(self, request: int, which: int, place: Place) -> None:
         room = (ctypes.c_size_t * 2)(ctypes.addressof(place), ctypes.sizeof(place))
         self._request(request, which, room)
 

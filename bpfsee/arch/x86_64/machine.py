@@ -5,6 +5,7 @@ import enum
 TITLE = "x86-64"
 ELF_MACHINE = 62
 LOADER = "/lib64/ld-linux-x86-64.so.2"  # glibc's
+POINTER_BITS = 64  # There are no tags.
 
 # For timing probes: a function whose first instruction the kernel emulates, one whose first it must
 # single-step, and a driver that calls either.

@@ -4,10 +4,13 @@ import ctypes
 import struct
 from collections.abc import Sequence
 
+from bpfsee.arch.stopped import GENERAL_SET, Stopped
+
 RED_ZONE_BYTES = 128  # Code may keep data this far below its stack pointer.
 BREAKPOINT = b"\xcc"
 # The set that PTRACE_GETREGSET calls NT_X86_XSTATE, up to the end of AVX-512's registers.
 VECTOR_SET, VECTOR_WORDS = 0x202, 336
+THREAD_POINTER_SET: int | None = None  # It is in the general set.
 
 SYSCALL_BYTES = 2
 
@@ -18,6 +21,7 @@ _NAMES = (
 _ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _CALLEE_SAVED = ("rbx", "rbp", "r12", "r13", "r14", "r15")
 _64_BIT_CODE_SEGMENT = 0x33
+_RESTART_UNLESS_HANDLED = -514  # As a call's result, it becomes EINTR only if a handler runs.
 
 
 def call_and_go_back(close: int) -> bytes:
@@ -47,6 +51,19 @@ class Registers(ctypes.Structure):
         """From a `struct pt_regs`, which lacks the thread pointer."""
         return cls.from_buffer_copy(saved.ljust(ctypes.sizeof(cls), b"\0"))
 
+    @classmethod
+    def from_core(cls, general: bytes) -> "Registers":
+        return cls.from_buffer_copy(general)
+
+    @classmethod
+    def of(cls, thread: Stopped) -> "Registers":
+        registers = cls()
+        thread.read_set(GENERAL_SET, registers)
+        return registers
+
+    def give_to(self, thread: Stopped) -> None:
+        thread.write_set(GENERAL_SET, self)
+
     @property
     def pc(self) -> int:
         return int(self.rip)
@@ -58,6 +75,10 @@ class Registers(ctypes.Structure):
     @property
     def thread_pointer(self) -> int:
         return int(self.fs_base)
+
+    @thread_pointer.setter
+    def thread_pointer(self, pointer: int) -> None:
+        self.fs_base = pointer
 
     @property
     def is_64_bit(self) -> bool:
@@ -89,6 +110,10 @@ class Registers(ctypes.Structure):
         changed = Registers.from_buffer_copy(self)
         changed.rax = result
         return changed
+
+    def restarting(self) -> "Registers":
+        """With these, the thread makes the call that has just failed once more."""
+        return self.with_result(_RESTART_UNLESS_HANDLED)
 
     def calling(self, pc: int, sp: int, number: int, arguments: Sequence[int]) -> "Registers":
         """With these, the thread makes a system call by the instruction at `pc`."""

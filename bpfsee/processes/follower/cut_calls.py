@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from bpfsee.arch import registers
 from bpfsee.linux import SYSCALLS
-from bpfsee.processes.tracee import RESTART_UNLESS_HANDLED, SyscallStop, Tracee
+from bpfsee.processes.tracee import SyscallStop, Tracee
 
 _NAMES = {number: name for name, number in SYSCALLS.items()}
 # For each call, which argument is its timeout: a number of milliseconds, or a pointer to a time.
@@ -74,7 +74,7 @@ class CutCall:
         if self._next_part():
             return False
         if self._result < 0:
-            self._thread.set_registers(self._saved.with_result(RESTART_UNLESS_HANDLED))
+            self._thread.set_registers(self._saved.restarting())
         return True
 
     def at_syscall(self, stop: SyscallStop) -> bool:

@@ -10,7 +10,7 @@ from bpfsee.reporters.layouts import parts, single_calls
 from bpfsee.reporters.text import counted, duration, errors_text
 from bpfsee.results.syscalls import DescriptorRow, PathRow, SyscallRow, SyscallsResult, is_idle_wait
 
-NATIVE_ABI = "x86_64"
+NATIVE_ABIS = ("x86_64", "aarch64")  # A result may come from another machine.
 _PASSING = re.compile(
     r"(?<=:\[)\d+(?=\])"  # pipe:[123]
     r"|(?<=^/proc/)\d+"
@@ -19,7 +19,7 @@ _PASSING = re.compile(
 
 
 def name_of(row: SyscallRow) -> str:
-    return row.name if row.abi == NATIVE_ABI else f"{row.name} ({row.abi})"
+    return row.name if row.abi in NATIVE_ABIS else f"{row.name} ({row.abi})"
 
 
 def lasting_name(descriptor: str) -> str:

@@ -1,0 +1,152 @@
+"""A stopped thread's registers, and how a tracer has that thread make a system call."""
+
+import contextlib
+import ctypes
+import errno
+import struct
+from collections.abc import Sequence
+
+from bpfsee.arch.stopped import GENERAL_SET, Stopped
+
+RED_ZONE_BYTES = 0
+BREAKPOINT = struct.pack("<I", 0xD42000A0)  # brk #5, as the kernel's uprobes write it
+VECTOR_SET, VECTOR_WORDS = 2, 64  # NT_PRFPREG
+THREAD_POINTER_SET = 0x401  # NT_ARM_TLS
+
+SYSCALL_BYTES = 4
+
+_SYSCALL = struct.pack("<I", 0xD4000001)  # svc #0
+_SYSCALL_SET = 0x404  # NT_ARM_SYSTEM_CALL
+_GENERAL_WORDS = 34
+_IS_32_BIT = 0x10  # in pstate
+_LARGEST_SIGNAL_FRAME = 16 << 10
+_RESTARTING = -512  # ERESTARTSYS
+
+
+def call_and_go_back(close: int) -> bytes:
+    """There is no such code here: see `can_go_back`."""
+    return b""
+
+
+def can_go_back(status: bytes) -> bool:
+    """A jump back needs a register for its address, so code can't restore all of them."""
+    return False
+
+
+class Registers(ctypes.Structure):
+    """The start of the kernel's `struct pt_regs`, and the thread pointer. Values are signed."""
+
+    _fields_ = (
+        ("x", ctypes.c_int64 * 31),
+        *((name, ctypes.c_int64) for name in ("sp", "pc", "pstate", "first_argument")),
+        ("syscall_number", ctypes.c_int32),  # negative unless it is at a system call
+        ("thread_pointer", ctypes.c_int64),
+        ("will_restart", ctypes.c_bool),
+    )
+
+    @classmethod
+    def from_kernel(cls, saved: bytes) -> "Registers":
+        """From a `struct pt_regs`, which lacks the thread pointer."""
+        return cls.from_buffer_copy(saved.ljust(ctypes.sizeof(cls), b"\0"))
+
+    @classmethod
+    def from_core(cls, general: bytes) -> "Registers":
+        """The thread pointer has a note of its own."""
+        words = (ctypes.c_int64 * _GENERAL_WORDS).from_buffer_copy(general)
+        registers = cls.from_kernel(bytes(words))
+        registers.first_argument, registers.syscall_number = registers.result, -1
+        return registers
+
+    @classmethod
+    def of(cls, thread: Stopped) -> "Registers":
+        general = (ctypes.c_int64 * _GENERAL_WORDS)()
+        number, pointer = (ctypes.c_int32 * 1)(), (ctypes.c_int64 * 1)()
+        thread.read_set(GENERAL_SET, general)
+        registers = cls.from_core(bytes(general))
+        if not (registers.pc or registers.sp):  # A 32-bit thread's set ends before these.
+            registers.pstate = _IS_32_BIT
+        else:
+            thread.read_set(THREAD_POINTER_SET, pointer)
+            thread.read_set(_SYSCALL_SET, number)
+            registers.thread_pointer, registers.syscall_number = pointer[0], number[0]
+            if registers.syscall_number < 0:
+                with contextlib.suppress(PermissionError, IndexError):
+                    registers._recall_syscall(thread)
+        return registers
+
+    def give_to(self, thread: Stopped) -> None:
+        thread.write_set(GENERAL_SET, (ctypes.c_int64 * _GENERAL_WORDS).from_buffer_copy(self))
+
+    def _recall_syscall(self, thread: Stopped) -> None:
+        """Before a stop for a signal, the kernel forgets which call the thread was in. If it means
+        to restart the call, it has also moved the thread back to its instruction."""
+        number = self.x[8]
+        code = _read(thread, self.pc - SYSCALL_BYTES, 2 * SYSCALL_BYTES)
+        if not 0 <= number < 1 << 16:
+            return
+        if code[SYSCALL_BYTES:] == _SYSCALL:
+            self.syscall_number, self.will_restart = number, True
+        elif code[:SYSCALL_BYTES] == _SYSCALL and not self._may_follow_a_handler(thread):
+            # The result has replaced the first argument. /proc shows that while there is a number.
+            thread.write_set(_SYSCALL_SET, (ctypes.c_int32 * 1)(number))
+            try:
+                with open(f"/proc/{thread.tid}/syscall", "rb") as shown:
+                    first = int(shown.read().split()[1], 16)
+            finally:
+                thread.write_set(_SYSCALL_SET, (ctypes.c_int32 * 1)(-1))
+            self.syscall_number, self.first_argument = number, first
+
+    def _may_follow_a_handler(self, thread: Stopped) -> bool:
+        """After a handler's return, the kernel has the arguments of that return instead. The
+        handler's frame then still lies below the stack pointer, with these very registers."""
+        if self.result < 0 and self.result != -errno.EINTR:
+            return False
+        frame = bytes(self)[: 8 * (_GENERAL_WORDS - 1)]
+        size = _LARGEST_SIGNAL_FRAME
+        while size >= len(frame) and not (below := _read(thread, self.sp - size, size)):
+            size -= 1024  # The stack may begin closer than that.
+        return frame in below
+
+    @property
+    def is_64_bit(self) -> bool:
+        return not self.pstate & _IS_32_BIT
+
+    @property
+    def arguments(self) -> list[int]:
+        return [self.first_argument, *self.x[1:6]]
+
+    @property
+    def result(self) -> int:
+        return _RESTARTING if self.will_restart else int(self.x[0])
+
+    @property
+    def values(self) -> list[int]:
+        return [*self.x, self.sp, self.first_argument, self.thread_pointer]
+
+    @property
+    def callee_saved(self) -> list[int]:
+        """During a function call, only these can hold anything of the caller's."""
+        return list(self.x[19:30])
+
+    def with_result(self, result: int) -> "Registers":
+        changed = Registers.from_buffer_copy(self)
+        changed.x[0] = result
+        return changed
+
+    def restarting(self) -> "Registers":
+        """With these, the thread makes the call that has just failed once more."""
+        return self.calling(self.pc - SYSCALL_BYTES, self.sp, self.syscall_number, self.arguments)
+
+    def calling(self, pc: int, sp: int, number: int, arguments: Sequence[int]) -> "Registers":
+        """With these, the thread makes a system call by the instruction at `pc`."""
+        changed = Registers.from_buffer_copy(self)
+        changed.pc, changed.sp, changed.x[8] = pc, sp, number
+        changed.x[: len(arguments)] = list(arguments)
+        return changed
+
+
+def _read(thread: Stopped, address: int, size: int) -> bytes:
+    try:
+        return thread.read(address, size)
+    except (OSError, OverflowError):
+        return b""
