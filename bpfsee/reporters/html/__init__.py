@@ -39,7 +39,7 @@ def render(result: Result, view: doc.View) -> bytes:
 def page(
     title: str, content: Iterable[doc.Block], view: doc.View, profile: Profile | None = None
 ) -> bytes:
-    verdict, *body = content
+    verdict, *body = filter(_draws_something, content)
     assert isinstance(verdict, doc.Verdict)
     opening = list(itertools.takewhile(lambda block: isinstance(block, doc.Paragraph), body))
     sections = _sections(body[len(opening) :])
@@ -75,6 +75,12 @@ def page(
         "</body></html>\n",
     ]
     return "\n".join(parts).encode()
+
+
+def _draws_something(block: doc.Block) -> bool:
+    if isinstance(block, doc.Hidden):
+        return block.count > 0
+    return not isinstance(block, doc.Table) or bool(block.rows)
 
 
 def _sections(body: Iterable[doc.Block]) -> dict[str, list[doc.Block]]:

@@ -49,9 +49,9 @@ def draw(blocks: Iterable[doc.Block], view: doc.View) -> Iterator[str]:
                     f'<figure class="verbatim"><figcaption>{escape(label)}</figcaption>'
                     f'<pre>{escape(text)}</pre><button type="button">Copy</button></figure>'
                 )
-            case doc.Hidden() if block.count:
+            case doc.Hidden():
                 yield f'<p class="dim">{escape(block.text())}</p>'
-            case doc.Table() if block.rows:
+            case doc.Table():
                 yield from _table(block)
             case doc.Trace():
                 traces += 1

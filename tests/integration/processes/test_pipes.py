@@ -9,6 +9,7 @@ import pytest
 from conftest import BPFSEE
 
 TRACERS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("calls", "syscalls", "leaks")]
+OTHER_ENGINES = ["fault --engine ptrace", "syscalls --engine ptrace", "leaks --engine preload"]
 
 
 def check_pipes_end(command):
@@ -41,9 +42,9 @@ def check_pipes_end(command):
     assert process.returncode == 7
 
 
-@pytest.mark.parametrize("subcommand", ["fault", *TRACERS])
-def test_closed_pipes_end(subcommand):
-    check_pipes_end([*BPFSEE, subcommand])
+@pytest.mark.parametrize("words", ["fault", *TRACERS, *OTHER_ENGINES])
+def test_closed_pipes_end(words):
+    check_pipes_end([*BPFSEE, *words.split()])
 
 
 def test_closed_pipes_end_through_sudo(as_user, launcher):

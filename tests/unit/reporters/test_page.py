@@ -64,7 +64,7 @@ def test_tables_sort_by_value_with_empty_figures_last(show):
 def test_the_flame_graph_zooms_searches_and_changes_measure(show):
     page = show(made_up.leaks())
     assert page.texts("h1") == ["Leaked 1,256 bytes in 8 blocks"]
-    assert len(page.texts(".timeline svg")) == 1
+    assert page.texts("nav a")[:2] == ["Flame graph", "Lost"]
     page.fire("#chart g[name=xmalloc]", "click")
     assert page.texts(LABELS) == ["all", "parse", "main", "parse", "xmalloc"]
     page.fire("#chart g[name=all]", "click")
