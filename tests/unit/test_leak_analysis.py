@@ -1,22 +1,34 @@
 """From made-up records to a result, with no engine."""
 
+import random
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 
 from bpfsee.analysis.heap.capture import Capture, View
-from bpfsee.analysis.heap.memory import CopiedMemory
-from bpfsee.analysis.leaks import allocators
+from bpfsee.analysis.heap.memory import PAGE, CopiedMemory
+from bpfsee.analysis.leaks import allocators, pools
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
-from bpfsee.analysis.leaks.records import Blocks, Counts, Holding, Origin, Remains, Volume
+from bpfsee.analysis.leaks.records import (
+    Blocks,
+    Counts,
+    Frees,
+    Holding,
+    Origin,
+    Region,
+    Remains,
+    Volume,
+)
+from bpfsee.analysis.leaks.regions import surviving
 from bpfsee.binaries.address_space import UnreadFile
 from bpfsee.binaries.modules import Modules
 from bpfsee.binaries.namer import Namer, WalkedStack
 from bpfsee.processes.launch import Launch
 from bpfsee.processes.mappings import Mapping
 from bpfsee.processes.target import Target
+from bpfsee.reporters.formats import render
 from bpfsee.results.gaps import Gaps
 
 LIBRARIES = "/usr/lib/x86_64-linux-gnu"
@@ -128,3 +140,81 @@ def test_glibcs_entry_points():
     assert found["calloc"] == allocators.Arguments(size=1, count_=2)
     assert found["posix_memalign"] == allocators.Arguments(size=3, result_at=1)
     assert list(found.values()).count(None) == 1  # free has aliases
+
+
+def test_a_growing_stack_is_marked_if_it_is_cut(analysis):
+    process = Process()
+    for second in range(8):
+        holdings = [Holding(process, Origin(0, key), 1, 100 * key * second) for key in (CUT, 2)]
+        analysis.history.sample(second * 10**9, lambda: 0, holdings.copy)
+    assert [site.cut for site in analysis.result(Counts(), Stacks()).growing] == [True, False]
+
+
+def test_only_the_lost_blocks_of_a_window_stay(analysis):
+    process = Process()
+    for _ in range(2):
+        held = blocks((256, 16, 1), (512, 32, 2))
+        analysis.add(Remains(process, held, capture({0: 256}), window_scale=10), Stacks())
+    analysis.note_rests(0.1, 10)
+    result = analysis.result(Counts(), Stacks())
+    assert (states_of(result), result.complete) == ({(2, "lost"): [(32, 2)]}, False)
+
+
+def test_a_free_is_invalid_only_in_a_process_that_was_seen_whole(analysis):
+    attached, launched = Process(pid=1), Process(pid=2)
+    analysis.add(Remains(launched, blocks((256, 16, 1)), has_whole_history=True), Stacks())
+    call = Origin(0, 3)
+    frees = [Frees(each, 1, call) for each in (attached, launched)]
+    counts = Counts(bad_frees=[*frees, Frees(attached, 1, call, Origin(0, 1), Origin(0, 2))])
+    found = {(row.pid, row.kind) for row in analysis.result(counts, Stacks()).bad_frees}
+    assert found == {(1, "double"), (2, "invalid")}
+
+
+def test_a_gate_fails_on_a_kind_that_its_engine_did_not_check():
+    options, target = LeaksOptions(fail_on=("threads",)), Target(pids=(1,))
+    for checks, passes in ((["threads"], True), (["peak"], False)):
+        result = LeakAnalysis(options, target, checks).result(Counts(), Stacks())
+        assert (result.passes, "threads" in result.unchecked) == (passes, not passes)
+
+
+def test_no_series_says_zero_before_a_scan(analysis):
+    result = analysis.result(Counts(), Stacks())
+    assert b'state="lost"' in render(result, "prometheus")
+    result.ongoing = True
+    assert b'state="lost"' not in render(result, "prometheus")
+    assert render(result, "table").startswith(b"No verdict: the trace is still running")
+
+
+def test_two_peaks_say_what_they_cover(analysis):
+    for tick in range(4):
+        analysis.history.sample(tick * 10**9, lambda: 20 << 20)
+    text = render(analysis.result(Counts(peak_bytes=10 << 20), Stacks()), "table").decode()
+    assert "peak 10.0 MiB in one process" in text
+    assert "of all processes together" in text
+
+
+def test_what_survives_of_mappings_equals_a_page_by_page_replay():
+    rng = random.Random(1)
+    for _ in range(200):
+        regions, pages = [], {}
+        for stack in range(rng.randint(1, 8)):
+            first, stop = sorted(rng.sample(range(1, 12), 2))
+            regions.append(Region(first * PAGE, stop * PAGE - 1, stack, False, rng.random() < 0.7))
+            pages |= dict.fromkeys(range(first, stop), stack if regions[-1].is_mapped else None)
+        left = surviving(regions, None)
+        found = {at // PAGE: each.stack for each in left for at in range(*each[:2], PAGE)}
+        assert found == {page: stack for page, stack in pages.items() if stack is not None}
+
+
+@pytest.mark.parametrize(
+    ("words", "is_off"),
+    [
+        ("-m pytest -E", True),
+        ("-W ignore -I x.py", False),
+        ("-sE", False),
+        ("-X dev x.py -I", True),
+    ],
+)
+def test_python_ignores_its_variable_only_by_its_own_options(words, is_off):
+    argv = ["/usr/bin/python3", *words.split()]
+    assert pools.is_off(pools.PYTHON, {"PYTHONMALLOC": "malloc_debug"}, argv) == is_off

@@ -12,6 +12,9 @@ from bpfsee.processes.launch import Launch
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
 
+# Entry points of allocators that a program can use without going through malloc.
+_UNKNOWN_ALLOCATORS = ("rpmalloc", "sn_malloc", "sn_rust_alloc", "scalable_malloc", "dlmalloc")
+
 
 class _BlindSpot(NamedTuple):
     exe: str
@@ -79,6 +82,8 @@ def _untraceable(modules: list[Module]) -> str | None:
                 return "It is static and stripped. Keep its symbols."
             if not module.has_c_library:
                 return "It is static, and has no C library."
+        for name in filter(module.addresses_of, _UNKNOWN_ALLOCATORS):
+            return f"Blocks from {name} of {module.name} are not followed."
         # Python uses its mimalloc only as a pool.
         if (name := allocators.hidden_allocator(module)) and not pools.is_python(module):
             return f"{module.name} has {name} inside, and no symbols for it. Keep its symbols."

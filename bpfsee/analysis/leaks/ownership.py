@@ -65,9 +65,9 @@ class Ownership:
         ordered = sorted(paths, key=lambda path: path.startswith("/usr/"))
         return all(path in self._files_of_tools or is_distribution_file(path) for path in ordered)
 
-    def excuses(self, exe: str, stack: Stack) -> bool:
+    def excuses(self, exe: str, stack: Stack, is_lost: bool = False) -> bool:
         """An extension can leak an object that its interpreter made, with no frame to show it."""
-        files = self._files[exe] if exe in self._interpreters else ()
+        files = self._files[exe] if is_lost and exe in self._interpreters else ()
         return self._excuses({exe, *files, *(frame.module_path or "" for frame in stack)})
 
     def excuses_program(self, exe: str) -> bool:

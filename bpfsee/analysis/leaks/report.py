@@ -21,7 +21,6 @@ from bpfsee.results.common import Frame
 T = TypeVar("T")
 
 _BUSIEST = 100  # by allocations, and as many by bytes and by temporaries
-_SUSPECT = ("lost", "indirect", "possible")
 
 
 @dataclass
@@ -84,7 +83,8 @@ class Report:
         # A rule can tell new[] from new. Finding out which was called takes time.
         name = self._stacks.as_called if has_rules else self._stacks.of
         stack, is_cut = name(unfreed.origin)
-        exe = unfreed.real_exe or unfreed.exe
+        exe, is_lost = unfreed.real_exe or unfreed.exe, unfreed.state in ("lost", "indirect")
+        is_suspect = is_lost or unfreed.state == "possible"
         return results.LeakSite(
             pid=unfreed.pid,
             exe=unfreed.exe,
@@ -94,7 +94,7 @@ class Report:
             stack=stack,
             cut=is_cut,
             sizes=list(unfreed.sizes),
-            distribution=unfreed.state in _SUSPECT and self._ownership.excuses(exe, stack),
+            distribution=is_suspect and self._ownership.excuses(exe, stack, is_lost),
         )
 
     def _temporary(self, volumes: Iterable[Volume]) -> int | None:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bpfsee.analysis.heap.graph import INDIRECT, LOST, STATES
-from bpfsee.analysis.heap.memory import Memory, ScanError
+from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.heap.scan import Verdict, classify
+from bpfsee.analysis.leaks import python_objects
 from bpfsee.analysis.leaks.allocators import is_allocator_library
 from bpfsee.analysis.leaks.pools import is_python
 from bpfsee.analysis.leaks.records import Blocks, Origin, Process, Remains, StackTable
@@ -19,8 +20,6 @@ from bpfsee.results.leaks import State
 
 _STATES: tuple[State, ...] = (*STATES, "unknown")
 _NO_RULE = -1
-# The reference counts of immortal objects in Python 3.12 and 3.13, and from 3.14 on.
-_IMMORTAL_COUNTS, _COUNT_MASK = (0xFFFFFFFF, 0xC0000000), (1 << 48) - 1
 
 # Gives the number of the first suppression that matches each leak.
 RuleFinder = Callable[[Sequence[tuple[State, Origin]]], list[int | None]]
@@ -59,8 +58,12 @@ def _scan(remains: Remains, stacks: StackTable, gaps: Gaps) -> Verdict:
     if capture is None:
         return unknown
     ranges = allocator_ranges(process, capture.memory.mappings, remains.regions, stacks)
+    runs_python = any(map(is_python, process.modules))
+    spans = capture.memory, blocks.addresses.astype(np.int64), blocks.sizes.astype(np.int64)
     try:
-        in_use = _known_in_use(process, blocks, stacks) + _immortal(process, blocks, capture.memory)
+        in_use = _known_in_use(process, blocks, stacks)
+        if runs_python:
+            in_use += blocks.addresses[python_objects.are_immortal(*spans)].tolist()
         verdict = classify(
             capture,
             blocks.addresses,
@@ -69,6 +72,8 @@ def _scan(remains: Remains, stacks: StackTable, gaps: Gaps) -> Verdict:
             allocator_ranges=ranges,
             in_use=lambda: [*in_use, *remains.freed_since()],
         )
+        if runs_python and remains.has_whole_history:
+            verdict.states[python_objects.are_forgotten(*spans)] = LOST
     except ScanError as error:
         note_unscanned(gaps, process, str(error))
         return unknown
@@ -96,16 +101,6 @@ def _spread_rules(
         for child in () if rule is None else children.pop(owner, ()):
             rules[child] = rule
             pending.append((child, rule))
-
-
-def _immortal(process: Process, blocks: Blocks, memory: Memory) -> list[int]:
-    """Python never frees these objects, and drops its table of interned strings at its end."""
-    if not any(map(is_python, process.modules)):
-        return []
-    addresses = blocks.addresses[blocks.sizes >= 16].astype(np.int64)
-    return list(
-        addresses[np.isin(memory.gather(addresses) & _COUNT_MASK, _IMMORTAL_COUNTS)].tolist()
-    )
 
 
 def note_unscanned(gaps: Gaps, process: Process, reason: str) -> None:

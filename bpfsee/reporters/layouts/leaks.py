@@ -128,6 +128,8 @@ def _heap_verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
         return doc.Verdict("No leaks in your own programs", "good")
     if totals.suppressed.blocks:
         return doc.Verdict(f"No leaks, apart from {_amount(totals.suppressed)} suppressed", "good")
+    if result.exit is None and not result.allocations and result.is_covered:
+        return doc.Verdict("Nothing was allocated while tracing, so nothing was judged")
     if result.exit is None:
         return doc.Verdict("No leaks among the blocks allocated while tracing", "good")
     return doc.Verdict("No leaks", "good")

@@ -24,7 +24,8 @@ def python(leaks, build):
 
 
 @pytest.mark.parametrize(
-    ("function", "status"), [("clean", 0), ("lose_new_object", 9), ("keep_argument", 9)]
+    ("function", "status"),
+    [("clean", 0), ("lose_new_object", 9), ("lose_list", 9), ("keep_argument", 9)],
 )
 def test_pythons_pool_hides_no_object(python, function, status):
     result = python(function)
