@@ -207,7 +207,7 @@ def _subject(path: str, fd: int) -> str | None:
 
 
 def _frames(text: bytes) -> Iterator[tuple[str, int]]:
-    for line in filter(None, text.split(b"\0")):
+    for line in filter(None, text.rstrip(b"\0").split(b"\0")):
         address, _, module = line.partition(b" ")
         if 0 < len(address) <= 16 and not address.strip(b"0123456789abcdef"):
             yield os.fsdecode(module), int(address, 16)

@@ -22,12 +22,17 @@ class Artifact(NamedTuple):
 ARCH = f"arch/{os.uname().machine}"
 
 _FAULT_RULES = ("fault", f"{ARCH}/fault")
-FAULT_LIBRARY = Artifact("libbpfsee_shim.so", "the fault shim", (*_FAULT_RULES, "fault/library"))
+FAULT_LIBRARY = Artifact(
+    "libbpfsee_shim.so",
+    "the fault shim",
+    (*_FAULT_RULES, "fault/library"),
+    ("-Wl,-Bsymbolic-functions",),  # Its table of wrappers must hold its own, with no look-up.
+)
 FAULT_MATH_LIBRARY = Artifact(
     "libbpfsee_shim_math.so",
     "the fault shim for inexact-math",
     (*FAULT_LIBRARY.folders, "fault/math"),
-    ("-Wl,--no-as-needed", "-lm"),
+    (*FAULT_LIBRARY.flags, "-Wl,--no-as-needed", "-lm"),
 )
 FAULT_SUPERVISOR = Artifact(
     "bpfsee-faults",

@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
-from benchmarks import calls, heap, preloaded_leaks, stacks, syscalls
+from benchmarks import calls, faults, heap, preloaded_leaks, stacks, syscalls
 from benchmarks.suites import SUITES, Bench
 from benchmarks.tools import tools
 
 SUITES |= {"syscalls": syscalls.probes, "ptrace": syscalls.ptrace}
 SUITES |= {"stacks": stacks.large_programs}
+SUITES |= {"faults": faults.faults}
 SUITES |= {
     "leaks-events": preloaded_leaks.events,
     "leaks-programs": preloaded_leaks.usual_programs,
