@@ -11,27 +11,25 @@ FULL_STDOUT = "stdout is not checked"
 Frames = tuple[tuple[str, int], ...]
 
 
-def cause_of(judgement: Judgement, fault: RawStack | None) -> Hashable:
-    """Returns a value that is equal for findings of one kind and one cause."""
+def causes_of(judgement: Judgement, fault: RawStack | None) -> list[Hashable]:
+    """Two findings of one kind have one cause if they share any of these values."""
     # The failure of fopen, and of the malloc inside it, meet the same code of the program's.
     faulted = outside_libc(fault) if fault else ()
     died = outside_libc(judgement.death) if judgement.death else ()
     if judgement.new_exits:  # Many errors can lead to one exit that has the wrong status.
-        return judgement.new_exits
+        return [judgement.new_exits]
     if judgement.kind == "abort" and died:
-        return tuple(frame for frame in died if frame not in faulted) or died[0]
+        return [tuple(frame for frame in died if frame not in faulted) or died[0]]
     if judgement.kind == "crash" and died:
-        # The stacks part at the call whose result wasn't checked, however deep the fault was.
-        unchecked = [frame for frame in faulted if frame not in died][-1:]
-        return died[0], *unchecked
-    return faulted
+        # One check would do at the faulted call, or at the call where the two stacks part.
+        parting = [frame for frame in faulted if frame not in died][-1:]
+        return [(died[0], call) for call in (*faulted[:1], *parting)] or [died[0]]
+    return [faulted]
 
 
-def is_stdio_output(fault: RawStack | None) -> bool:
-    """Returns whether stdio failed to write to stdout. Any printf may be the one that flushes."""
-    if fault is None or (fault.subject, fault.errno) != ("stdout", "ENOSPC"):
-        return False
-    return fault.function in ("fwrite", "fflush", "fclose") or any(map(_is_libc, fault.frames[:1]))
+def fills_stdout(fault: RawStack | None) -> bool:
+    """If a program doesn't notice that stdout is full, none of its writes there is checked."""
+    return fault is not None and (fault.subject, fault.errno) == ("stdout", "ENOSPC")
 
 
 def outside_libc(stack: RawStack) -> Frames:

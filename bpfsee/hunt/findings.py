@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast, get_args
 from bpfsee.faults import catalog
 from bpfsee.faults.state import RawStack
 from bpfsee.faults.summary import replay
-from bpfsee.hunt.causes import FULL_STDOUT, cause_of, is_stdio_output, outside_libc
+from bpfsee.hunt.causes import FULL_STDOUT, causes_of, fills_stdout, outside_libc
 from bpfsee.hunt.judging import Judgement
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.hunt.runner import Run
@@ -36,24 +36,27 @@ class _Entry:
 class Findings:
     def __init__(self, argv: Sequence[str], options: HuntOptions, stdin: RecordedInput) -> None:
         self._argv, self._options, self._stdin = argv, options, stdin
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: list[_Entry] = []
+        self._by_cause: dict[Hashable, _Entry] = {}
 
     def count(self) -> int:
-        return sum(entry.judgement.kind in OUTCOMES for entry in self._entries.values())
+        return sum(entry.judgement.kind in OUTCOMES for entry in self._entries)
 
     def is_known(self, trial: Trial, run: Run, judgement: Judgement) -> bool:
         """Returns whether the cause is known. If another site gave it, counts a duplicate."""
-        entry = self._entries.get(self._key(_Entry(trial, judgement, _where(trial, run))))
+        entry = self._with_cause_of(_Entry(trial, judgement, _where(trial, run)))
         if entry and trial.site != entry.trial.site:
             entry.alike += 1
         return entry is not None
 
     def add(self, trial: Trial, run: Run, judgement: Judgement) -> None:
         entry = _Entry(trial, judgement, _where(trial, run))
-        self._entries.setdefault(self._key(entry), entry)
+        if not self._with_cause_of(entry):
+            self._entries.append(entry)
+            self._by_cause |= dict.fromkeys(self._causes(entry), entry)
 
     def doubt_results(self, reason: str) -> None:
-        for entry in self._entries.values():
+        for entry in self._entries:
             if entry.judgement.kind == "wrong-output":
                 entry.judgement = Judgement(
                     "unconfirmed", f"{entry.judgement.detail}; but {reason}"
@@ -63,7 +66,7 @@ class Findings:
         # Merged again by source line, since a compiler or a standard library may make one call in
         # several places.
         listed: dict[Hashable, Finding | Notice] = {}
-        for entry in self._entries.values():
+        for entry in self._entries:
             stack = self._namer.stack(entry.where) if entry.where else ()
             if entry.judgement.kind == "wrong-output" and _loads_a_locale(entry, stack):
                 entry.judgement = Judgement("optional-file", entry.judgement.detail)
@@ -81,11 +84,15 @@ class Findings:
         if "_namer" in vars(self):
             self._namer.close()
 
-    def _key(self, entry: _Entry) -> Hashable:
-        full_stdout = (entry.judgement.kind, FULL_STDOUT)
-        if not entry.trial.rules or (is_stdio_output(entry.where) and full_stdout in self._entries):
-            return full_stdout
-        return entry.judgement.kind, cause_of(entry.judgement, entry.where)
+    def _with_cause_of(self, entry: _Entry) -> _Entry | None:
+        return next(filter(None, map(self._by_cause.get, self._causes(entry))), None)
+
+    def _causes(self, entry: _Entry) -> list[Hashable]:
+        kind = entry.judgement.kind
+        full_stdout = (kind, FULL_STDOUT)
+        if not entry.trial.rules or (fills_stdout(entry.where) and full_stdout in self._by_cause):
+            return [full_stdout]
+        return [(kind, cause) for cause in causes_of(entry.judgement, entry.where)]
 
     @cached_property
     def _namer(self) -> "StackNamer":

@@ -1,0 +1,1 @@
+__attribute__((used)) static const char digest[] = "sources af490536";
