@@ -15,8 +15,8 @@ _BLIND_SPOTS = {
         "faults.",
     ),
     "libc_unchanged": (
-        "processes didn't let the shim reach the reads and writes inside libc",
-        "A policy that forbids writable code has this effect. --stdout-full still reaches printf.",
+        "processes didn't let the shim reach all the calls that libc makes itself",
+        "A policy that forbids writable code has this effect, and for readdir, glibc before 2.30.",
     ),
     "own_allocator": (
         "programs have an allocator of their own built in, so their allocations weren't failed",

@@ -43,7 +43,7 @@ static void log_fault(const struct call *call, enum outcome outcome, uint64_t gi
     if (!state->plan.log_capacity)
         return;
     uint64_t place = ADD(state->totals.logged, 1);
-    if (place >= state->plan.log_capacity || !has_room(&state->log[place]))
+    if (place >= log_room || !has_room(&state->log[place]))
         return;
     struct event *event = &state->log[place];
     event->lineage = this_thread.lineage;
@@ -108,7 +108,7 @@ static bool still_cuttable(struct call *call)
 static struct rule *rule_in(struct group *group, struct call *call, uint64_t number)
 {
     for (uint32_t index = group->first_rule; index < group->first_rule + group->rules; index++) {
-        struct rule *rule = &state->rules[index];
+        struct rule *rule = &state->rules[index % MAX_RULES];
         if (rule->first <= number && number <= rule->last && by_chance(rule->chance, call, index) &&
             (rule->error || (rule->size < call->size && still_cuttable(call))))
             return rule;
@@ -152,7 +152,8 @@ static struct rule *rule_for(struct call *call)
 {
     uint64_t site = 0;
     bool live = false;
-    for (struct group *group = state->groups; group < state->groups + state->plan.groups; group++) {
+    const struct group *end = state->groups + state->plan.groups % (MAX_GROUPS + 1);
+    for (struct group *group = state->groups; group < end; group++) {
         if (group->function != call->function || (group->site && group->hits >= group->last))
             continue;
         live = true;
@@ -214,7 +215,8 @@ int decide(struct call *call)
         log_fault(call, FAILED, rule->error);
         return rule->error;
     } else if (rule) {
-        call->size = rule->size;
+        size_t size = *(volatile const uint32_t *)&rule->size;
+        call->size = size < call->size ? size : call->size;
         outcome = SHORTENED;
     } else if (is_transfer(function) && state->plan.shortened >> function & 1) {
         /* Numbered apart, so that wake-ups on an eventfd don't shift a stream's faults. */

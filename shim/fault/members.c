@@ -10,6 +10,7 @@
 #define PROBES 16
 
 struct state *state;
+size_t log_room;
 bool idle[FUNCTIONS];
 
 void path_beside(char *out, size_t size, const char *beside, const char *name)
@@ -31,6 +32,7 @@ struct state *map_state(const char *beside)
         address = KERNEL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
     KERNEL(close, fd);
     struct state *shared = address < 0 ? NULL : (struct state *)address;
+    log_room = shared ? (size - sizeof *shared) / sizeof *shared->log : 0;
     return shared && shared->plan.size == sizeof *shared ? shared : NULL;
 }
 

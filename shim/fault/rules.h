@@ -101,7 +101,10 @@ struct walk {
     uintptr_t addresses[SHOWN_DEPTH], *slots[SITE_DEPTH];
 };
 
+/* Any of the run's processes can write to the state, also one with fewer rights than this one. So
+ * no number in it is used as an index without a bound. */
 extern struct state *state;
+extern size_t log_room; /* how many events were mapped */
 extern bool idle[FUNCTIONS]; /* known to be of no interest here */
 
 /* A host defines this_thread, this_process, KERNEL and PROC_FOLDER, and these functions:
