@@ -146,7 +146,7 @@ static enum outcome promise_to(int fd, const struct call *call, bool recheck)
         return HUNG_UP;
     if (!(descriptor.traits & ON_PIPE) || state->plan.options & SMALL_PIPE_WRITES)
         return PASSED;
-    if (writes && descriptor.measured) { /* A write that has room never waits, so nothing cuts it. */
+    if (writes && descriptor.measured) { /* A write that has room never waits to be cut. */
         descriptors[fd].measured = false;
         if ((long)call->size <= OWN(OWN_FCNTL, ON_DESCRIPTOR(fcntl, fd, F_GETPIPE_SZ)))
             return PIPE_SIZE;
@@ -165,8 +165,8 @@ enum outcome reason_to_stay_whole(const struct call *call, bool recheck)
         return ONE_BYTE;
     if (state->plan.options & ALL_FDS)
         return PASSED;
-    return call->whole ?: promise_to(call->fd, call, recheck)
-                       ?: is_copy(call->function) ? promise_to(call->source, call, recheck) : PASSED;
+    enum outcome whole = call->whole ?: promise_to(call->fd, call, recheck);
+    return whole || !is_copy(call->function) ? whole : promise_to(call->source, call, recheck);
 }
 
 unsigned traits_of(int fd) { return describe(fd).traits | (fd == 2 ? ON_STDERR : 0); }

@@ -36,7 +36,8 @@ static enum linking linking_of_elf(long fd, const Elf64_Ehdr *header, bool *is_g
     Elf64_Phdr segments[16];
     long size = KERNEL(pread64, fd, segments, sizeof segments, header->e_phoff);
     enum linking linking = STATIC;
-    for (long index = 0; index < header->e_phnum && index < size / (long)sizeof *segments; index++) {
+    long count = size / (long)sizeof *segments;
+    for (long index = 0; index < header->e_phnum && index < count; index++) {
         if (segments[index].p_type == PT_INTERP) {
             char loader[256] = "";
             KERNEL(pread64, fd, loader, sizeof loader - 1, segments[index].p_offset);

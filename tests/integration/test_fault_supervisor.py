@@ -107,6 +107,12 @@ def test_the_preload_engine_refuses_or_names_a_static_program(bpfsee, transfers)
     assert "is statically linked" in result.gaps[0].cause and not result.complete
 
 
+def test_a_debugger_gets_its_static_program_as_it_is(bpfsee, transfers):
+    gdb = ("gdb", "-batch", "-ex", "break main", "-ex", "run", "--args", transfers, "sizes", 1)
+    process = bpfsee("fault", "--rate", 0, "--", *gdb)
+    assert "Breakpoint 1, main" in process.stdout and "is statically linked" in process.stderr
+
+
 def test_a_go_program_runs_on_quietly_when_bpfsee_is_killed(build, transfers):
     go = build("faults/copier.go")
     script = f"""echo > started; while [ -e "$LD_PRELOAD" ]; do :; done

@@ -63,6 +63,17 @@ static bool is_in_reach(void)
     return start() && !state->totals.over && KERNEL(faccessat, AT_FDCWD, shim.path, R_OK) == 0;
 }
 
+/* A process can have only one tracer, and a debugger would take the supervisor for its program. */
+static bool is_traced(void)
+{
+    char status[FOUND_SIZE];
+    long fd = KERNEL(openat, AT_FDCWD, "/proc/thread-self/status", O_RDONLY | O_CLOEXEC);
+    long size = KERNEL(read, fd, status, sizeof status - 1);
+    KERNEL(close, fd);
+    status[size > 0 ? size : 0] = 0;
+    return !find_text(status, "\nTracerPid:\t0");
+}
+
 /* The supervisor starts the program in the same process, once it has begun to trace that. */
 static long run_supervised(struct starter starter, const char *found, char **environment)
 {
@@ -99,7 +110,7 @@ static long start_program(const struct starter *starter, char *const *environmen
     bool needs_supervisor = linking == STATIC || linking == WITH_MUSL ||
                             (linking == WITH_GLIBC && is_go);
     bool supervised = announces && needs_supervisor && state->plan.options & SUPERVISE &&
-                      length(found) + 1 < sizeof found;
+                      length(found) + 1 < sizeof found && (shim.supervised || !is_traced());
     bool loadable = supervised || (in_reach && linking != WITH_MUSL && linking != OTHER_MACHINE &&
                                    (linking != STATIC || !shim.managed));
 

@@ -87,10 +87,14 @@ struct entry {
     uint8_t traits;
 };
 long intercept(struct entry entry, system_function next, void *caller, long *arguments);
+
+/* Returns whether a wrapper can just jump on, which keeps every register as it is. */
 static inline bool can_pass(enum function function)
 {
+    bool changes_descriptors = function == F_OPEN || function == F_CLOSE || function == F_ACCEPT ||
+                               function == F_SOCKET || function == F_PIPE || function == F_DUP;
     return likely(idle[function] && !shim.other_libcs &&
-                  (is_transfer(function) || idle[F_BOOKKEEPING]));
+                  (!changes_descriptors || idle[F_BOOKKEEPING]));
 }
 
 /* wrappers.c */

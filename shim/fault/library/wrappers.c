@@ -124,7 +124,7 @@ WRAP_VERSION(void, closefrom, "2.34", int first)
     NEXT(closefrom)(first);
 }
 
-/* A fortified function checks the size that was asked for, and then does what the plain one does. */
+/* A fortified function checks the size that was asked for, and then acts as the plain one. */
 extern void __chk_fail(void) __attribute__((noreturn));
 #define FORTIFIED(id, name, plain, call, room, ...)                                            \
     PORTABLE WRAP(long, name, SIX_ARGUMENTS, long g)                                           \

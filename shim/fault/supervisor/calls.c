@@ -1,4 +1,4 @@
-/* The hooks for system calls: each is described to the rules, and then failed, cut or let through. */
+/* The hooks for system calls: the rules say whether each is failed, cut or let through. */
 #include "supervisor.h"
 
 #include <sched.h>
@@ -221,7 +221,8 @@ void on_signal(struct task *task, int signal)
         end_cut(&thread->call, -EINTR);
     if (!is_fatal(signal))
         return;
-    if (state->totals.any_fired && !state->totals.over && (!process->has_shim || process->has_fired))
+    bool shim_records_it = process->has_shim && !process->has_fired;
+    if (state->totals.any_fired && !state->totals.over && !shim_records_it)
         record_death((void *)(PC_IN(&r) - is_in_call), signal);
     if (!(status_field(task->tid, "\nSigCgt:", 16) >> (signal - 1) & 1))
         died_of(signal);

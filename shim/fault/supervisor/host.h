@@ -1,4 +1,4 @@
-/* What the rules need of their host, for the supervisor: the program is the thread that has stopped. */
+/* What the rules need of their host, for the supervisor: the program is the stopped thread. */
 #pragma once
 
 extern struct faulted_thread *current_thread;

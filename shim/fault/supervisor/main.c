@@ -126,7 +126,8 @@ static bool start_supervisor(bool has_filter)
     close(channel[1]);
     if (child > 0 && read(channel[0], &supervisor, sizeof supervisor) > 0) {
         prctl(PR_SET_PTRACER, supervisor, 0, 0, 0);
-        if (send(channel[0], "!", 1, MSG_NOSIGNAL) < 0 || read(channel[0], &error, sizeof error) < 0)
+        if (send(channel[0], "!", 1, MSG_NOSIGNAL) < 0 ||
+            read(channel[0], &error, sizeof error) < 0)
             error = -1;
     }
     if (child > 0)

@@ -161,8 +161,9 @@ static uintptr_t address_of(const struct frame *frame)
 {
     for (size_t index = 0; index < process->layout.range_count; index++) {
         const struct code_range *range = &process->layout.ranges[index];
-        if (range->module == frame->code && frame->address - range->vaddr < range->end - range->start)
-            return frame->address - range->vaddr + range->start;
+        uintptr_t offset = frame->address - range->vaddr;
+        if (range->module == frame->code && offset < range->end - range->start)
+            return range->start + offset;
     }
     return frame->address;
 }

@@ -1,5 +1,5 @@
 // Copies ./input to ./out, and heeds a failed read only if it has a second argument.
-// `copier sizes` prints what the reads of two goroutines gave, and `copier run CMD…` runs a command.
+// `copier sizes` prints what two goroutines read, and `copier run CMD…` runs a command.
 package main
 
 import (

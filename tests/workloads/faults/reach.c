@@ -1,5 +1,5 @@
 /* `reach BUG` copies ./input to ./out, or does other work, with one bug on the line marked with its
- * name. With a second argument the bug is mended. It builds with glibc, statically and with musl. */
+ * name. With a second argument the bug is mended. It also builds statically and with musl. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>

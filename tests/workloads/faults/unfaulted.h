@@ -1,4 +1,4 @@
-/* libc exports these second names, which the shim leaves alone. Workloads set up and report by them. */
+/* libc exports these second names, which the shim leaves alone. Workloads report by them. */
 #include <sys/types.h>
 
 ssize_t __write(int fd, const void *data, size_t size);

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "../raw_syscall.h"
+
 #define ELF_MACHINE EM_X86_64
 #define SECCOMP_ARCH AUDIT_ARCH_X86_64
 #define IS_FUNCTION_SLOT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
@@ -23,16 +25,6 @@ static inline bool makes_fixed_call(const uint8_t *code, long number)
 {
     return (code[0] == 0xb8 && code[1] + (code[2] << 8) == number && !code[3] && !code[4]) ||
            (code[3] == 0x31 && code[4] == 0xc0);
-}
-
-static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
-{
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
-    __asm__ volatile("syscall"
-                     : "+a"(number)
-                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
-                     : "rcx", "r11", "memory");
-    return number;
 }
 
 /* Adds one and returns the sum. A signal can't split it, but another thread can. */

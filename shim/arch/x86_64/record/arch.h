@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <ucontext.h>
 
+#include "../raw_syscall.h"
+
 #define PAGE_BYTES 4096
 #define ADDRESS_BITS 47
 #define SECCOMP_ARCH AUDIT_ARCH_X86_64
@@ -65,13 +67,3 @@ static inline uintptr_t thread_pointer(void)
 }
 
 static inline uintptr_t handle_of_thread(uintptr_t its_thread_pointer) { return its_thread_pointer; }
-
-static inline long raw_syscall(long number, long a, long b, long c, long d, long e, long f)
-{
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
-    __asm__ volatile("syscall"
-                     : "+a"(number)
-                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
-                     : "rcx", "r11", "memory");
-    return number;
-}
