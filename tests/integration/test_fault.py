@@ -257,7 +257,7 @@ def test_a_process_goes_by_its_links_name_too(family, tmp_path):
 
 
 def test_a_32_bit_child_runs_as_ever_and_is_named(bpfsee, build):
-    child = build("faults/planted.c", "-m32")
+    child = build("faults/planted.c", "-m32", "-idirafter", "/usr/include/x86_64-linux-gnu")
     process = bpfsee("fault", "--", "sh", "-c", f"{child} full-disk abc")
     assert (process.returncode, process.stdout) == (0, "3\n")
     assert "32-bit" in process.stderr and "LD_PRELOAD" not in process.stderr

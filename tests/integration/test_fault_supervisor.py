@@ -56,6 +56,7 @@ def test_a_seed_repeats_among_goroutines(build):
     assert again == [first] * 3 and first != other and "100" not in str(first)
 
 
+@pytest.mark.core
 def test_every_transfer_is_cut_once_and_promises_are_kept(transfers):
     result, lines = run(transfers, "functions", seed=1)
     assert all(0 < int(size) < 100 for size in lines.values())
