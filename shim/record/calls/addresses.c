@@ -4,11 +4,13 @@
 
 #include <dlfcn.h>
 
-#define SPARE_FRAMES 24
+#define SPARE_FRAMES 40
 #define MOST_FRAMES_ON_STACK 256
 
 __attribute__((visibility("default"))) uintptr_t bpfsee_real_address(uintptr_t address)
 {
+    if (address - (uintptr_t)site_frame < STUB_BYTES)
+        return 0;
     const struct function *function = function_behind(address);
     const struct site *site = site_behind(address);
     return function ? function->target : site ? site->returns_to : address;

@@ -12,6 +12,7 @@ from bpfsee.native.build import CALLS_LIBRARY
 from bpfsee.native.paths import built_path
 
 
+@pytest.mark.core
 def test_the_program_cannot_tell_and_every_way_in_is_counted(preload, workload):
     plugin = workload("calls_guest", "-DPLUGIN", "-shared", "-fPIC", output="libguest.so")
     command = [workload("calls_guest", "-Wl,-z,now"), plugin]
@@ -44,6 +45,12 @@ def test_a_librarys_own_calls(preload, workload):
     preload("--lib", library, "--", workload("calls_tables", str(library))).assert_exact()
     seen = preload("-e", "realloc", "--count-only", "--", workload("calls_families"))
     assert seen["realloc"]["calls"] == seen.announced["realloc"]  # reallocarray jumps there
+
+
+@pytest.mark.parametrize("unwinder", [(), ("-Wl,--no-as-needed", "-l:libunwind.so.8")])
+def test_exceptions_pass_the_stubs_with_either_unwinder(preload, workload, unwinder):
+    seen = preload("--", workload("calls_throwing", *unwinder))
+    assert (seen.process.stdout, seen.calls("qsort")) == ("1000 caught, 1000 destroyed\n", 1000)
 
 
 def test_a_debugger_sees_through_the_stubs(preload, workload):

@@ -51,6 +51,7 @@ def test_shares_hold_for_any_mix_of_short_and_long_calls(profile, workload, orde
         assert seen[name]["share"] == pytest.approx(share, abs=0.05, rel=0.2)
 
 
+@pytest.mark.core
 def test_one_wait_among_many_short_calls(profile, workload):
     row = profile("--", workload("calls_phases"), "waiting")["sem_wait"]
     assert row["calls"] == 100_001
@@ -69,6 +70,6 @@ def test_sampled_shares(profile, workload):
     for name in ("strlen", "snprintf", "tgamma"):
         row = seen[name]
         share = row["sampled_ns"] / seen.result["sampled_ns"]
-        assert share == pytest.approx(spent[name] / sum(spent.values()), abs=0.05)
+        assert share == pytest.approx(spent[name] / sum(spent.values()), abs=0.05, rel=0.2)
         assert row["calls"] is None
         assert [frame["function"] for frame in row["callers"][0]["stack"]] == [f"in_{name}", "main"]

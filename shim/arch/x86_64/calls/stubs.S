@@ -15,8 +15,11 @@
 #define OP_CONST1S 0x09
 #define OP_DUP 0x12
 #define OP_AND 0x1a
+#define OP_MINUS 0x1c
+#define OP_MUL 0x1e
 #define OP_PLUS 0x22
 #define OP_PLUS_UCONST 0x23
+#define OP_LITERAL(number) (0x30 + number)
 #define OP_DEREF_SIZE 0x94
 
     .macro function name
@@ -31,13 +34,6 @@
     .macro end name
     .cfi_endproc
     .size \name, . - \name
-    .endm
-
-/* A frame that takes no room on the stack. Unwinders tell frames apart by their bases, so this one
- * claims to be a word larger, and gives its caller's stack pointer by a rule of its own. */
-    .macro empty_frame
-    .cfi_escape CFA_IS, 2, CONTENT_OF(RSP), 8
-    .cfi_escape VALUE_IS, RSP, 2, CONTENT_OF(RSP), 0
     .endm
 
     .text
@@ -160,11 +156,24 @@ function go_in
 4:  jmp *%r11
 end go_in
 
-/* Each calls r11 in the place of its site's call. Its return address is the first field of its
- * site, and the unwind rule finds that as the `lea` does: by the distance that is in it. */
+/* Pushes the address that the 4-byte distance at this offset of the stub leads to, less 4. It takes
+ * 11 bytes. */
+#define DISTANCE_AT(offset) \
+    CONTENT_OF(RIP), 0, OP_CONST1S, -STUB_BYTES & 0xff, OP_AND, OP_PLUS_UCONST, offset, \
+    OP_DUP, OP_DEREF_SIZE, 4, OP_PLUS
+
+/* Each calls r11 in the place of its site's call, and so takes no room on the stack.
+ *
+ * Unwinders disagree about such a frame. libgcc tells frames apart by their bases, so it aborts if
+ * the base is the caller's stack pointer. libunwind takes the base for that pointer, whatever the
+ * rules say. So a stub unwinds in two steps, by way of `site_frame`. The first claims a base that is
+ * 4 too high. If the second finds that in the stack pointer, it gives the true base, and else one
+ * that is 8 too high. */
 function return_stubs
-    empty_frame
-    .cfi_escape SAVED_AT, RIP, 13, CONTENT_OF(RIP), 0, OP_CONST1S, -STUB_BYTES & 0xff, OP_AND, OP_PLUS_UCONST, 6, OP_DUP, OP_DEREF_SIZE, 4, OP_PLUS, OP_PLUS_UCONST, 4
+    .cfi_escape CFA_IS, 2, CONTENT_OF(RSP), 4
+    .cfi_escape VALUE_IS, RSP, 2, CONTENT_OF(RSP), 0
+    .cfi_escape VALUE_IS, R11, 13, DISTANCE_AT(6), OP_LITERAL(4), OP_PLUS /* the site */
+    .cfi_escape VALUE_IS, RIP, 13, DISTANCE_AT(11), OP_LITERAL(4), OP_MINUS /* in `site_frame` */
     .set number, 0
     .rept RETURN_STUBS
     call *%r11
@@ -176,10 +185,18 @@ function return_stubs
     .endr
 end return_stubs
 
+/* This is never run. It must lie just before `come_back`. A site begins with its return address. */
+function site_frame
+    .cfi_escape CFA_IS, 9, CONTENT_OF(RSP), 8, CONTENT_OF(RSP), 0, OP_LITERAL(4), OP_AND, OP_LITERAL(3), OP_MUL, OP_MINUS
+    .cfi_escape VALUE_IS, RSP, 2, CONTENT_OF(RSP), 0
+    .cfi_escape SAVED_AT, RIP, 2, CONTENT_OF(R11), 0
+    .fill STUB_BYTES, 1, 0xcc
+end site_frame
+
 /* r11 is the site. The result is in rax, rdx and registers that aren't touched. */
 function come_back
     .cfi_remember_state
-    empty_frame
+    .cfi_def_cfa_offset 0 /* Only a signal can stop here, and libgcc tells such frames apart. */
     .cfi_escape SAVED_AT, RIP, 2, CONTENT_OF(R11), 0
     push (%r11)
     .cfi_restore_state

@@ -28,7 +28,7 @@
 #define IS_CALL_SLOT(type) ((type) == R_X86_64_JUMP_SLOT)
 #define IS_POINTER_SLOT(type) ((type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
 
-extern const char entry_stubs[], plain_stubs[], return_stubs[];
+extern const char entry_stubs[], plain_stubs[], return_stubs[], site_frame[];
 
 /* A call on its slow way, as stubs.S lays it out on the stack. */
 struct entering {
