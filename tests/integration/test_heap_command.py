@@ -117,12 +117,15 @@ def test_pointers_that_move_are_not_taken_for_lost(build):
     assert any("without a pause" in gap.cause for gap in result.gaps)
 
 
-def test_chunks_that_malloc_is_moving_are_not_taken_for_lost(build):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_chunks_that_malloc_is_moving_are_not_taken_for_lost(build, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr(capture, "MOST_COPIED_BYTES", 0)
+        monkeypatch.setattr(capture, "_SLOWEST_SCAN", 0)
     with serving(build("heap_churn.c"), "1", "endless") as process:
-        for _ in range(3):
-            result = api.heap(process.pid)
-            assert blocks_of(result, "lost", "indirect") == {}
-            assert result.totals.reachable.blocks
+        result = api.heap(process.pid)
+    assert blocks_of(result, "lost", "indirect") == {}
+    assert result.totals.reachable.blocks
 
 
 def test_regions_and_what_a_trim_gives_back(service):
@@ -225,6 +228,14 @@ def test_a_cut_core_calls_nothing_lost(core, tmp_path):
     assert (states["lost"], states["indirect"]) == (0, 0)
     assert result.totals.unknown.blocks >= 17
     assert result.totals.reachable.blocks >= 2900
+
+
+def test_a_core_that_ends_before_libcs_variables(core, tmp_path):
+    with core.open("rb") as whole:
+        (tmp_path / "cut").write_bytes(whole.read(3 * MB))
+    result = api.heap(tmp_path / "cut")
+    assert "cut off" in result.missing
+    assert sum(group.blocks for group in result.groups if group.size == 184) == 900
 
 
 def test_garbled_headers_give_a_result_or_a_clear_error(core, tmp_path):

@@ -87,9 +87,9 @@ def scan_errors() -> Iterator[None]:
 
 
 @scan_errors()
-def capture_held(process: int | ProcessMemory, threads: list[ThreadRoots]) -> Capture:
+def capture_held(pid: int, threads: list[ThreadRoots]) -> Capture:
     """For a process that is ending, and of which no thread can run."""
-    opened = ProcessMemory(process) if isinstance(process, int) else process
+    opened = ProcessMemory(pid)
     memory = LiveMemory(opened, is_ending=True)
     threads = [thread.refined(memory) for thread in threads]
     view = View(memory, threads, may_be_in_malloc=any(map(ThreadRoots.may_be_in_malloc, threads)))

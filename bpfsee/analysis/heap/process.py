@@ -23,10 +23,6 @@ from bpfsee.linux import libc
 from bpfsee.processes import procfs
 from bpfsee.processes.mappings import Mapping, parse_maps
 
-_PROCMAP_QUERY = 0xC0686611  # Linux 6.11
-_QUERY = struct.Struct("9Q4I2Q")
-_COVERING_OR_NEXT = 0x10
-
 _PAGEMAP_SCAN = 0xC0606610  # Linux 6.7
 _SCAN = struct.Struct("12Q")
 _IS_FILE, _IS_PRESENT, _IS_SWAPPED, _IS_ZERO = 4, 8, 16, 32
@@ -67,12 +63,8 @@ class ProcessMemory:
 
     def mappings(self) -> list[Mapping]:
         try:
-            try:
-                os.lseek(self._maps, 0, os.SEEK_SET)
-                text = b"".join(iter(lambda: os.read(self._maps, 1 << 16), b""))
-                mappings = parse_maps(text)
-            except ProcessLookupError:  # the task was reaped, but its memory may be held
-                mappings = list(self._query_mappings())
+            os.lseek(self._maps, 0, os.SEEK_SET)
+            mappings = parse_maps(b"".join(iter(lambda: os.read(self._maps, 1 << 16), b"")))
         except OSError:
             mappings = []
         if not mappings:
@@ -135,24 +127,6 @@ class ProcessMemory:
                 return True
         self.close()
         return False
-
-    def _query_mappings(self) -> Iterator[Mapping]:
-        name = ctypes.create_string_buffer(PAGE + 64)
-        end = 0
-        while True:
-            name[0] = b"\0"
-            wanted = (_QUERY.size, _COVERING_OR_NEXT, end)
-            query = _QUERY.pack(*wanted, *[0] * 8, len(name), 0, ctypes.addressof(name), 0)
-            try:
-                answer = _QUERY.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, query))
-            except FileNotFoundError:
-                return
-            start, end, flags, _, offset, inode, major, minor = answer[3:11]
-            perms = "".join(
-                pair[flags >> bit & 1] for bit, pair in enumerate(("-r", "-w", "-x", "ps"))
-            )
-            device = os.makedev(major, minor)
-            yield Mapping(start, end, perms, offset, device, inode, os.fsdecode(name.value))
 
     def _scan_pages(self, mapping: Mapping) -> Iterator[Range]:
         unwanted = _IS_ZERO | (_IS_FILE if mapping.perms[3] == "p" else 0)

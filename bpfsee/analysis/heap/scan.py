@@ -11,7 +11,7 @@ from bpfsee.analysis.heap import doubts, musl, stacks
 from bpfsee.analysis.heap.capture import Capture, View, scan_errors
 from bpfsee.analysis.heap.doubts import Doubt
 from bpfsee.analysis.heap.glibc.survey import survey
-from bpfsee.analysis.heap.graph import INDIRECT, REACHABLE, Graph, Indexes, States, judge
+from bpfsee.analysis.heap.graph import INDIRECT, POSSIBLE, REACHABLE, Graph, Indexes, States, judge
 from bpfsee.analysis.heap.interior import InteriorPointers
 from bpfsee.analysis.heap.memory import Mask, Numbers, Range, are_inside
 from bpfsee.analysis.heap.pointers import Blocks, PointerFinder, Roots
@@ -19,6 +19,7 @@ from bpfsee.results.gaps import Gaps
 
 _QUIET_PASSES = 2  # In so many passes in a row, none of the lost blocks may turn up.
 _MOST_PASSES = 12
+_MOST_SECOND_LOOKS = 500_000
 
 _NONE = np.empty(0, np.int32)
 
@@ -99,7 +100,9 @@ def confirm(capture: Capture, blocks: Blocks, states: States, in_use: InUse = tu
     A pointer that moves can be missed by a pass. But a lost block never gets a pointer back and
     never changes, so further passes look for the lost blocks alone, until no more turn up.
     """
-    suspects = np.flatnonzero(states <= INDIRECT)
+    suspects = np.flatnonzero(states <= POSSIBLE)  # Those get one more look.
+    if len(suspects) > _MOST_SECOND_LOOKS:
+        suspects = np.flatnonzero(states <= INDIRECT)
     contents, quiet_passes, passes = None, 0, 1
     while len(suspects) and quiet_passes < _QUIET_PASSES and passes < _MOST_PASSES:
         chosen = Blocks(blocks.starts[suspects], blocks.sizes[suspects], blocks.are_rounded)
@@ -109,9 +112,10 @@ def confirm(capture: Capture, blocks: Blocks, states: States, in_use: InUse = tu
             has_changed = contents != (contents if earlier is None else earlier)
             changed = chosen.starts[has_changed.any(axis=1)]
             found = _judge(later, chosen, False, None, in_use, changed)[0].states
-        states[suspects] = found
-        are_lost = found <= INDIRECT
-        quiet_passes = quiet_passes + 1 if are_lost.all() else 0
+        were_lost = states[suspects] <= INDIRECT
+        are_lost = were_lost & (found <= INDIRECT)
+        states[suspects] = np.where(were_lost, found, np.maximum(found, POSSIBLE))
+        quiet_passes = quiet_passes + 1 if (are_lost == were_lost).all() else 0
         suspects, contents, passes = suspects[are_lost], contents[are_lost], passes + 1
     return not len(suspects) or quiet_passes >= _QUIET_PASSES
 
@@ -138,6 +142,11 @@ def _judge(
     held += [*view.held_by_kernel, *stacks.tls_tables(memory, view.threads, findings.tcbs)]
     freed = np.flatnonzero(are_in_use | glibc.are_freed).astype(np.int32)
     roots = np.concatenate([targets[~are_unused], findings.finder.targets_of(held), freed])
+    if blocks.are_rounded:  # They come from an earlier pass, and no engine tells of their frees.
+        are_seen = glibc.are_glibcs & ~are_inside(glibc.damaged, starts)
+        gone = np.flatnonzero(are_seen & ~glibc.are_chunks)
+        unsure = np.flatnonzero(~are_seen | glibc.may_be_cached)
+        roots = np.concatenate([roots, gone, unsure + len(starts)]).astype(np.int32)
     states = judge(graph, [(roots, np.full(len(roots), REACHABLE, np.uint8))])
 
     verdict = Verdict(states)

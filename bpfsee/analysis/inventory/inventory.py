@@ -7,7 +7,7 @@ import numpy as np
 from bpfsee.analysis.heap import doubts, stacks
 from bpfsee.analysis.heap.capture import Capture, View
 from bpfsee.analysis.heap.glibc.census import Census, take_census
-from bpfsee.analysis.heap.graph import INDIRECT, REACHABLE, judge
+from bpfsee.analysis.heap.graph import INDIRECT, POSSIBLE, REACHABLE, judge
 from bpfsee.analysis.heap.memory import Range, size_of
 from bpfsee.analysis.heap.pointers import Roots
 from bpfsee.analysis.heap.scan import confirm, find_pointers
@@ -52,7 +52,7 @@ class Inventory:
         """It asks for the `residents` after the scan, which may have brought pages in from swap."""
         result = HeapResult()
         with capture.view() as view:
-            census = take_census(view.memory)
+            census = take_census(view.memory, self._has_all_roots)
             judged = self._judge(view, census) if len(census.blocks.starts) else None
         result.regions = residence.regions_of(
             residents(),
@@ -69,7 +69,7 @@ class Inventory:
         if census.arenas:
             result.allocator, result.arenas = "glibc", len(census.arenas)
             result.totals.free = Amount(census.free_chunks, census.free_bytes)
-            result.trimmable_bytes = census.trimmable_bytes
+            result.trimmable_bytes = census.trimmable_bytes if self._has_all_roots else None
         self._note_other_allocators(census)
         self._note_unlisted(view, census)
         return result
@@ -98,7 +98,7 @@ class Inventory:
         """A chunk that malloc is moving between its lists looks lost, even in a pause."""
         states = np.minimum(judged.marks, REACHABLE).astype(np.uint8)
         is_settled, found = True, []
-        if view.may_be_in_malloc and (states <= INDIRECT).any():
+        if view.may_be_in_malloc and states.min() <= (INDIRECT if view.is_still else POSSIBLE):
             if look_again:
                 is_settled = confirm(look_again(), judged.blocks, states)
                 np.copyto(judged.marks, states, where=judged.marks <= REACHABLE)

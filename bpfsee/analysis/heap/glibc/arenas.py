@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bpfsee.analysis.heap.glibc.chunks import (
+    CACHE_SIZES,
     HEADER,
     MIN_CHUNK,
     PREVIOUS_IN_USE,
     SIZE_BITS,
     Heap,
+    Walk,
     is_fence_at,
     run_from,
 )
@@ -65,6 +67,22 @@ def find_arenas(memory: Memory) -> list[Arena]:
                 state = (arena, bins + _END)
                 arenas.append(Arena(state, fast_bins, [*heaps], uses_brk, system_bytes))
     return arenas
+
+
+def salvage_arena(memory: Memory) -> list[Arena]:
+    """A cut core has the brk heap before it has libc's variables. A thread's cache begins it."""
+    pages = pages_outside(memory, [])
+    before, heads = memory.rows(pages, 2).T
+    for start in pages[(before == 0) & np.isin(heads - PREVIOUS_IN_USE, CACHE_SIZES)].tolist()[:1]:
+        mapping = memory.mapping_at(start)
+        assert mapping
+        end = min(mapping.end, memory.ranges[-1][1])
+        last = pages[:0]
+        for chunks in Walk(memory, [Heap(start, start, end, end, has_top=False)]):
+            last = chunks.starts[-1:]  # It is the top chunk, or the last before the cut.
+        for top in last.tolist():
+            return [Arena((0, 0), [], [Heap(start, start, top, end, True)], True, end - start)]
+    return []
 
 
 def heaps_of(arenas: list[Arena]) -> list[Heap]:

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bpfsee.analysis.heap.glibc.arenas import Arena, find_arenas, heaps_of, pages_outside, spans_of
-from bpfsee.analysis.heap.glibc.chunks import HEADER, IS_MAPPED, SIZE_BITS, Heap, Walk
-from bpfsee.analysis.heap.glibc.free_lists import CACHE_SIZES, FreeLists
+from bpfsee.analysis.heap.glibc.arenas import (
+    Arena,
+    find_arenas,
+    heaps_of,
+    pages_outside,
+    salvage_arena,
+    spans_of,
+)
+from bpfsee.analysis.heap.glibc.chunks import CACHE_SIZES, HEADER, IS_MAPPED, SIZE_BITS, Heap, Walk
+from bpfsee.analysis.heap.glibc.free_lists import FreeLists
 from bpfsee.analysis.heap.memory import (
     PAGE,
     WINDOW_WORDS,
@@ -54,8 +61,8 @@ class Census:
         )
 
 
-def take_census(memory: Memory) -> Census:
-    arenas = find_arenas(memory)
+def take_census(memory: Memory, is_whole: bool) -> Census:
+    arenas = find_arenas(memory) or ([] if is_whole else salvage_arena(memory))
     heaps = heaps_of(arenas)
     walk, free_lists = Walk(memory, heaps), FreeLists(memory, arenas)
     used, used_sizes, free = Column("q"), Column("I"), Column("q")

@@ -14,6 +14,7 @@ HEADER = 16
 MIN_CHUNK = 32
 PREVIOUS_IN_USE, IS_MAPPED = 1, 2
 SIZE_BITS = -8
+CACHE_SIZES = (0x250, 0x290, 0x300)  # of a thread's cache, from glibc 2.26, 2.30 and 2.42 on
 
 _NEVER_SET = IS_MAPPED | 8  # in the size of a chunk in a heap
 _HOPS_TO_TRUST = 8

@@ -6,7 +6,7 @@ import numpy as np
 
 from bpfsee.analysis.heap.block_index import BlockIndex
 from bpfsee.analysis.heap.glibc.arenas import Arena, heaps_of, spans_of
-from bpfsee.analysis.heap.glibc.chunks import HEADER, MIN_CHUNK, SIZE_BITS, Walk
+from bpfsee.analysis.heap.glibc.chunks import CACHE_SIZES, HEADER, MIN_CHUNK, SIZE_BITS, Walk
 from bpfsee.analysis.heap.memory import Mask, Memory, Numbers, are_inside
 from bpfsee.analysis.heap.pointers import Column
 
@@ -14,8 +14,7 @@ _LONG = 1000  # chunks in a fast bin
 _CACHE_BINS, _MOST_CACHED = 64, 65_535
 # A thread cache's chunk size -> where its lists are, and the type of the counts ahead of them.
 # Since glibc 2.42 those count the room that is left, of which the total is a setting.
-_CACHE_LAYOUTS = {0x250: (64, "u1"), 0x290: (128, "u2"), 0x300: (152, None)}
-CACHE_SIZES = tuple(_CACHE_LAYOUTS)
+_CACHE_LAYOUTS = dict(zip(CACHE_SIZES, ((64, "u1"), (128, "u2"), (152, None)), strict=True))
 
 
 class FreeLists:
@@ -25,6 +24,8 @@ class FreeLists:
         self._memory, self._arenas = memory, arenas
         self._members = array.array("q")
         self.caches: list[int] = []  # the chunks of the thread caches that hold anything
+        self.unsettled_sizes: set[int] = set()  # of lists that broke off, as a thread changed them
+        self.has_plain_links = True  # until a scrambled one is seen
 
     def take(self, starts: Numbers, sizes: Numbers, are_free: Mask) -> None:
         for size, (offset, count_type) in _CACHE_LAYOUTS.items():
@@ -48,9 +49,12 @@ class FreeLists:
         long_lists: list[int] = []
         for arena in self._arenas:
             for index, head in enumerate(arena.fast_bins):
-                scrambled, plain = (self._follow(head, index, 0, each, _LONG)[0] for each in (1, 0))
+                scrambled, has_ended = self._follow(head, index, 0, 1, _LONG)
+                plain, plain_has_ended = self._follow(head, index, 0, 0, _LONG)
                 chunks = scrambled if len(scrambled) >= len(plain) else plain
                 if len(chunks) < _LONG:
+                    if not (has_ended if chunks is scrambled else plain_has_ended):
+                        self.unsettled_sizes.add(MIN_CHUNK + 16 * index)
                     members.extend(chunks)
                 else:
                     long_lists.append(head)
@@ -88,9 +92,10 @@ class FreeLists:
         counts = self._memory.words(cache + HEADER, _CACHE_BINS // 4).view(count_type or "u2")
         sound: list[array.array[int]] = []
         used = [(index, head) for index, head in enumerate(heads) if head]
+        unsettled = {index for index, _ in used}
         for tried, (index, head) in enumerate(used):
             if tried - len(sound) > 2 + len(sound):
-                return
+                break
             most = int(counts[index]) if count_type else _MOST_CACHED
             for is_scrambled in (1, 0) if count_type else (1,):
                 chunks, has_ended = self._follow(head, index, HEADER, is_scrambled, most)
@@ -99,7 +104,10 @@ class FreeLists:
                     len(chunks) == counts[index] if count_type else self._memory.word(head + 8)
                 ):
                     sound.append(chunks)
+                    unsettled.remove(index)
+                    self.has_plain_links &= not is_scrambled
                     break
+        self.unsettled_sizes.update(MIN_CHUNK + 16 * index for index in unsettled)
         if 2 * len(sound) > len(used):
             self.caches.append(cache)
             for chunks in sound:

@@ -18,6 +18,8 @@ class Survey(NamedTuple):
     are_unused: Mask  # for each place: it is malloc's own, free, or past the end of a block
     are_glibcs: Mask  # for each block
     are_freed: Mask  # for each block
+    are_chunks: Mask  # for each block: a chunk starts there
+    may_be_cached: Mask  # for each block: it may be in a list that changed while it was read
     damaged: list[Range]
 
 
@@ -40,10 +42,20 @@ def survey(
         are_unused[unknown] = _look_cached(memory, holders.chunks[unknown], heaps)
     are_glibcs = are_inside(spans_of(heaps), starts)
     others = np.flatnonzero(~are_glibcs)
+    are_chunks = block_holders.chunks + HEADER == starts
     mappings = _own_mappings(memory, starts[others])
-    are_glibcs[others] = mappings[:, 0] < mappings[:, 1]
+    are_glibcs[others] = are_chunks[others] = mappings[:, 0] < mappings[:, 1]
     are_unused |= are_inside(mappings[~may_be_reused[others]], places)
-    return Survey(are_unused, are_glibcs, block_holders.are_free(cached), walk.damaged)
+    may_be_cached = np.zeros(len(starts), bool)
+    if free_lists.unsettled_sizes:
+        heads, links = memory.rows(starts - 8, 2).T
+        may_be_cached = np.isin(heads & SIZE_BITS, [*free_lists.unsettled_sizes])
+        may_be_cached &= (
+            _are_links(links ^ starts >> 12, heaps)
+            | _are_links(links, heaps) & free_lists.has_plain_links
+        )
+    are_freed = block_holders.are_free(cached)
+    return Survey(are_unused, are_glibcs, are_freed, are_chunks, may_be_cached, walk.damaged)
 
 
 def _own_ranges(arenas: list[Arena]) -> list[Range]:
@@ -89,5 +101,8 @@ def _look_cached(memory: Memory, chunks: Numbers, heaps: list[Heap]) -> Mask:
 
     So does an older block that never set its first word, so this needs the whole history.
     """
-    links = memory.gather(chunks + HEADER) ^ (chunks + HEADER) >> 12
+    return _are_links(memory.gather(chunks + HEADER) ^ (chunks + HEADER) >> 12, heaps)
+
+
+def _are_links(links: Numbers, heaps: list[Heap]) -> Mask:
     return np.asarray((links == 0) | are_inside(spans_of(heaps), links) & (links % 16 == 0))
