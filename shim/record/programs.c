@@ -36,12 +36,25 @@ static void restore_environment(char **environment)
         *freed = freed > kept && (entry - kept) % 2 == 0 ? (char *)AT_IGNORE : NULL;
 }
 
+/* valgrind would read all of the arena in its search for pointers, and so fill it. The program is
+ * left alone, and bpfsee names valgrind's static executable as a gap. */
+static bool is_under_valgrind(char **environment)
+{
+    for (; *environment; environment++)
+        for (const char *at = after(*environment, PRELOAD); at && *at; at++)
+            if (after(at, "/vgpreload_"))
+                return true;
+    return false;
+}
+
 /* Returns this program's image. It is the one that was announced, unless a program came between
  * that the library couldn't enter. */
 struct image *arrive(char **environment)
 {
-    restore_environment(environment);
-    if (!library_path || !map_arena())
+    bool is_simulated = is_under_valgrind(environment);
+    if (!is_simulated)
+        restore_environment(environment);
+    if (is_simulated || !library_path || !map_arena())
         return NULL;
     uint32_t pid = KERNEL(getpid, 0), next = READ(state->last_image);
     for (unsigned searched = 0; next && searched < MAX_IMAGES_SEARCHED; searched++) {

@@ -100,6 +100,13 @@ def test_a_program_that_it_cannot_enter_fails_the_gate(leaks, build_with, flavou
         assert str(closed) in result.gap_text and reason in result.gap_text
 
 
+def test_it_keeps_out_of_valgrind(leaks):
+    """memcheck would read the whole arena. This tool reads nothing, so a failure does no harm."""
+    result = leaks("valgrind", "-q", "--tool=none", "cat", "/proc/self/maps")
+    assert "vgpreload" in result.process.stdout and "bpfsee-arena" not in result.process.stdout
+    assert "valgrind" in result.gap_text
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_program_ends_without_bpfsee(program, number):
     script = '"$0" lose_one await_input; "$0" lose_one; echo $?'
