@@ -11,12 +11,35 @@
 
 #define SHARE_OF_ADDRESS_LIMIT 8 /* under `ulimit -v`, an eighth is mapped */
 #define LEAST_CHUNKS 64
+#define SPARE_OPEN_CHUNKS 512
 #define SOCKET_SECONDS 2
 
 _Static_assert(sizeof(struct state) <= FIRST_CHUNK * CHUNK_SIZE, "the state overlaps a chunk");
 
 struct state *state;
-static _Atomic uint32_t mapped_chunks;
+static _Atomic uint32_t mapped_chunks, open_chunks;
+
+/* Reading a page of the arena makes it take memory, and some programs read all their mappings. So
+ * only its start is open, and that grows in rare, large steps. */
+static bool open_up_to(uint32_t wanted)
+{
+    uint32_t most = mapped_chunks, count = wanted < most ? wanted : most, open = READ(open_chunks);
+    if (count > open && KERNEL(mprotect, state, (size_t)count * CHUNK_SIZE, PROT_READ | PROT_WRITE))
+        return false;
+    while (count > open && !EXCHANGE(open_chunks, open, count))
+        continue;
+    return true;
+}
+
+void open_whole_arena(void) { open_up_to(MAX_CHUNKS); }
+
+static bool reach_chunk(uint32_t index)
+{
+    return index < mapped_chunks &&
+           (likely(index < READ(open_chunks)) || open_up_to(2 * index + SPARE_OPEN_CHUNKS));
+}
+
+bool reach(uint32_t reference) { return reach_chunk(reference / (CHUNK_SIZE / REFERENCE_UNIT)); }
 
 /* bpfsee's own descriptor is out of reach for another user, or from another namespace. */
 static long ask_for_arena(void)
@@ -64,12 +87,14 @@ static bool map_from(long fd)
     if (magic == STATE_MAGIC) {
         mapped_chunks = chunks_within(limit.rlim_cur, KERNEL(lseek, fd, 0, SEEK_END) / CHUNK_SIZE);
         size_t size = (size_t)mapped_chunks * CHUNK_SIZE;
-        address = KERNEL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd);
+        address = KERNEL(mmap, 0, size, PROT_NONE, MAP_SHARED | MAP_NORESERVE, fd);
         if (address >= 0)
             KERNEL(madvise, address, size, MADV_DONTDUMP);
     }
     KERNEL(close, fd);
     state = address < 0 ? NULL : (struct state *)address;
+    if (state && !reach_chunk(FIRST_CHUNK - 1))
+        state = NULL;
     return state;
 }
 
@@ -136,8 +161,9 @@ static void *take_chunk_for(uint32_t owner, uint32_t kind, uint64_t label)
         PUBLISH(state->first_free_chunk, index + 1);
         while (used <= index && !atomic_compare_exchange_strong(&state->chunks_used, &used, index + 1))
             continue;
-        if (index < mapped_chunks) /* Another thread may just have set a limit. */
-            return (char *)state + (size_t)index * CHUNK_SIZE;
+        if (!reach_chunk(index))
+            break;
+        return (char *)state + (size_t)index * CHUNK_SIZE;
     }
     lose(LOSS_ROOM);
     return NULL;
@@ -165,7 +191,7 @@ static void *allocate_for(uint32_t owner, struct pool *pool, uint32_t kind, size
         return NULL;
     for (uint64_t next = READ(pool->next);;) {
         uint64_t start = (next + alignment - 1) & -alignment;
-        bool is_mapped = start / CHUNK_SIZE < mapped_chunks;
+        bool is_mapped = reach_chunk(start / CHUNK_SIZE);
         if (start % CHUNK_SIZE == 0 || start % CHUNK_SIZE + size > CHUNK_SIZE || !is_mapped) {
             char *chunk = take_chunk_for(owner, kind, 0);
             if (chunk) /* If another thread was first, the rest of this chunk stays unused. */

@@ -57,10 +57,10 @@ struct image *arrive(char **environment)
     if (is_simulated || !library_path || !map_arena())
         return NULL;
     uint32_t pid = KERNEL(getpid, 0), next = READ(state->last_image);
-    for (unsigned searched = 0; next && searched < MAX_IMAGES_SEARCHED; searched++) {
+    for (unsigned searched = 0; next && searched < MAX_IMAGES_SEARCHED && reach(next); searched++) {
         struct image *image = referent(next);
         if (image->pid == pid && READ(image->phase) == PHASE_ANNOUNCED &&
-            (!started_as || same(referent(image->exe), started_as)))
+            (!started_as || (reach(image->exe) && same(referent(image->exe), started_as))))
             return image;
         if (image->pid == pid && !image->is_nested && READ(image->phase) != PHASE_CANCELLED)
             break;

@@ -94,6 +94,8 @@ static inline struct image *this_image(void)
  * bpfsee frees an image's chunks some time after it has ended. */
 extern struct state *state;
 bool map_arena(void);
+bool reach(uint32_t reference); /* call it before reading what another process has written */
+void open_whole_arena(void);
 void guard_arena(struct module *libc);
 void *take_chunk(uint32_t kind, uint64_t label);
 void *chunk_at(_Atomic uint32_t *reference, uint32_t kind); /* takes one on first use */

@@ -68,6 +68,7 @@ static enum handling install(struct call *call, const struct sock_fprog *filter)
     }
     if (!filter)
         is_clock_forbidden = true;
+    open_whole_arena(); /* That may be forbidden later. */
     call->result = call_original(call);
     if ((int)call->result < 0)
         return RETURN;

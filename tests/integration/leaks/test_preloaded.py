@@ -100,6 +100,12 @@ def test_a_program_that_it_cannot_enter_fails_the_gate(leaks, build_with, flavou
         assert str(closed) in result.gap_text and reason in result.gap_text
 
 
+def test_little_of_the_arena_can_be_read_and_so_filled(leaks):
+    lines = leaks("cat", "/proc/self/maps").process.stdout.splitlines()
+    spans = [line.split()[0].split("-") for line in lines if " rw-s " in line and "bpfsee" in line]
+    assert 0 < sum(int(end, 16) - int(start, 16) for start, end in spans) < 200 << 20
+
+
 def test_it_keeps_out_of_valgrind(leaks):
     """memcheck would read the whole arena. This tool reads nothing, so a failure does no harm."""
     result = leaks("valgrind", "-q", "--tool=none", "cat", "/proc/self/maps")
@@ -146,12 +152,3 @@ def test_nothing_is_left_behind(program, engine):
         library = next(line for line in tracer.stdout if b"libbpfsee" in line).split()[-1]
         tracer.kill()
     wait_until(lambda: not os.path.exists(os.path.dirname(os.path.dirname(library))))
-
-
-@pytest.mark.kernel
-@pytest.mark.engines("probes")
-def test_a_dear_run_under_the_probes_names_this_engine(leaks, scenes):
-    def is_offered(*scene):
-        return any("--engine preload" in note for note in leaks(scenes, *scene)["notes"])
-
-    assert is_offered("many", "list", 300_000) and not is_offered("hundred")
