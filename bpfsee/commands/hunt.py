@@ -17,7 +17,6 @@ from bpfsee.errors import BpfseeError, UsageError
 from bpfsee.reporters.options import OutputOptions
 
 if TYPE_CHECKING:
-    from bpfsee.hunt.leaks import leak_engine
     from bpfsee.hunt.run import Progress
 
 EXAMPLES = """\b
@@ -78,6 +77,7 @@ def command(
     """
     if not argv:
         raise UsageError("no command to run. Put one after `--`, as in `bpfsee hunt -- ./app`.")
+    from bpfsee.hunt.leaks import leak_engine
     from bpfsee.hunt.run import HuntOptions, hunt
     from bpfsee.processes.launch import Launch
     from bpfsee.processes.selection import ProcessFilter

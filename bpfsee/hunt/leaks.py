@@ -7,6 +7,7 @@ import threading
 
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.engines.choice import choose_engine, open_trace
+from bpfsee.errors import UsageError
 from bpfsee.faults.executables import obstacle
 from bpfsee.hunt.options import HuntOptions
 from bpfsee.processes.launch import Launch
@@ -19,6 +20,8 @@ _probes_turn = threading.Lock()
 
 def leak_engine(launch: Launch, options: HuntOptions) -> str:
     """As for `leaks`, but -j prefers the engine that can run beside itself. It may use sudo."""
+    if options.engine == "ptrace":
+        raise UsageError("--leaks traces the command itself, so it can't go with --engine ptrace.")
     wants_preload = options.engine == "preload" or (
         options.jobs > 1 and not obstacle(launch.argv[0])
     )

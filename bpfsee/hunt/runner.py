@@ -88,8 +88,8 @@ class Runner:
     ) -> None:
         self._launch = replace(launch, foreground=False, new_session=True)
         self._options, self._stdin, self._should_stop = options, stdin, should_stop
-        # The leak checker traces the program, so the supervisor can't.
         self.leak_engine = leak_engine(launch, options) if options.leaks else None
+        # The leak checker traces the program, so the supervisor can't.
         self.can_supervise = options.engine != "preload" and not options.leaks
         self._folder = RunFolder(trials=True, supervises=self.can_supervise)
         self._faulted = self._folder.with_faults(
