@@ -10,7 +10,9 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-#define PATIENCE 30 /* heartbeats of bpfsee that may be missed */
+/* How many of bpfsee's heartbeats may be missed. A large scan can keep it from beating. */
+#define PATIENCE 600
+#define PATIENCE_WHILE_STOPPED 10
 #define LAST_SIGNAL 64
 #define SPARE_STACK_BYTES (8 << 20)
 #define OUR_FLAGS (SA_SIGINFO | SA_ONSTACK | SA_RESTART)
@@ -35,8 +37,8 @@ void wait_for_release(void)
     for (uint32_t hold; (hold = READ(image->hold)) == HOLD_CLAIMED || hold == HOLD_WAITING;) {
         if (heartbeat != PEEK(state->heartbeat))
             heartbeat = PEEK(state->heartbeat), missed = 0;
-        if (missed == PATIENCE) /* bpfsee is stopped, so other processes needn't wait either. */
-            PUBLISH(state->missed_heartbeat, heartbeat);
+        if (missed >= (READ(state->is_stopped) ? PATIENCE_WHILE_STOPPED : PATIENCE))
+            PUBLISH(state->missed_heartbeat, heartbeat); /* Others then needn't wait either. */
         if (READ(state->is_over) || READ(state->missed_heartbeat) == heartbeat) {
             EXCHANGE(image->hold, hold, HOLD_GIVEN_UP);
             continue;

@@ -34,7 +34,7 @@ class Supply:
         self._library = new_library_path(RECORDER_NAME)
         self._link, self._socket_path = f"{self._library}.state", f"{self._library}.socket"
         with ExitStack() as cleanup:
-            cleanup.enter_context(janitor(self._end_after_death, None))
+            cleanup.enter_context(janitor(self._end_after_death, self._note_stop))
             cleanup.callback(self._remove)
             try:
                 copy_library(built, self._library)
@@ -92,6 +92,9 @@ class Supply:
             while True:
                 with self._listener.accept()[0] as asker, suppress(ConnectionError):
                     socket.send_fds(asker, [b"!"], [self._arena.fd], socket.MSG_NOSIGNAL)
+
+    def _note_stop(self, is_stopped: bool) -> None:
+        self._arena.state.is_stopped = is_stopped
 
     def _end_after_death(self) -> None:
         self._arena.state.is_over = True
