@@ -10,7 +10,7 @@ from benchmarks.suites import Bench, Table
 from benchmarks.tools import BPFSEE, build
 
 # The shape, the number of chunks, and their mean size
-_HEAPS = [(shape, 1_500_000, 64) for shape in ("array", "tree", "list", "shuffled-list")]
+_HEAPS = [(shape, 1_500_000, 64) for shape in ("tree", "list", "shuffled-list")]
 _LARGE_HEAPS = [("tree", 15_000_000, 200)]
 
 

@@ -98,6 +98,16 @@ def test_blocks_are_judged_and_grouped(analysis):
     assert (result.sites[0].stack[0].function, result.passes) == ("malloc", False)
 
 
+def test_a_scan_that_runs_out_of_memory_still_gives_the_counts(analysis, monkeypatch):
+    monkeypatch.setattr(
+        "bpfsee.analysis.heap.scan.find_pointers", lambda *_: np.empty(1 << 60, np.uint8)
+    )
+    analysis.add(Remains(Process(), blocks((256, 16, 1)), capture({})), Stacks())
+    result = analysis.result(Counts(frees=3), Stacks())
+    assert (result.frees, result.totals.unknown.bytes, result.complete) == (3, 16, False)
+    assert any("ran out of memory" in gap.advice for gap in result.gaps)
+
+
 def test_a_block_that_was_freed_just_after_the_scan_is_not_lost(analysis):
     held = blocks((256, 16, 1), (512, 16, 2))._replace(were_in_use=np.array([1, 0]))
     analysis.add(Remains(Process(), held, capture({256: 512})), Stacks())
