@@ -100,6 +100,12 @@ class Memory(abc.ABC):
 
     def gather(self, addresses: Numbers) -> Numbers:
         """The word at each address, in an array of the same shape."""
+        if addresses.size:  # Most often they all lie in one range.
+            starts, ends, firsts = self._lists
+            one = bisect.bisect_right(starts, int(addresses.min())) - 1
+            if one > 0 and addresses.max() < ends[one]:
+                indexes = firsts[one] + (addresses.ravel() - starts[one] >> 3)
+                return self.take(indexes).reshape(addresses.shape)
         run = np.maximum(self._starts.searchsorted(addresses, "right") - 1, 0)
         is_held = (addresses >= 0) & (addresses < self._ends[run])
         indexes = self._firsts[run] + ((addresses - self._starts[run]) >> 3)
@@ -114,13 +120,15 @@ class Memory(abc.ABC):
     def take(self, indexes: Numbers) -> Numbers:
         """The word at each index."""
         words = np.empty(len(indexes), np.int64)
-        if len(indexes):
-            order = np.argsort(indexes, kind="stable")  # It is quick if they are in order.
-            indexes = indexes[order]
-            cuts = (np.flatnonzero(np.diff(indexes // _GATHER_WORDS)) + 1).tolist()
+        if (indexes[1:] < indexes[:-1]).any():
+            order = np.argsort(indexes)
+            words[order] = self.take(indexes[order])
+        elif len(indexes):
+            spans = indexes // _GATHER_WORDS
+            cuts = (np.flatnonzero(spans[1:] != spans[:-1]) + 1).tolist()
             for low, high in zip([0, *cuts], [*cuts, len(indexes)], strict=True):
                 first, last = int(indexes[low]), int(indexes[high - 1])
-                words[order[low:high]] = self.window(first, last + 1)[indexes[low:high] - first]
+                words[low:high] = self.window(first, last + 1)[indexes[low:high] - first]
         return words
 
     def index_of(self, addresses: Numbers) -> Numbers:
@@ -181,10 +189,9 @@ def are_inside(ranges: Numbers | list[Range], addresses: Numbers) -> Mask:
     opened, closed = np.sort(rows[rows[:, 0] < rows[:, 1]], axis=0, kind="stable").T
     if not len(opened):
         return np.zeros(len(addresses), bool)
-    found = (addresses >= opened[0]) & (addresses < closed[-1])
-    near = addresses[found]
-    found[found] = opened.searchsorted(near, "right") > closed.searchsorted(near, "right")
-    return np.asarray(found)
+    is_apart = closed[:-1] < opened[1:]
+    edges = np.column_stack([opened[np.append(True, is_apart)], closed[np.append(is_apart, True)]])
+    return np.asarray(edges.ravel().searchsorted(addresses, "right") & 1 == 1)
 
 
 def size_of(ranges: list[Range]) -> int:
