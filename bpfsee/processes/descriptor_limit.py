@@ -6,7 +6,7 @@ import resource
 
 from bpfsee.errors import BpfseeError
 
-_LEAST_LIMIT = 128
+_LEAST_LIMIT = 192
 _RESERVED = 48
 
 

@@ -51,7 +51,7 @@ def with_descriptors(count):
 @pytest.mark.parametrize("command", [["calls"], ["syscalls", "--stacks"], ["leaks"]], ids=min)
 def test_threads_processes_stacks_and_recursion(result_of, build, command):
     program = build("extremes.c")
-    result, _ = result_of(*command, "--", program, *EVERYTHING, preexec_fn=with_descriptors(128))
+    result, _ = result_of(*command, "--", program, *EVERYTHING, preexec_fn=with_descriptors(192))
     assert (acts_in(result), result["complete"], result["exit"]) == (ACTS, True, {"code": 0})
 
 
@@ -80,7 +80,7 @@ def test_more_files_than_descriptors(result_of, build, tmp_path):
     for number in range(50):
         shutil.copy(build("extremes.c"), tmp_path / f"copy{number}")
     script = f"for copy in {tmp_path}/copy*; do $copy deep 0 || exit; done"
-    result, _ = result_of("leaks", "--", "sh", "-c", script, preexec_fn=with_descriptors(128))
+    result, _ = result_of("leaks", "--", "sh", "-c", script, preexec_fn=with_descriptors(192))
     assert (result["exit"], result["complete"]) == ({"code": 0}, False)
     assert any("ulimit -n" in gap["advice"] for gap in result["gaps"])
 
