@@ -43,7 +43,7 @@ def usual_programs(bench: Bench) -> Iterator[Table]:
 
 
 def other_programs(bench: Bench) -> Iterator[Table]:
-    """None of these was used for tuning."""
+    """The first three make the most calls for their time. The rest weren't used for tuning."""
     folder = _folder(bench, "other")
     text = programs(folder, is_large=True)["gawk"][-1]
     (folder / "threads.cpp").write_text(_THREADS)
@@ -51,8 +51,11 @@ def other_programs(bench: Bench) -> Iterator[Table]:
     commands: dict[str, Command] = {
         "threaded C++": [folder / "threads"],
         "sort, UTF-8": ["env", "LC_ALL=C.UTF-8", "sort", "--parallel=2", text, text, text],
-        "sed": ["sed", "-E", r"s/([a-m]+)e/\1/g", text],
         "bash": ["bash", "-c", "for ((n = 0; n < 100000; n++)); do text=${n}x; done"],
+        "sed": ["sed", "-E", r"s/([a-m]+)e/\1/g", text],
+        "find": ["find", "/usr/include", "/usr/share", "-name", "*a*", "-size", "+1"],
+        "cut": ["cut", "-d", " ", "-f", "2,5", *[text] * 8],
+        "tac": ["tac", *[text] * 20],
         "readelf": ["readelf", "-wF", "/usr/bin/python3"],
     }
     yield _slowdowns(bench, commands)

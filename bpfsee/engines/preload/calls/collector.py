@@ -51,7 +51,7 @@ class CallsCollector(Collector[CallsResult]):
         self._sampler: Sampler | None = None
         self._samples = Samples({}, 1)
         self._times: dict[int, Counter[tuple[int, int]]] = {}  # the samples' sums, by image
-        self._living: dict[Image, None] = {}
+        self._living: dict[Image, bool] = {}  # true once it has ended, and its samples are in
         self._ended = Totals()
         self._ended_calls = Counters()
 
@@ -62,16 +62,18 @@ class CallsCollector(Collector[CallsResult]):
 
     def began(self, image: Image) -> None:
         if image.is_reported:
-            self._living[image] = None
+            self._living[image] = False
             if image.record.is_nested and image.pid:
                 self._collect({image.reference: image.pid})
 
     def ended(self, image: Image) -> None:
         if not image.pid:  # It was never found, and may go on. Its rows are kept for that.
             return
-        self._collect()
         if image in self._living:
-            del self._living[image]
+            if not self._living.pop(
+                image
+            ):  # Images end in batches, and one answer serves them all.
+                self._collect()
             self._add(self._ended, image)
         self._times.pop(image.reference, None)
 
@@ -111,6 +113,7 @@ class CallsCollector(Collector[CallsResult]):
         samples = self._sampler.collect(outer_pids) if self._sampler else None
         if samples:
             self._samples = samples
+            self._living = {image: not image.is_alive for image in self._living}
             for image, times in samples.times.items():
                 self._times.setdefault(image, Counter()).update(times)
         elif self._sampler:
