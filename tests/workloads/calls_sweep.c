@@ -50,7 +50,10 @@ static void confine(void)
     BPF_JUMP(BPF_JMP | BPF_JEQ, value, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
     static struct sock_filter rules[] = {
         LOAD(args[5]), ALLOW(PASSWORD), LOAD(nr), ALLOW(SYS_brk), ALLOW(SYS_exit_group),
-        ALLOW(SYS_exit), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | 1),
+        ALLOW(SYS_exit),
+        /* The preload engine opens more of its memory so, which harms nothing here. */
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_mprotect, 0, 3), LOAD(args[2]), ALLOW(PROT_READ | PROT_WRITE),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | 1),
     };
     struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
     if (kernel(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
