@@ -283,7 +283,7 @@ static __always_inline void begin_call(struct pt_regs *ctx, struct thread *t,
         return;
 
     struct image *image = image_of(t);
-    u64 returns_to = user_word(return_slot);
+    u64 returns_to = return_address(ctx, user_word(return_slot));
     struct open_call *outer = make_room(s, return_slot, returns_to, role->function);
     if (!INTERNAL && outer && role->in_tables && outer->library == role->library)
         return; /* a jump through a table */
@@ -424,7 +424,7 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
             .at_ns = bpf_ktime_get_ns(),
             .next = ctx->REG_PC + site->role.to_next,
             .target = ctx->REG_PC + site->role.to_target,
-            .returns_to = site->role.may_return ? user_word(ctx->REG_SP) : 0,
+            .returns_to = site->role.may_return ? return_address(ctx, user_word(ctx->REG_SP)) : 0,
         };
 }
 
@@ -438,9 +438,9 @@ static __always_inline bool is_leaving(struct trap *trap, struct pt_regs *user)
 }
 
 /* A call that has ended has its slot below the stack pointer, or another call's address there. */
-static __always_inline bool is_running(u64 return_slot, u64 returns_to, u64 sp)
+static __always_inline bool is_running(u64 return_slot, u64 returns_to, struct pt_regs *user)
 {
-    return sp <= return_slot && user_word(return_slot) == returns_to;
+    return user->REG_SP <= return_slot && still_returns_to(user, return_slot, returns_to);
 }
 
 static __always_inline void charge(struct total_key *key)
@@ -470,15 +470,14 @@ int on_sample(struct pt_regs *ctx)
         return 0;
 
     struct thread_state *s = &t->state;
-    u64 sp = user->REG_SP;
     struct exitless_call *last = &s->exitless;
     key = last->key;
     if (user->REG_PC - last->code_start < last->code_size &&
-        is_running(last->return_slot, last->returns_to, sp))
+        is_running(last->return_slot, last->returns_to, user))
         charge(&key);
     for (u64 depth = 0; depth < MAX_OPEN_CALLS && depth < s->open_count; depth++) {
         struct open_call *call = &s->open[depth];
-        if (is_running(call->return_slot, call->returns_to, sp))
+        if (is_running(call->return_slot, call->returns_to, user))
             call->sampled_ns += PERIOD_NS;
     }
     return 0;

@@ -89,7 +89,8 @@ static __always_inline bool is_being_killed(void *task)
     return typed_field(u64, task, task_struct__pending + sigpending__signal) >> (SIGKILL - 1) & 1;
 }
 
-#define NO_RESULT 16 /* in place of a register, at an exit that comes before the result is known */
+/* In place of a register, at an exit that comes before the result is known. */
+#define NO_RESULT (GENERAL_REGISTERS + 1)
 
 /* `reg` counts words into `struct pt_regs`. Past the general registers, the result is 0. */
 static __always_inline u64 result_in(struct pt_regs *ctx, u32 reg)

@@ -104,12 +104,13 @@ static __always_inline void end_thread(struct thread *t)
 }
 
 /* The open request may be one that an exception or a longjmp has left. */
-static __always_inline bool is_nested(struct request *open, u64 return_slot, u32 function)
+static __always_inline bool is_nested(struct pt_regs *ctx, struct request *open, u64 return_slot,
+                                      u32 function)
 {
     if (return_slot > open->return_slot)
         return false;
     bool is_repeat = return_slot == open->return_slot && function == open->function;
-    return !is_repeat && user_word(open->return_slot) == open->returns_to;
+    return !is_repeat && still_returns_to(ctx, open->return_slot, open->returns_to);
 }
 
 static __always_inline bool is_temporary(struct thread *t, u64 address)
@@ -124,7 +125,7 @@ static __always_inline u64 start_at_caller(struct pt_regs *ctx, struct thread *t
 {
     struct walk *w = &t->state.walk;
     begin_walk(w, 0);
-    u64 returns_to = stack_word(&w->window, return_slot, NULL);
+    u64 returns_to = return_address(ctx, stack_word(&w->window, return_slot, NULL));
     take_callers(&w->registers, ctx, return_slot, returns_to);
     return returns_to;
 }
@@ -135,14 +136,14 @@ static __always_inline u32 begin_request(struct pt_regs *ctx, struct thread *t,
                                          struct site_role *role, u64 return_slot)
 {
     struct request *request = &t->state.request;
-    if (is_nested(request, return_slot, role->function))
+    if (is_nested(ctx, request, return_slot, role->function))
         return 0;
     *request = (struct request){
         .return_slot = return_slot,
         .returns_to = start_at_caller(ctx, t, return_slot),
         .size = argument(ctx, role->size),
-        .old = role->old ? argument(ctx, role->old) : 0,
-        .result_at = role->result_at ? argument(ctx, role->result_at) : 0,
+        .old = role->old ? untagged(argument(ctx, role->old)) : 0,
+        .result_at = role->result_at ? untagged(argument(ctx, role->result_at)) : 0,
         .function = role->function,
     };
     if (role->count) {
@@ -165,7 +166,7 @@ static __always_inline u32 begin_free(struct pt_regs *ctx, struct thread *t, u32
                                       u64 return_slot)
 {
     struct thread_state *state = &t->state;
-    u64 address = ctx->REG_ARG1;
+    u64 address = untagged(ctx->REG_ARG1);
     u32 image = t->state.heap;
     if (return_slot > state->request.return_slot)
         state->request.return_slot = 0; /* An exception left it, and is now being freed itself. */
@@ -174,8 +175,9 @@ static __always_inline u32 begin_free(struct pt_regs *ctx, struct thread *t, u32
         return 0;
     bool is_known = take_block(image, address, &state->freed_block);
     /* realloc may call free, and operator delete may too. */
-    if (!is_known && (is_nested(&state->request, return_slot, function) ||
-                      (address == state->free.old && is_nested(&state->free, return_slot, function))))
+    if (!is_known && (is_nested(ctx, &state->request, return_slot, function) ||
+                      (address == state->free.old &&
+                       is_nested(ctx, &state->free, return_slot, function))))
         return 0;
     bool is_bad = !is_known && is_bad_free(account, image, address);
     state->free.return_slot = return_slot;
@@ -233,6 +235,7 @@ static __always_inline void end_request(struct thread *t, u64 result)
     u64 address = result;
     if (request->result_at)
         address = (u32)result ? 0 : user_word(request->result_at);
+    address = untagged(address);
     if (request->old_is_known) {
         add(account->reallocating, -1);
         /* NULL means failure, and the old block lives on, unless the size was 0. */
@@ -271,7 +274,7 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
 
     /* There is one walk, and nothing is known across it, so the verifier goes through it once. */
     t->state.walk_calls = calls;
-    in_order();
+    asm volatile("" ::: "memory");
     if (t->state.walk_calls) {
         struct image *image = image_of(t);
         struct walk *w = &t->state.walk;
@@ -286,5 +289,5 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
     if (return_slot == open_slot)
         end_request(t, result_in(ctx, site->result));
     else if (return_slot < open_slot)
-        remember_unseen(t->state.heap, result_in(ctx, site->result));
+        remember_unseen(t->state.heap, untagged(result_in(ctx, site->result)));
 }

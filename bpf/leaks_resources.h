@@ -144,7 +144,7 @@ int on_resource(struct bpf_raw_tracepoint_args *ctx)
     if (!image)
         return 0;
     struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
-    u64 first = regs->REG_ARG1, second = regs->REG_ARG2, third = regs->REG_ARG3;
+    u64 first = regs->REG_SYSCALL_ARG1, second = regs->REG_ARG2, third = regs->REG_ARG3;
     u64 fourth = regs->REG_SYSCALL_ARG4, result = ctx->args[1];
     opaque(first);
     opaque(second);

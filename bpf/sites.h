@@ -54,10 +54,9 @@ int on_site(struct pt_regs *ctx)
     return 0;
 }
 
-/* `condition` is a truth table over the five flags that jumps test. */
 static __always_inline bool is_on_path(struct site *site, struct pt_regs *ctx)
 {
-    return site->condition >> jump_flags(ctx) & 1;
+    return condition_holds(site->condition, ctx);
 }
 
 static __always_inline u64 argument(struct pt_regs *ctx, u32 position)

@@ -1,11 +1,11 @@
 /* What the kernel side knows of each system call, on any architecture. */
 
-#include "arch/syscalls.h"
-
 #define EPERM 1
 #define EINTR 4
 #define ENOSYS 38
 #define MAX_ERRNO 4095
+
+#include "arch/syscalls.h"
 
 #define SIG_IGN 1
 #define SA_SIGINFO 4
@@ -24,13 +24,7 @@ static __always_inline bool is_exiting(void *task)
 
 static __always_inline bool is_in_call(struct pt_regs *regs)
 {
-    return (s32)number_in(regs) >= 0 && result_of(regs) == -ENOSYS;
-}
-
-/* Whether the follower has the thread make this call. */
-static __always_inline bool is_injected(struct pt_regs *regs)
-{
-    return regs->REG_SYSCALL >> 32 == INJECTED;
+    return (s32)number_in(regs) >= 0 && has_no_result(regs);
 }
 
 static __always_inline struct role *role_of(u64 what)

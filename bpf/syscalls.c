@@ -47,6 +47,7 @@ struct thread_state {
     u64 cost_ns;
     u64 handlers; /* a bit for each running signal handler: whether it has SA_SIGINFO */
     struct call call;
+    u64 interruption; /* the error with which that call was interrupted */
     struct pending pending[PENDING_ROWS];
 #if WALKS
     struct walk walk;
@@ -391,6 +392,7 @@ int on_leave(struct bpf_raw_tracepoint_args *ctx)
 #endif
     if (is_interrupted) {
         s->phase = INTERRUPTED;
+        s->interruption = error;
         return PASS_ON;
     }
     s64 bytes = NO_TRANSFER;
@@ -414,7 +416,7 @@ int on_signal(struct bpf_raw_tracepoint_args *ctx)
     t->state.handlers = t->state.handlers << 1 | !!(flags & SA_SIGINFO);
     if (t->state.phase != INTERRUPTED)
         return 0;
-    s32 code = -result_of(registers_of(bpf_get_current_task_btf()));
+    s32 code = interruption_of(registers_of(bpf_get_current_task_btf()), t->state.interruption);
     bool restarts = code == ERESTARTNOINTR || (code == ERESTARTSYS && flags & SA_RESTART);
     end_call(t, set, now_ns(), restarts ? 0 : EINTR, NO_TRANSFER);
     return 0;

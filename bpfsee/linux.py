@@ -10,6 +10,7 @@ _MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
+libc.getauxval.restype = ctypes.c_ulong
 
 
 def check(result: int, filename: str | None = None) -> int:

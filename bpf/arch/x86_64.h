@@ -11,6 +11,7 @@
 #define REG_ARG2 si
 #define REG_ARG3 dx
 #define REG_ARG4 cx /* of a function */
+#define REG_SYSCALL_ARG1 di
 #define REG_SYSCALL_ARG4 r10
 
 /* The registers that a call must preserve. */
@@ -24,11 +25,22 @@
 /* Keeps the compiler from moving loads and stores past it. The CPU itself doesn't. */
 #define in_order() asm volatile("" ::: "memory")
 
-/* The five flags that conditional jumps test, as a number: C, P, Z, S and O from bit 0. */
-static __always_inline u64 jump_flags(struct pt_regs *regs)
+#define untagged(pointer) (pointer)
+
+/* At a probe, the return address is on the stack. */
+#define return_address(ctx, word_on_stack) (word_on_stack)
+
+/* Whether the call that put this return address into this slot is still running. */
+static __always_inline bool still_returns_to(struct pt_regs *regs, u64 return_slot, u64 returns_to)
 {
-    u64 flags = regs->flags;
-    return (flags & 1) | (flags >> 1 & 2) | (flags >> 4 & 12) | (flags >> 7 & 16);
+    return lone_word(return_slot, NULL) == returns_to;
+}
+
+/* `condition` is a truth table over the flags that jumps test: C, P, Z, S and O from bit 0. */
+static __always_inline bool condition_holds(u32 condition, struct pt_regs *ctx)
+{
+    u64 flags = ctx->flags;
+    return condition >> ((flags & 1) | (flags >> 1 & 2) | (flags >> 4 & 12) | (flags >> 7 & 16)) & 1;
 }
 
 /* Whether a thread is about to hit a breakpoint, has just hit one, or is being stepped past one.

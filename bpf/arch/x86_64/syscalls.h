@@ -23,9 +23,21 @@ static __always_inline u32 number_in(struct pt_regs *regs)
     return regs->orig_ax;
 }
 
-static __always_inline s64 result_of(struct pt_regs *regs)
+static __always_inline bool has_no_result(struct pt_regs *regs)
 {
-    return regs->ax;
+    return regs->ax == -ENOSYS;
+}
+
+/* The error of the call that a signal has interrupted. The follower may have changed it. */
+static __always_inline s32 interruption_of(struct pt_regs *regs, s32 error_at_exit)
+{
+    return -regs->ax;
+}
+
+/* Whether the follower has the thread make this call. */
+static __always_inline bool is_injected(struct pt_regs *regs)
+{
+    return regs->orig_ax >> 32 == INJECTED;
 }
 
 /* This goes by how the present call was made, since a 64-bit program can use `int 0x80` too. */

@@ -11,6 +11,7 @@ from bpfsee.analysis.heap.block_index import BlockIndex
 from bpfsee.analysis.heap.graph import Graph, Indexes
 from bpfsee.analysis.heap.interior import InteriorPointers
 from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, ScanError
+from bpfsee.arch import machine
 
 _MOST_POINTERS = (1 << 31) - 1
 _SIEVE_PAGES = 1 << 22
@@ -62,6 +63,7 @@ class PointerFinder:
         self._targets, self._root_targets, self._root_places = Column("i"), Column("i"), Column("q")
 
     def take(self, first: int, words: Numbers) -> None:
+        words = _untagged(words)
         found = np.flatnonzero(self._are_in_range(words))
         if self._sieve is not None:
             found = found[self._sieve[words[found] // PAGE & _SIEVE_PAGES - 1]]
@@ -94,7 +96,7 @@ class PointerFinder:
 
     def targets_of(self, values: Sequence[int]) -> Indexes:
         """For pointers that lie outside memory."""
-        words = np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+        words = _untagged(np.array([value % 2**64 for value in values], np.uint64).view(np.int64))
         return self._resolve(words[self._are_in_range(words)])[1]
 
     def _are_in_range(self, words: Numbers) -> Mask:
@@ -133,6 +135,10 @@ class PointerFinder:
         nearest = starts[low:high].searchsorted(places, "right") + (low - 1)
         nearest[places + 8 > starts[nearest] + sizes[nearest]] = -1
         return np.asarray(nearest)
+
+
+def _untagged(words: Numbers) -> Numbers:
+    return words & (1 << machine.POINTER_BITS) - 1 if machine.POINTER_BITS < 64 else words
 
 
 def _pages_of(blocks: Blocks) -> NDArray[np.bool_]:

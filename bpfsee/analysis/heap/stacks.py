@@ -3,20 +3,15 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from bpfsee.analysis.heap.memory import Memory, Numbers, Range
+from bpfsee.analysis.heap.thread_records import LAYOUT
 from bpfsee.analysis.heap.threads import ThreadRoots
 from bpfsee.arch import registers
 
-# glibc's thread control block (TCB), which sits at the top of a thread's stack
-_TCB_BYTES = 2304
-_TCB_ALIGNMENT = 64
-_DTV, _SELF, _LIST, _TID, _STATE = 8, 16, 704, 720, 776
+_TID, _STATE = 16, 72  # in glibc's record of a thread, counted from its place in a list
 _IS_RELEASED = 0x20  # It was joined, or it was detached and has ended.
 _DTV_HEADER_BYTES = 16
 _JOINED = 0xFFFFFFFF  # as its tid, before glibc 2.43
-_MAX_BYTES_ABOVE_TCB = 16 << 10
 
 
 def dead_stack_ranges(
@@ -32,11 +27,14 @@ def dead_stack_ranges(
             yield stack[0], top
     running = {thread.thread_pointer for thread in threads}
     for tcb in tcbs:
-        tid, state = (memory.word(tcb + offset) & 0xFFFFFFFF for offset in (_TID, _STATE))
-        if tcb not in running and tid in (0, _JOINED) and (base := stack_base(memory, tcb)):
-            yield base, tcb
+        if tcb in running or not (link := LAYOUT.link_of(memory, tcb)):
+            continue
+        tid, state = (memory.word(link + offset) & 0xFFFFFFFF for offset in (_TID, _STATE))
+        if tid in (0, _JOINED) and (block := _stack_block(memory, tcb)):
+            record, *others = LAYOUT.parts(tcb, link, block)
+            yield from others
             if state & _IS_RELEASED:  # Nobody can get at its argument or its result now.
-                yield tcb + _DTV + 8, tcb + _TCB_BYTES
+                yield record
 
 
 def stack_of(memory: Memory, thread: ThreadRoots) -> Range | None:
@@ -55,30 +53,28 @@ def stack_of(memory: Memory, thread: ThreadRoots) -> Range | None:
 def tls_tables(memory: Memory, threads: Sequence[ThreadRoots], tcbs: list[int]) -> list[int]:
     """The start of each thread's table of thread-local storage, which glibc holds by its inside."""
     every = {*tcbs, *(thread.thread_pointer for thread in threads)}
-    return [memory.word(tcb + _DTV) - _DTV_HEADER_BYTES for tcb in every]
+    return [memory.word(tcb + LAYOUT.dtv) - _DTV_HEADER_BYTES for tcb in every]
 
 
 def stack_base(memory: Memory, tcb: int) -> int | None:
+    block = _stack_block(memory, tcb)
+    return block[0] if block else None
+
+
+def _stack_block(memory: Memory, tcb: int) -> Range | None:
     """glibc and musl both note the stack's address and size side by side, at no fixed place.
 
     The mapping can't tell: it may have merged with its neighbours.
     """
     if memory.mapping_at(tcb) is None:
         return None
-    for base, size in itertools.pairwise(memory.array(tcb, _TCB_BYTES // 8)):
-        if size < base < tcb - 4096 and 0 < base + size - tcb < _MAX_BYTES_ABOVE_TCB:
-            return base
+    low, high = LAYOUT.notes_stack_within
+    for base, size in itertools.pairwise(memory.array(tcb + low, (high - low) // 8)):
+        if size < base < tcb - 4096 and 0 < base + size - tcb < LAYOUT.most_bytes_above:
+            return base, base + size
     return None
 
 
 def control_blocks(memory: Memory, first: int, words: Numbers) -> list[int]:
-    """Those in a window that are still in one of glibc's lists of stacks."""
-    step = _TCB_ALIGNMENT // 8
-    heads, selves = words[::step], words[_SELF // 8 :: step]
-    indexes = np.flatnonzero((heads == selves) & (heads > 0)) * step
-    found = words[indexes]
-    found = found[found == memory.address_of(first + indexes)]
-    if not len(found):
-        return []
-    is_listed = memory.gather(memory.gather(found + _LIST) + 8) == found + _LIST
-    return list(found[is_listed].tolist())
+    """The thread pointers of the records in a window that are still in a list of stacks."""
+    return LAYOUT.find(memory, first, words)

@@ -11,12 +11,10 @@ from bpfsee.analysis.heap.graph import REACHABLE, Indexes, Marks
 from bpfsee.analysis.heap.memory import Numbers, are_inside
 from bpfsee.analysis.heap.pointers import Roots
 from bpfsee.analysis.heap.scan import Findings
+from bpfsee.analysis.heap.thread_records import LAYOUT
 from bpfsee.analysis.inventory.variables import Variables
 
 MOST_MARKS = 1 << 16
-
-# glibc puts a thread's own variables below its thread pointer, and its record above.
-_BELOW_THREAD_POINTER, _ABOVE_THREAD_POINTER = 32 << 10, 4 << 10
 
 
 class Holders:
@@ -42,10 +40,7 @@ class Holders:
         for thread in view.threads:
             comm = self._thread_names.get(thread.tid)
             mark = self._mark(f"thread {thread.tid} ({comm})" if comm else f"thread {thread.tid}")
-            own = (
-                thread.thread_pointer - _BELOW_THREAD_POINTER,
-                thread.thread_pointer + _ABOVE_THREAD_POINTER,
-            )
+            own = tuple(thread.thread_pointer + offset for offset in LAYOUT.own_storage)
             for span in filter(None, (stacks.stack_of(view.memory, thread), own)):
                 if 0 <= span[0] <= span[1] < 1 << 62:
                     held_marks = marks[slice(*places.searchsorted(span))]

@@ -6,6 +6,8 @@ TITLE = "x86-64"
 ELF_MACHINE = 62
 LOADER = "/lib64/ld-linux-x86-64.so.2"  # glibc's
 POINTER_BITS = 64  # There are no tags.
+# libc's record of a thread begins at the thread pointer, and its variables lie below that.
+THREAD_RECORD_IS_BELOW = False
 
 # For timing probes: a function whose first instruction the kernel emulates, one whose first it must
 # single-step, and a driver that calls either.

@@ -1,18 +1,17 @@
-"""A place for one probe."""
+"""What a Site holds on AArch64.
 
-from typing import NamedTuple
+Its condition has a bit for each value of the flags V, C, Z and N (from bit 0 of the index), or else
+it is a `register_test`.
+"""
 
-ALWAYS, NEVER = 0xFFFFFFFF, 0
+from bpfsee.arch.code.site import ALWAYS, NEVER, Site
+
+__all__ = ["ALWAYS", "NEVER", "NO_RESULT", "X0", "Site", "register_test"]
+
 X0, NO_RESULT = 0, 32  # see `result_in` in bpf/common.h
 
 
-class Site(NamedTuple):
-    address: int
-    return_slot: int = 0  # how far the caller's stack pointer is above ours when the probe fires
-    # Whether a hit counts, for each value of the flags V, C, Z and N (from bit 0 of the index).
-    condition: int = ALWAYS
-    stepped: bool = False  # the kernel must single-step the instruction, which is far slower
-    result: int = X0  # the register that holds it, at an exit
-    to_next: int = 4  # the instruction's length
-    to_target: int = 0  # how far a direct jump or call goes
-    is_return: bool = False
+def register_test(register: int, low: int, bits: int, is_zero: bool) -> int:
+    """A condition that asks whether some bits of a register are all zero, or else that they
+    aren't. `condition_holds` in bpf/arch/aarch64.h reads it."""
+    return 1 << 30 | is_zero << 17 | 64 - bits << 11 | low << 5 | register

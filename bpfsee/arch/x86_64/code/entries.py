@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from iced_x86 import FlowControl, Register
 
+from bpfsee.arch.code.origins import origins_of
 from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.flow import Flow
 from bpfsee.arch.x86_64.code.instructions import (
@@ -19,7 +20,6 @@ from bpfsee.arch.x86_64.unwinding import Kind
 from bpfsee.binaries.probe_plans import Jump
 
 _LONGEST_FIRST_BLOCK = 48
-_MOST_JUMPING_FUNCTIONS = 64
 
 
 def entry_sites(
@@ -70,21 +70,3 @@ def inner_jumps(code: Code, flow: Flow, entry: int, site: Site) -> Iterator[Jump
             is_loop = code.function_at(instruction.ip) == code.function_at(entry)
             is_tail_call = taken and not is_loop and not entry < landing <= site.address
             yield Jump(jump, origins_of(code, flow, instruction.ip), is_tail_call)
-
-
-def origins_of(code: Code, flow: Flow, address: int) -> list[int]:
-    """The functions whose frame can come to run this address; 0 for any through a pointer."""
-    origins: set[int] = set()
-    waiting = [address]
-    while waiting:
-        function = code.function_at(waiting.pop())
-        if function is None or len(origins) > _MOST_JUMPING_FUNCTIONS:
-            return [0]
-        start, end = function
-        if start in flow.taken_in_code or start in flow.taken_in_data:
-            return [0]
-        if start not in origins:
-            origins.add(start)
-            sources = [*flow.jumps_into(start, end - 1), flow.falling_into(start)]
-            waiting += [s.ip for s in sources if s is not None and not start <= s.ip < end]
-    return sorted(origins)

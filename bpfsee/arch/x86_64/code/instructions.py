@@ -14,7 +14,7 @@ from iced_x86 import (
     RegisterExt,
 )
 
-from bpfsee.arch.x86_64.code.site import ALWAYS, Site
+from bpfsee.arch.x86_64.code.site import ALWAYS, RAX, Site
 
 ARGUMENT_REGISTERS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX)
 # In the order of the kernel's `struct pt_regs`.
@@ -136,6 +136,7 @@ def site_on(instruction: Instruction, return_slot: int, taken: bool | None = Non
         return_slot,
         condition,
         stepped=not is_emulated(instruction),
+        result=RAX,
         to_next=instruction.len,
         to_target=(instruction.near_branch_target or address) - address,
         is_return=instruction.flow_control == FlowControl.RETURN,

@@ -1,39 +1,31 @@
 """Answers the questions of bpfsee/binaries/probe_plans.py from a file's machine code."""
 
-import json
-from collections.abc import Iterable
-
 from iced_x86 import FlowControl, Mnemonic
 
+from bpfsee.arch.code.origins import LOADER_TABLES
+from bpfsee.arch.code.planner import FilePlanner
 from bpfsee.arch.x86_64.code.code import Code
-from bpfsee.arch.x86_64.code.entries import entry_sites, inner_jumps, origins_of
+from bpfsee.arch.x86_64.code.entries import entry_sites, inner_jumps
 from bpfsee.arch.x86_64.code.exits import Exits
 from bpfsee.arch.x86_64.code.flow import Flow
-from bpfsee.arch.x86_64.code.linked import library_start, strays
-from bpfsee.arch.x86_64.code.pointers import LOADER_TABLES, calls_loader, handovers
+from bpfsee.arch.x86_64.code.pointers import calls_loader
 from bpfsee.arch.x86_64.code.site import NEVER, Site
-from bpfsee.binaries.elf import Elf, Symbol
-from bpfsee.binaries.probe_plans import Extent, Function, Handover, Plan, Request
+from bpfsee.binaries.elf import Elf
+from bpfsee.binaries.probe_plans import Plan, Request
 
 _MOST_SWEPT_BYTES = 4 << 20  # Sweeping a megabyte takes a third of a second, and 20 MB.
 _LARGEST_FRAME = 1 << 30  # bytes
 
-# By name, as newer resolvers only copy a pointer that the loader has looked up.
-_RESOLVED_INTO_VDSO = ("time", "gettimeofday")
 
+class Planner(FilePlanner):
+    _code: Code
+    _flow: Flow
 
-class Planner:
     def __init__(self, elf: Elf) -> None:
         self._code = Code(elf)
         self._flow = Flow(self._code)
         self._exits = Exits(self._code, self._flow)
         self._is_huge = sum(size for _, size in elf.code_sections) > _MOST_SWEPT_BYTES
-
-    def answer(self, question: bytes) -> bytes:
-        method, *arguments = json.loads(question)
-        if method == "plan":
-            arguments = [Request(*arguments)]
-        return json.dumps(getattr(self, method)(*arguments)).encode()
 
     def plan(self, request: Request) -> Plan | None:
         code, flow, ways_out, address = self._code, self._flow, self._exits, request.address
@@ -54,56 +46,9 @@ class Planner:
             return None
         return Plan(entry, exits, is_whole, jumps, ways_out.is_self_contained(address))
 
-    def handovers(self, address: int) -> list[Handover]:
-        return list(handovers(self._code, self._flow, address))
-
-    def exported(self) -> list[Function]:
-        return self._group(self._code.elf.exports)
-
-    def linked(self, known_names: Iterable[str]) -> tuple[list[Function], Extent]:
-        code, flow, names = self._code, self._flow, frozenset(known_names)
-        start = library_start(code, flow, names)
-        if start is None:
-            return [], Extent(0, 0)
-        extent = Extent(start, max(map(sum, code.elf.code_sections)), strays(code, names, start))
-        calls = flow.calls()
-        outer = calls[calls[:, 1] < start].tolist()
-        used = {target for target, source in outer if not extent.holds(source)}
-        used.update(
-            at for at in flow.taken_in_code if not all(map(extent.holds, flow.takers_of(at)))
-        )
-        symbols = [s for s in code.elf.symbols if s.name in names and extent.holds(s.address)]
-        functions = [
-            function
-            for function in self._group(symbols)
-            if not used.isdisjoint(function.addresses)
-            or (function.in_tables and not all(name[0] == "_" for name in function.names))
-        ]
-        return functions, extent
-
     def returns_between(self, start: int, end: int) -> list[int]:
         instructions = self._code.between(start, end)
         return [each.next_ip for each in instructions if each.mnemonic == Mnemonic.CALL]
-
-    def _group(self, symbols: Iterable[Symbol]) -> list[Function]:
-        groups: dict[str | int, set[str | int]] = {}  # of names and addresses, by each member
-        in_vdso = set()
-        for name, address, _, is_ifunc in symbols:
-            members: list[str | int] = [name]
-            members += self._code.implementations(address) if is_ifunc else [address]
-            if is_ifunc and name.lstrip("_") in _RESOLVED_INTO_VDSO:
-                in_vdso.add(name)
-            group = set(members).union(*(groups.get(member, ()) for member in members))
-            groups.update(dict.fromkeys(group, group))
-        functions = []
-        for group in {id(group): group for group in groups.values()}.values():
-            names = sorted(member for member in group if isinstance(member, str))
-            addresses = sorted(member for member in group if isinstance(member, int))
-            in_tables = not self._flow.taken_in_data.isdisjoint(addresses)
-            is_taken = not self._flow.taken_in_code.isdisjoint(addresses)
-            traits = (not in_vdso.isdisjoint(names), in_tables, is_taken)
-            functions.append(Function(names, addresses, *traits))
-        return functions
 
     def callback_returns(self, is_loader: bool) -> list[int]:
         code, flow = self._code, self._flow
@@ -131,10 +76,6 @@ class Planner:
                 content = self._code.slots.get(self._code.slot_used_by(call) or 0)
                 return content if isinstance(content, str) else None
         return None
-
-    def entries_to(self, address: int) -> list[int]:
-        start, _ = self._code.function_at(address) or (address, 0)
-        return [start, *origins_of(self._code, self._flow, address)]
 
 
 def _is_usable(flow: Flow, site: Site) -> bool:

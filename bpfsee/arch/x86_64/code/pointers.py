@@ -1,23 +1,16 @@
 """Where calls and jumps through pointers can lead, as far as the code shows it."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 
+from bpfsee.arch.code.origins import LOADER_TABLES
 from bpfsee.arch.x86_64.code.code import Code
 from bpfsee.arch.x86_64.code.flow import Flow
 from bpfsee.arch.x86_64.code.instructions import written_registers
-from bpfsee.binaries.probe_plans import Handover
-
-LOADER_TABLES = frozenset(("_rtld_global", "_rtld_global_ro"))
 
 _FIRST_LOADER_METHOD = 0x100  # bytes into its table, at the least
-_ASSUMED_REACH = 1024  # bytes
 _FARTHEST_LOAD = 64  # instructions
 _FARTHEST_METHOD = 1 << 16  # bytes
 _MOST_TABLE_TARGETS = 24
-_MOST_HANDOVERS, _MOST_CALLERS = 4, 8  # levels of calls
 
 
 def table_targets(code: Code, flow: Flow, jump: Instruction) -> list[int]:
@@ -43,47 +36,6 @@ def calls_loader(code: Code, flow: Flow, call: Instruction) -> bool:
         and code.slots.get(each.ip_rel_memory_address) in LOADER_TABLES
         for each in code.between(*function)
     )
-
-
-def handovers(code: Code, flow: Flow, address: int) -> Iterator[Handover]:
-    def callers(start: int, end: int) -> list[int]:
-        return [each.ip for each in (*flow.calls_to(start), *flow.jumps_into(start, start))]
-
-    @functools.cache
-    def passing_on(function: tuple[int, int]) -> list[int]:
-        """Those that lead to it, and hand it no function of their own."""
-        found = _reach(
-            code,
-            function,
-            lambda start, end: () if flow.makes_pointers(start, end) else callers(start, end),
-            _MOST_HANDOVERS,
-        )
-        return [start for start, end in found if not flow.makes_pointers(start, end)]
-
-    for instruction in flow.takers_of(address):
-        # Stripped musl doesn't tell where its own functions are, nor so who calls them.
-        function = code.function_at(instruction)
-        taker = function or (max(instruction - _ASSUMED_REACH, 0), instruction + _ASSUMED_REACH)
-        receivers = _reach(code, taker, flow.targets_from, _MOST_HANDOVERS)
-        returns = [
-            (call.next_ip, passing_on(each))
-            for each in receivers
-            for call in flow.pointer_calls(*each)
-        ]
-        if returns:
-            origins = [start for start, _ in _reach(code, taker, callers, _MOST_CALLERS)]
-            yield Handover(instruction, origins if function else [0], returns)
-
-
-def _reach(
-    code: Code, function: tuple[int, int], step: Callable[[int, int], Iterable[int]], levels: int
-) -> set[tuple[int, int]]:
-    reached = fresh = {function}
-    for _ in range(levels):
-        found = (code.function_at(address) for each in fresh for address in step(*each))
-        fresh = set(filter(None, found)) - reached
-        reached = reached | fresh
-    return reached
 
 
 def _load_of_target(code: Code, flow: Flow, branch: Instruction) -> Instruction | None:

@@ -20,7 +20,7 @@ from bpfsee.engines.probes.kernel.bcc import load_bcc
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import MACROS
 from bpfsee.errors import BpfseeError
-from bpfsee.linux import SYSCALLS, memfd_create
+from bpfsee.linux import SYSCALLS, libc, memfd_create
 from bpfsee.processes import memory_limit
 from bpfsee.processes.bpf_rights import obstacle_to_bpf
 from bpfsee.sources import source_dir
@@ -31,6 +31,7 @@ _SYSCALL = re.compile(r"\bSYS_([A-Z0-9_]+)")
 _CALLBACK = re.compile(r"\bCALLBACK\((?!name\b)(\w+)\)")
 _WARNINGS = ["-Wall", "-Werror", "-Wno-unused"]
 _FAILED = b"failed: "
+_AT_RANDOM = 25
 _MOST_COMPLAINT_BYTES = 4000
 
 _compiled: dict[str, bytes] = {}
@@ -61,6 +62,7 @@ def compile_source(source: str, defines: Mapping[str, int]) -> Compiled:
     callbacks = sorted(set(_CALLBACK.findall(text)))
     numbers = {
         "PAGE_SIZE": mmap.PAGESIZE,
+        "ADDRESS_BITS": libc.getauxval(_AT_RANDOM).bit_length(),  # That lies on the stack.
         **{f"SYS_{name}": SYSCALLS[name.lower()] for name in _SYSCALL.findall(text)},
         **MACROS,
         **kernel_offsets(_KERNEL_OFFSET.findall(text)),

@@ -2,8 +2,8 @@
 
 import itertools
 
-from bpfsee.arch.x86_64.code.code import Code
-from bpfsee.arch.x86_64.code.flow import Flow
+from bpfsee.arch.code.code import FileCode
+from bpfsee.arch.code.flow import FileFlow
 
 _RESERVED = ("__", "_IO_", "_dl_", "_nl_")
 _PRELUDE = ("_start", "_start_c", "_dl_relocate_static_pie", "frame_dummy")
@@ -12,7 +12,7 @@ _LIBGCC_DESTRUCTORS = ("btree_destroy", "btree_release_tree_recursively")
 _MOST_LEADING_HELPERS = 32
 
 
-def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
+def library_start(code: FileCode, flow: FileFlow, names: frozenset[str]) -> int | None:
     """It is linked last: it is the run at the end of the code in which its names prevail, and the
     helpers just before that which it refers to."""
     weights: dict[int, int] = {}
@@ -36,15 +36,14 @@ def library_start(code: Code, flow: Flow, names: frozenset[str]) -> int | None:
     for address in addresses[first + 1 : first + 1 + _MOST_LEADING_HELPERS]:
         if address <= prelude:
             break
-        jumps = flow.jumps_into(address, address)
-        users = [each.ip for each in (*flow.calls_to(address), *jumps)] + flow.takers_of(address)
+        users = flow.callers(address) + flow.jumpers(address, address) + flow.takers_of(address)
         # The library does call a program's own malloc.
         if weights[address] < 3 and any(user >= start for user in users):
             start = address
     return start
 
 
-def strays(code: Code, names: frozenset[str], start: int) -> list[tuple[int, int]]:
+def strays(code: FileCode, names: frozenset[str], start: int) -> list[tuple[int, int]]:
     """The library's cold parts and start-up code, which the linker puts ahead of the program."""
     symbols = code.elf.symbols
     own = {each.name for each in symbols if each.address >= start}

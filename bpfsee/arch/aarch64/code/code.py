@@ -1,0 +1,114 @@
+"""One file's machine code: its instructions, the addresses that they make, and its PLT."""
+
+import functools
+import struct
+from collections.abc import Iterable, Iterator
+
+from bpfsee.arch.aarch64.code.instructions import BYTES, Control, Instruction
+from bpfsee.arch.code.code import FileCode
+from bpfsee.binaries.elf import Elf, RelocationKind
+
+_LONGEST_STUB = 6 * BYTES
+_LONGEST_STRETCH = 4096  # bytes
+_LONGEST_EXCLUSIVE = 32 * BYTES  # Arm promises no progress to a longer sequence.
+
+
+class Code(FileCode):
+    def __init__(self, elf: Elf) -> None:
+        super().__init__(elf)
+        self.slot_behind = functools.cache(self._slot_behind)
+
+    def at(self, address: int) -> Instruction:
+        return Instruction(address, int.from_bytes(self.elf.read(address, BYTES), "little"))
+
+    def between(self, start: int, end: int) -> list[Instruction]:
+        data = self.elf.read(start, end - start)
+        words = struct.unpack_from(f"<{len(data) // BYTES}I", data)
+        return list(map(Instruction, range(start, end, BYTES), words))
+
+    def stretch_at(self, address: int) -> tuple[int, int]:
+        """The function there. Where none is known, the code that runs straight on from there."""
+        if function := self.function_at(address):
+            return function
+        end = address + BYTES
+        while self.at(end - BYTES).falls_through and end - address < _LONGEST_STRETCH:
+            if self.function_at(end):
+                break
+            end += BYTES
+        return address, end
+
+    def is_safe_to_probe(self, address: int) -> bool:
+        """A trap between a load-exclusive and its store makes that store fail, for ever."""
+        instruction = self.at(address)
+        if address % BYTES or not self.is_executable(address) or not instruction.can_be_probed:
+            return False
+        if instruction.control == Control.RETURN:
+            return True
+        start, _ = self.function_at(address) or (0, 0)
+        for each in reversed(self.between(max(address - _LONGEST_EXCLUSIVE, start), address)):
+            if each.is_load_exclusive:
+                return False
+            if each.is_store_exclusive or each.control == Control.RETURN:
+                break
+        return True
+
+    def targets(self, address: int) -> tuple[int, ...]:
+        """Where in this file a call or jump to this address lands: nowhere if it leaves."""
+        slot = self.slot_behind(address)
+        return (address,) if slot is None else self.slot_targets(slot)
+
+    def addresses_in(
+        self, instructions: Iterable[Instruction]
+    ) -> Iterator[tuple[Instruction, int]]:
+        """The addresses that one function computes or loads from, each with its instruction.
+
+        `adrp` gives a page, and a later instruction adds the rest. That is mostly the last `adrp`
+        into its register, but a compiler may have put it anywhere.
+        """
+        instructions = list(instructions)
+        pages: dict[int, list[tuple[int, int]]] = {}
+        for each in instructions:
+            if (address := each.made_address) is not None and each.word >> 31:
+                pages.setdefault(each.destination, []).append((each.address, address))
+            elif address is not None:
+                yield each, address
+        for each in instructions if pages else ():
+            offset = each.added if each.loaded_at is None else each.loaded_at
+            if offset is not None and each.base in pages:
+                nearest_first = sorted(
+                    pages[each.base], key=lambda p: (each.address - p[0]) % 2**64
+                )
+                found = [page + offset for _, page in nearest_first]
+                meant = self.starts if each.loaded_at is None else self._got
+                yield each, next((at for at in found if at in meant), found[0])
+
+    def pointers_in(self, instructions: Iterable[Instruction]) -> Iterator[tuple[int, int]]:
+        """The functions that one function makes pointers to, each with where it does so."""
+        for each, address in self.addresses_in(instructions):
+            value = address if each.loaded_at is None else self._got.get(address)
+            if value is not None and (value in self.starts or each.made_address == value):
+                yield value, each.address
+
+    @functools.cached_property
+    def _got(self) -> dict[int, int | None]:
+        """Each slot of the GOT, with the address in this file that it holds, if any."""
+        start, size = self.elf.section(".got") or (0, 0)
+        data = self.elf.read(start, size & -8)
+        words = struct.unpack_from(f"<{len(data) // 8}Q", data)
+        got: dict[int, int | None] = dict(zip(range(start, start + size, 8), words, strict=False))
+        for each in self.elf.relocations_of([RelocationKind.RELATIVE]):
+            if each.address in got:
+                got[each.address] = each.addend
+        for slot, content in self.slots.items():
+            got[slot] = self._plain_exports.get(content) if isinstance(content, str) else None
+        return got
+
+    def _slot_behind(self, stub: int) -> int | None:
+        """The GOT slot through which a stub of the PLT jumps."""
+        instructions = self.between(stub, stub + _LONGEST_STUB) if self.is_plt(stub) else []
+        loaded = (at for each, at in self.addresses_in(instructions) if each.loaded_at is not None)
+        slot = next(loaded, None)
+        return slot if slot in self.slots else None
+
+    def _resolver_constants(self, resolver: int) -> Iterator[int]:
+        return (value for value, _ in self.pointers_in(self.between(*self.stretch_at(resolver))))

@@ -1,0 +1,1 @@
+"""The parts of a probe planner that need no knowledge of instructions."""
