@@ -1,9 +1,11 @@
 """One file's machine code: its instructions, the addresses that they make, and its PLT."""
 
 import functools
+import itertools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
+from bpfsee.arch.aarch64.code.addresses import made_addresses
 from bpfsee.arch.aarch64.code.instructions import BYTES, Control, Instruction
 from bpfsee.arch.code.code import FileCode
 from bpfsee.binaries.elf import Elf, RelocationKind
@@ -57,38 +59,6 @@ class Code(FileCode):
         slot = self.slot_behind(address)
         return (address,) if slot is None else self.slot_targets(slot)
 
-    def addresses_in(
-        self, instructions: Iterable[Instruction]
-    ) -> Iterator[tuple[Instruction, int]]:
-        """The addresses that one function computes or loads from, each with its instruction.
-
-        `adrp` gives a page, and a later instruction adds the rest. That is mostly the last `adrp`
-        into its register, but a compiler may have put it anywhere.
-        """
-        instructions = list(instructions)
-        pages: dict[int, list[tuple[int, int]]] = {}
-        for each in instructions:
-            if (address := each.made_address) is not None and each.word >> 31:
-                pages.setdefault(each.destination, []).append((each.address, address))
-            elif address is not None:
-                yield each, address
-        for each in instructions if pages else ():
-            offset = each.added if each.loaded_at is None else each.loaded_at
-            if offset is not None and each.base in pages:
-                nearest_first = sorted(
-                    pages[each.base], key=lambda p: (each.address - p[0]) % 2**64
-                )
-                found = [page + offset for _, page in nearest_first]
-                meant = self.starts if each.loaded_at is None else self._got
-                yield each, next((at for at in found if at in meant), found[0])
-
-    def pointers_in(self, instructions: Iterable[Instruction]) -> Iterator[tuple[int, int]]:
-        """The functions that one function makes pointers to, each with where it does so."""
-        for each, address in self.addresses_in(instructions):
-            value = address if each.loaded_at is None else self._got.get(address)
-            if value is not None and (value in self.starts or each.made_address == value):
-                yield value, each.address
-
     @functools.cached_property
     def _got(self) -> dict[int, int | None]:
         """Each slot of the GOT, with the address in this file that it holds, if any."""
@@ -103,12 +73,25 @@ class Code(FileCode):
             got[slot] = self._plain_exports.get(content) if isinstance(content, str) else None
         return got
 
+    def addresses_in(self, instructions: Sequence[Instruction]) -> list[tuple[Instruction, int]]:
+        """The functions whose addresses one function computes, and the GOT slots that it loads."""
+        return list(made_addresses(instructions, self.at, self.starts, self._got))
+
+    def pointers_in(self, instructions: Sequence[Instruction]) -> Iterator[tuple[int, int]]:
+        """The code that one function makes pointers to, each with where it does so."""
+        for each, address in self.addresses_in(instructions):
+            value = address if each.loaded_at is None else self._got[address]
+            if value is not None and (value in self.starts or each.made_address == value):
+                yield value, each.address
+
     def _slot_behind(self, stub: int) -> int | None:
         """The GOT slot through which a stub of the PLT jumps."""
         instructions = self.between(stub, stub + _LONGEST_STUB) if self.is_plt(stub) else []
-        loaded = (at for each, at in self.addresses_in(instructions) if each.loaded_at is not None)
-        slot = next(loaded, None)
-        return slot if slot in self.slots else None
+        for page, load in itertools.pairwise(instructions):
+            if page.made_address is not None and load.loaded_at is not None:
+                slot = page.made_address + load.loaded_at
+                return slot if slot in self.slots else None
+        return None
 
     def _resolver_constants(self, resolver: int) -> Iterator[int]:
         return (value for value, _ in self.pointers_in(self.between(*self.stretch_at(resolver))))

@@ -8,6 +8,8 @@ from bpfsee.arch.aarch64.code.site import ALWAYS, NEVER, X0, Site, register_test
 BYTES = 4
 NOP = 0xD503201F
 
+_LAST_SCRATCH = 18  # A call may change the registers up to this one.
+
 
 class Control(enum.Enum):
     NEXT = enum.auto()
@@ -102,6 +104,20 @@ class Instruction(NamedTuple):
         checks_signature = word >> 25 == 0x6B and self.field(11, 1)
         is_refused = is_literal_load or is_exclusive or is_memory_operation or checks_signature
         return not is_refused and self.control not in (Control.SYSCALL, Control.TRAP)
+
+    def writes(self, register: int) -> bool:
+        """It knows the usual ways of writing a general register, and says no to the rest."""
+        word = self.word
+        if self.control in (Control.CALL, Control.POINTER_CALL):
+            return register <= _LAST_SCRATCH
+        is_arithmetic = word >> 26 & 7 == 0b100 or word >> 25 & 7 == 0b101
+        is_comparison = word & 0x1FE00000 == 0x1A400000  # It has flags in place of a destination.
+        is_load = word & 0x0E000000 == 0x08000000 and self.field(22, 1)
+        if is_load and word >> 28 & 3 == 2 and self.field(10, 5) == register:  # a pair
+            return True
+        return self.destination == register and bool(
+            is_load or (is_arithmetic and not is_comparison)
+        )
 
     def site(self, taken: bool = True) -> Site:
         """A probe here, which counts when a conditional jump is `taken`, or else when it isn't."""

@@ -90,18 +90,17 @@ class Planner(FilePlanner):
         function = code.function_at(call)
         if function is None or (load := self._load_of_target(call, function[0])) is None:
             return False
-        used = code.addresses_in(code.between(*function))
+        body = code.between(*function)
         if is_loader:
-            return any(each == load for each, _ in used)
+            return any(each.made_address and each.destination == load.base for each in body)
         return (load.loaded_at or 0) >= _FIRST_LOADER_METHOD and any(
             each.destination == load.base and code.slots.get(address) in LOADER_TABLES
-            for each, address in used
+            for each, address in code.addresses_in(body)
         )
 
     def _load_of_target(self, call: int, start: int) -> Instruction | None:
         register = self._code.at(call).base
         for each in reversed(self._code.between(max(call - _FARTHEST_LOAD, start), call)):
-            is_store = each.word & 0x0AC00000 == 0x08000000
-            if each.destination == register and each.control == Control.NEXT and not is_store:
+            if each.control == Control.NEXT and each.writes(register):
                 return each if each.loaded_at is not None else None
         return None
