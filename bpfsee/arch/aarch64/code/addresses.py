@@ -53,7 +53,7 @@ class _Paths:
 
     def writers(self, user: Instruction) -> Iterator[int]:
         """The instructions that can be the last to write the register which this one reads."""
-        seen, waiting = set(), self._before(user.address)
+        seen, waiting = set[int](), self._before(user.address)
         while waiting and len(seen) < _FARTHEST:
             address = waiting.pop()
             if address not in seen and address >= self._first:
