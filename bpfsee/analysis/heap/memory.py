@@ -226,3 +226,11 @@ def _may_hold_unrelocated_vtables(mapping: Mapping) -> bool:
     is_constant = mapping.perms == "r--p" or (mapping.perms == "r-xp" and not mapping.offset)
     is_fixed = bool(mapping.inode) and mapping.end <= _FIXED_ADDRESSES_END
     return is_constant and is_fixed and is_plain(mapping)
+
+
+def are_among(values: Numbers, others: Numbers) -> Mask:
+    """As np.isin, which takes most of a minute for ten million addresses."""
+    ordered = np.sort(others, kind="stable")
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)

@@ -13,7 +13,7 @@ from bpfsee.analysis.heap.doubts import Doubt
 from bpfsee.analysis.heap.glibc.survey import survey
 from bpfsee.analysis.heap.graph import INDIRECT, POSSIBLE, REACHABLE, Graph, Indexes, States, judge
 from bpfsee.analysis.heap.interior import InteriorPointers
-from bpfsee.analysis.heap.memory import Mask, Numbers, Range, are_inside
+from bpfsee.analysis.heap.memory import Mask, Numbers, Range, are_among, are_inside
 from bpfsee.analysis.heap.pointers import Blocks, PointerFinder, Roots
 from bpfsee.results.gaps import Gaps
 
@@ -132,7 +132,7 @@ def _judge(
     memory, starts = view.memory, blocks.starts
     findings = find_pointers(view, blocks)
     graph, (places, targets) = findings.graph, findings.roots
-    are_in_use: Mask = np.isin(starts, np.append(np.asarray(in_use(), np.int64), changed))
+    are_in_use: Mask = are_among(starts, np.append(np.asarray(in_use(), np.int64), changed))
     glibc = survey(memory, starts, are_in_use, places, whole_history)
     musl_slots = musl.unused_ranges(memory, findings.musl_pages, starts[~are_in_use])
     are_unused = glibc.are_unused | are_inside(musl_slots, places)

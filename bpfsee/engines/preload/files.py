@@ -34,6 +34,8 @@ class Files:
 
     def update(self, image: Image) -> None:
         """Brings `image.code` up to date."""
+        if image.last_module == image.record.last_module:
+            return
         records: dict[int, Any] = {}
         reference = newest = image.record.last_module
         while reference and reference != image.last_module and reference not in records:

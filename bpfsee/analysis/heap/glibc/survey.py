@@ -11,7 +11,7 @@ import numpy as np
 from bpfsee.analysis.heap.glibc.arenas import Arena, find_arenas, heaps_of, spans_of
 from bpfsee.analysis.heap.glibc.chunks import HEADER, IS_MAPPED, SIZE_BITS, Heap, Walk
 from bpfsee.analysis.heap.glibc.free_lists import FreeLists
-from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, Range, are_inside
+from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers, Range, are_among, are_inside
 
 
 class Survey(NamedTuple):
@@ -36,7 +36,7 @@ def survey(
             each.take(*chunks)
     cached = np.append(free_lists.in_caches(), free_lists.in_fast_bins())
     are_unused = are_inside(_own_ranges(arenas), places) | holders.are_free(cached)
-    are_unused |= np.isin(holders.chunks + HEADER, starts[~may_be_reused])
+    are_unused |= are_among(holders.chunks + HEADER, starts[~may_be_reused])
     if whole_history:
         unknown = np.flatnonzero(~are_unused & (holders.chunks > 0))
         are_unused[unknown] = _look_cached(memory, holders.chunks[unknown], heaps)
@@ -84,7 +84,7 @@ class _Holders:
             self.chunks[inside], self._are_free[inside] = starts[found], are_free[found]
 
     def are_free(self, cached: Numbers) -> Mask:
-        return np.asarray(self._are_free | np.isin(self.chunks, cached))
+        return np.asarray(self._are_free | are_among(self.chunks, cached))
 
 
 def _own_mappings(memory: Memory, starts: Numbers) -> Numbers:

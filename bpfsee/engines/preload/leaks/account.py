@@ -41,6 +41,11 @@ class Account:
             self._record.gate = NUMBERS["GATE_CLOSED"]
 
     @property
+    def is_empty(self) -> bool:
+        """Whether none of its threads has called a function that is watched."""
+        return not self._record.last_lane
+
+    @property
     def peak_bytes(self) -> int:
         return int(self._record.peak)
 

@@ -39,6 +39,7 @@ class Heaps:
         self._figures = Figures(self._origins)
         self._accounts: dict[Image, Account] = {}  # of the reported images that have no verdict yet
         self._has_unseen_blocks: set[Image] = set()
+        self._noticed: set[tuple[object, ...]] = set()
         self._pauses_ns: list[int] = []
         self._past_calls = self._naming_due_ns = 0
 
@@ -47,6 +48,13 @@ class Heaps:
             self._accounts[image] = Account(self._trace.arena, image)
 
     def notice(self, image: Image) -> None:
+        """A further process with the same files is looked at only if it records something."""
+        files = (image.exe, image.real_exe, image.is_reported, *image.modules)
+        if files not in self._noticed:
+            self._noticed.add(files)
+            self._look_at_files(image)
+
+    def _look_at_files(self, image: Image) -> None:
         if not self._analysis.notice(image, image.is_reported):
             self._has_unseen_blocks.add(image)
 
@@ -120,6 +128,9 @@ class Heaps:
     def _close(self, image: Image, take: Callable[[], Capture] | None, runs: bool = False) -> None:
         """Gives an image its verdict. Without `take`, its process has gone."""
         account = self._accounts.pop(image)
+        if account.is_empty:
+            return
+        self._look_at_files(image)
         capture, trouble = None, _WHY_NOT_HELD.get(image.record.hold, _GONE)
         if take and self._options.scan:
             try:
