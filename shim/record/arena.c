@@ -159,7 +159,8 @@ static void *take_chunk_for(uint32_t owner, uint32_t kind, uint64_t label)
         chunk->kind = kind;
         chunk->label = label;
         PUBLISH(state->first_free_chunk, index + 1);
-        while (used <= index && !atomic_compare_exchange_strong(&state->chunks_used, &used, index + 1))
+        while (used <= index &&
+               !atomic_compare_exchange_strong(&state->chunks_used, &used, index + 1))
             continue;
         if (!reach_chunk(index))
             break;

@@ -99,7 +99,8 @@ static enum verdict examine(int folder, const char *path, unsigned depth)
     for (size_t at = 0; at < sizeof start; at++)
         if (after(start.text + at, "/ld-musl-"))
             return FOREIGN;
-    bool is_native = start.elf.e_ident[EI_CLASS] == ELFCLASS64 && start.elf.e_machine == ELF_MACHINE;
+    bool is_native =
+        start.elf.e_ident[EI_CLASS] == ELFCLASS64 && start.elf.e_machine == ELF_MACHINE;
     return is_native ? LOADS : FOREIGN;
 }
 

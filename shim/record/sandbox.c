@@ -50,7 +50,8 @@ static bool is_allowed(const struct seccomp_data *call)
 
 long checked_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
-    struct seccomp_data call = {number, SECCOMP_ARCH, (uintptr_t)checked_syscall, {a, b, c, d, e, f}};
+    struct seccomp_data call = {number, SECCOMP_ARCH, (uintptr_t)checked_syscall,
+                                {a, b, c, d, e, f}};
     return is_allowed(&call) ? raw_syscall(number, a, b, c, d, e, f) : FORBIDDEN;
 }
 
@@ -58,7 +59,8 @@ long checked_syscall(long number, long a, long b, long c, long d, long e, long f
 static enum handling install(struct call *call, const struct sock_fprog *filter)
 {
     /* A handler of ours can end the process as the signal would only with these calls. */
-    static const int needed[] = {SYS_getpid, SYS_gettid, SYS_rt_sigaction, SYS_rt_sigreturn, SYS_tgkill};
+    static const int needed[] = {SYS_getpid, SYS_gettid, SYS_rt_sigaction, SYS_rt_sigreturn,
+                                 SYS_tgkill};
     for (unsigned index = 0; index < COUNT(needed); index++) {
         struct seccomp_data sample = {.nr = needed[index], .arch = SECCOMP_ARCH};
         if (!filter || !passes(filter, &sample)) {
@@ -74,7 +76,8 @@ static enum handling install(struct call *call, const struct sock_fprog *filter)
         return RETURN;
     unsigned first = filter ? ADD(copied_count, filter->len) : 0, index = ADD(filter_count, 1);
     if (filter && index < MAX_FILTERS && first + filter->len <= COUNT(copies)) {
-        filters[index].filter = memcpy(copies + first, filter->filter, filter->len * sizeof *copies);
+        filters[index].filter =
+            memcpy(copies + first, filter->filter, filter->len * sizeof *copies);
         atomic_thread_fence(memory_order_release);
         filters[index].len = filter->len;
     } else {

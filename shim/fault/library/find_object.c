@@ -22,7 +22,8 @@ static int look_in(struct dl_phdr_info *file, size_t size, void *argument)
     void *dynamic = NULL;
     bool holds_address = false;
     found->frame_table = NULL;
-    for (const Elf64_Phdr *each = file->dlpi_phdr; each < file->dlpi_phdr + file->dlpi_phnum; each++) {
+    const Elf64_Phdr *end = file->dlpi_phdr + file->dlpi_phnum;
+    for (const Elf64_Phdr *each = file->dlpi_phdr; each < end; each++) {
         void *start = (void *)(file->dlpi_addr + each->p_vaddr);
         holds_address |= each->p_type == PT_LOAD && (size_t)(found->start - start) < each->p_memsz;
         dynamic = each->p_type == PT_DYNAMIC ? start : dynamic;

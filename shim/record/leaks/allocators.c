@@ -111,7 +111,8 @@ static void patch(struct module *module, const Elf64_Sym *symbol, const struct e
 
 /* Looks among the module's exports only for the entry points that have one of `wanted`, or for all
  * if that is 0. Returns the flags of those that it finds. */
-static int visit(struct module *module, const struct file_symbols *symbols, int wanted, bool patches)
+static int visit(struct module *module, const struct file_symbols *symbols, int wanted,
+                 bool patches)
 {
     int flags = 0;
     const struct entry_point *entry = settings()->entry_points;

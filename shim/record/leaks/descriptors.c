@@ -7,7 +7,9 @@
 #define DESCRIPTORS_PER_CHUNK (CHUNK_SIZE / 4)
 #define ONLY_SETS_CLOEXEC 4 /* CLOSE_RANGE_CLOEXEC */
 
-enum effect { OPENS, OPENS_PAIR_AT_0, OPENS_PAIR_AT_3, DUPLICATES, CONTROLS, RECEIVES, CLOSES, CLOSES_RANGE };
+enum effect {
+    OPENS, OPENS_PAIR_AT_0, OPENS_PAIR_AT_3, DUPLICATES, CONTROLS, RECEIVES, CLOSES, CLOSES_RANGE,
+};
 
 /* A vfork child shares our memory, but has descriptors of its own. */
 static struct account *account_for_descriptors(void)
@@ -52,7 +54,8 @@ static void note_received(const struct call *call, const struct msghdr *message)
     while (at && at + sizeof(struct cmsghdr) <= end) {
         const struct cmsghdr *part = (const struct cmsghdr *)at;
         if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_RIGHTS)
-            for (const int *fd = (int *)CMSG_DATA(part); (char *)(fd + 1) <= at + part->cmsg_len; fd++)
+            for (const int *fd = (int *)CMSG_DATA(part); (char *)(fd + 1) <= at + part->cmsg_len;
+                 fd++)
                 note_opened(call, *fd);
         at = part->cmsg_len ? at + CMSG_ALIGN(part->cmsg_len) : NULL;
     }
@@ -119,8 +122,8 @@ void watch_descriptors(struct module *libc)
         DESCRIPTOR(pipe, OPENS_PAIR_AT_0), DESCRIPTOR(pipe2, OPENS_PAIR_AT_0),
         DESCRIPTOR(socketpair, OPENS_PAIR_AT_3), DESCRIPTOR(dup2, DUPLICATES),
         DESCRIPTOR(dup3, DUPLICATES), DESCRIPTOR(fcntl, CONTROLS), DESCRIPTOR(recvmsg, RECEIVES),
-        DESCRIPTOR(close, CLOSES), DESCRIPTOR(__close_nocancel, CLOSES), DESCRIPTOR(mq_close, CLOSES),
-        DESCRIPTOR(close_range, CLOSES_RANGE),
+        DESCRIPTOR(close, CLOSES), DESCRIPTOR(__close_nocancel, CLOSES),
+        DESCRIPTOR(mq_close, CLOSES), DESCRIPTOR(close_range, CLOSES_RANGE),
     };
     hook_functions(libc, hooks, COUNT(hooks));
 }

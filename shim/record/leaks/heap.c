@@ -95,7 +95,8 @@ INLINE bool may_be_pointer(uintptr_t word)
 
 /* A pointer that is left from the memory's last use would keep a lost block reachable. Other words
  * stay, such as the patterns that debugging allocators write. */
-INLINE void clear_pointers(struct lane *lane, uintptr_t address, size_t from, size_t size, int flags)
+INLINE void clear_pointers(struct lane *lane, uintptr_t address, size_t from, size_t size,
+                           int flags)
 {
     uintptr_t *word = (uintptr_t *)address + from / 8, *end = (uintptr_t *)address + size / 8;
     lane->clearing_credit += CREDIT_PER_BLOCK;
@@ -116,7 +117,8 @@ INLINE void clear_pointers(struct lane *lane, uintptr_t address, size_t from, si
 INLINE uint64_t size_asked(const struct call *call, struct role role)
 {
     uint64_t size = call->arguments[role.size - 1];
-    if (role.count && __builtin_mul_overflow(size, (uint64_t)call->arguments[role.count - 1], &size))
+    if (role.count &&
+        __builtin_mul_overflow(size, (uint64_t)call->arguments[role.count - 1], &size))
         return UINT64_MAX;
     return size;
 }
@@ -144,7 +146,8 @@ __attribute__((noinline)) static enum handling on_inner_call(struct lane *lane, 
         return JUMP_ON;
     call->result = call_original(call);
     uintptr_t address = block_given(call, role) ?: size_asked(call, role) ? old : 0;
-    if (address && tag_of(word = put_block(address, block_word(TAG_LIVE, address, HIDDEN_STACK, 0))) == TAG_LIVE)
+    word = address ? put_block(address, block_word(TAG_LIVE, address, HIDDEN_STACK, 0)) : 0;
+    if (tag_of(word) == TAG_LIVE)
         count_unseen_free(lane, word);
     return RETURN;
 }
@@ -197,7 +200,8 @@ enum handling on_allocate(struct call *call) { return allocate_as(call, role_of(
 /* The commonest role has its own copy of the code. */
 enum handling on_malloc(struct call *call)
 {
-    return allocate_as(call, (struct role){.flags = role_of(call).flags & ENTRY_OF_LIBC, .size = 1});
+    struct role role = {.flags = role_of(call).flags & ENTRY_OF_LIBC, .size = 1};
+    return allocate_as(call, role);
 }
 
 /* As a thread ends, glibc gives the blocks in its cache to `free` again. */
@@ -211,7 +215,7 @@ static bool is_from_libc_alone(const struct call *call)
     return is_in_libc(call->return_address);
 }
 
-/* A forked child frees what its parent allocated, so there only a second free is known to be bad. */
+/* A forked child frees what its parent allocated, so only a second free is bad there. */
 COLD static void judge_free(const struct call *call, uint64_t word)
 {
     const struct image *image = this_image();

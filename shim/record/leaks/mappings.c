@@ -72,7 +72,8 @@ enum handling change_mappings(struct call *call, long number, const long *given)
     struct account *account = recording_account();
     const struct call *outer = account ? enclosing_call(this_lane(), call) : NULL;
     /* The scan knows glibc's heaps, and its other mappings are none of the program's business. */
-    if (!account || (outer ? role_of(outer).flags & ENTRY_OF_LIBC : is_in_libc(call->return_address)))
+    if (!account ||
+        (outer ? role_of(outer).flags & ENTRY_OF_LIBC : is_in_libc(call->return_address)))
         return JUMP_ON;
     if (number == SYS_munmap) { /* It is logged first, as another thread may get the addresses. */
         if (given[0] % PAGE_BYTES == 0 && given[1] > 0)
