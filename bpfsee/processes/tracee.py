@@ -1,14 +1,17 @@
 """The ptrace requests for one thread. They raise ProcessLookupError unless it is stopped."""
 
+import contextlib
 import ctypes
 import enum
 import os
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from bpfsee.arch import registers as cpu
 from bpfsee.arch.stopped import Place
-from bpfsee.linux import check, libc
+from bpfsee.linux import check, libc, pidfd_getfd, pidfd_open
+from bpfsee.processes import procfs
 
 WAIT_FOR_THREADS = 0x40000000  # __WALL, without which a wait sees only main threads
 
@@ -43,6 +46,10 @@ class Tracee:
 
     def __init__(self, tid: int) -> None:
         self.tid = tid
+
+    @property
+    def pid(self) -> int:
+        return int(procfs.status(self.tid, "Tgid") or 0)
 
     def seize(self, *events: PtraceEvent) -> None:
         """It runs on. From now on it stops at these events, and at each signal."""
@@ -105,6 +112,14 @@ class Tracee:
         """It can write to code too, of which the process then gets a page of its own."""
         with open(f"/proc/{self.tid}/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), data, address)
+
+    @contextlib.contextmanager
+    def borrow(self, descriptor: int) -> Iterator[int]:
+        """Gives a descriptor of our own for one that its process has open."""
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, process := pidfd_open(self.pid))
+            opened.callback(os.close, copy := pidfd_getfd(process, descriptor))
+            yield copy
 
     def _move_set(self, request: int, which: int, place: Place) -> None:
         room = (ctypes.c_size_t * 2)(ctypes.addressof(place), ctypes.sizeof(place))

@@ -180,6 +180,8 @@ static void handle_signal(struct task *task, int signal)
         task->phase == INTERRUPTED || task->amendment.is_active || task->amendment.deadline_ns;
     if (!is_undecided || !is_caught(task, signal)) {
         undo_interruption(task, signal);
+        if (task->phase == INTERRUPTED && task->call.result == -EAGAIN) /* It has timed out. */
+            end_call(task, -EAGAIN);
     } else {
         cancel_amendment(task);
         s64 result = task->call.result;
@@ -289,6 +291,8 @@ static void handle_stop(struct stop stop)
             adopt(child, task);
     } else {
         handle_signal(task, delivered = signal);
+        if (dies_only_untraced(task, signal))
+            return release(task, signal, false);
     }
     if (task->is_to_be_let_go)
         release(task, delivered, true);

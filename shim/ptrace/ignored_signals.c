@@ -14,6 +14,10 @@
 #ifndef SYS_epoll_pwait2
 #define SYS_epoll_pwait2 441
 #endif
+#ifndef SYS_pidfd_getfd
+#define SYS_pidfd_open 434
+#define SYS_pidfd_getfd 438
+#endif
 #define NS_PER_MS 1000000
 #define NS_PER_SECOND 1000000000
 #define LONGEST_TIMEOUT_SECONDS (1 << 30)
@@ -48,9 +52,27 @@ bool is_caught(struct task *task, int signal)
     return status_field(task->tid, "\nSigCgt:", 16) >> (signal - 1) & 1;
 }
 
+/* PID 1 of a namespace gets only the signals that it handles, and SIGSTOP from outside. */
+static bool is_init(struct task *task)
+{
+    /* The line before NSpid ends with the process's number in its own namespace. */
+    return status_field(task->tid, "\t1\nNSpid:", 10);
+}
+
+/* The kernel won't let a crash kill a traced PID 1, which would repeat the instruction for ever. */
+bool dies_only_untraced(struct task *task, int signal)
+{
+    siginfo_t sent;
+    return (signal == SIGSEGV || signal == SIGBUS || signal == SIGILL || signal == SIGFPE ||
+            signal == SIGTRAP) &&
+           !ptrace(PTRACE_GETSIGINFO, task->tid, 0, &sent) && sent.si_code > 0 &&
+           !is_caught(task, signal) && is_init(task);
+}
+
 static bool is_ignored(struct task *task, int signal)
 {
-    if (signal == SIGCHLD || signal == SIGWINCH || signal == SIGURG || signal == SIGCONT)
+    if (signal == SIGCHLD || signal == SIGWINCH || signal == SIGURG || signal == SIGCONT ||
+        (signal != SIGSTOP && is_init(task)))
         return !is_caught(task, signal);
     return status_field(task->tid, "\nSigIgn:", 16) >> (signal - 1) & 1;
 }
@@ -78,6 +100,27 @@ static u64 time_left(struct task *task, u64 timeout_ns)
     u64 *deadline = &task->amendment.deadline_ns;
     *deadline = *deadline ?: began_ns + timeout_ns;
     return *deadline > now ? *deadline - now : 0;
+}
+
+/* Returns the timeout that the call's socket sets for it, or 0 if there is none. */
+static u64 socket_timeout_ns(struct task *task, registers *r, s64 nr)
+{
+    bool receives = nr == SYS_read || nr == SYS_readv || nr == SYS_recvfrom || nr == SYS_recvmsg ||
+                    nr == SYS_recvmmsg || nr == SYS_accept || nr == SYS_accept4;
+    bool sends = nr == SYS_write || nr == SYS_writev || nr == SYS_sendto || nr == SYS_sendmsg ||
+                 nr == SYS_sendmmsg;
+    if (!receives && !sends)
+        return 0;
+    struct timeval timeout = {};
+    int process = syscall(SYS_pidfd_open, task->pid, 0);
+    int copy = syscall(SYS_pidfd_getfd, process, (int)*argument_in(r, 0), 0);
+    getsockopt(copy, SOL_SOCKET, receives ? SO_RCVTIMEO : SO_SNDTIMEO, &timeout,
+               &(socklen_t){sizeof timeout});
+    close(copy);
+    close(process);
+    if (timeout.tv_sec > LONGEST_TIMEOUT_SECONDS)
+        return 0;
+    return timeout.tv_sec * NS_PER_SECOND + timeout.tv_usec * 1000;
 }
 
 /* This and the next two change `r`, and return whether they could. */
@@ -175,6 +218,15 @@ void undo_interruption(struct task *task, int signal)
                           : call && call->shape < BYTES && shorten_timeout(task, &amended, call);
     if (!is_amended && !has_failed)
         return;
+    /* Each try gets the socket's whole timeout, so we have to end the last one ourselves. */
+    u64 timeout_ns = has_failed ? socket_timeout_ns(task, &given, nr) : 0;
+    if (timeout_ns && !time_left(task, timeout_ns)) {
+        task->amendment.deadline_ns = 0;
+        put_result(&given, task->call.result = -EAGAIN);
+        set_registers(task, &given);
+        return;
+    }
+    is_amended |= timeout_ns > 0;
     task->amendment.is_active = is_amended;
     task->amendment.written = may_be_short ? result : 0;
     for (int at = 0; at < 6; at++)

@@ -18,11 +18,17 @@ pytestmark = pytest.mark.kernel
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 TOOLS = [("calls", "-e", "strlen,malloc"), ("leaks",), ("syscalls", "--stacks")]
+TRACERS = [TOOLS[0], ("syscalls", "--engine", "ptrace")]  # the follower, and the supervisor
 
 
 @pytest.fixture(scope="module")
 def program(build):
     return build("undisturbed", "-w")
+
+
+@pytest.fixture(scope="module")
+def awkward(build):
+    return build("hard_to_follow", "-w", "-pthread", "-fno-builtin")
 
 
 def children_named(pid, name):
@@ -44,6 +50,34 @@ def test_ignored_signals_cut_no_call_short(result_of, program):
     assert result_of("leaks", "--", program)[1].stdout == expected
 
 
+@pytest.mark.parametrize("tool", TRACERS, ids=lambda tool: tool[0])
+@pytest.mark.parametrize("scene", ["broken-pipe", "socket-timeout", "signal-storm"])
+def test_signals_keep_no_thread_waiting(result_of, awkward, scene, tool):
+    assert subprocess.check_output([awkward, scene], text=True) == "ok\n"
+    result, process = result_of(*tool, "--", awkward, scene)
+    assert (process.stdout, result["complete"]) == ("ok\n", True)
+
+
+@pytest.mark.parametrize("tool", TRACERS, ids=lambda tool: tool[0])
+def test_pid_1_of_a_namespace_drops_signals_and_can_crash(result_of, awkward, tool):
+    _, process = result_of(*tool, "--", "sh", "-c", f"unshare -pf {awkward} init; echo $?")
+    assert process.stdout == f"ok\n{128 + signal.SIGSEGV}\n"
+
+
+def test_an_exec_that_kills_a_held_thread_is_counted(result_of, awkward):
+    slow_to_probe = "getppid,cos,*f64*"
+    result, process = result_of("calls", "-e", slow_to_probe, "--", awkward, "exec-in-dlopen")
+    counts = {row["names"][0]: row["calls"] for row in result["functions"]}
+    assert (process.stdout, counts["getppid"]) == ("ok\n", 100)
+
+
+def test_the_report_does_not_wait_for_a_call_that_the_follower_finishes(awkward, tmp_path):
+    command = [*BPFSEE, *TOOLS[0], "-o", tmp_path / "result.json", "--", awkward, "leave-behind"]
+    with subprocess.Popen(command, **PIPES) as tracer:
+        assert tracer.wait() == 0
+        assert tracer.communicate("\n")[0] == "ok\n"
+
+
 @pytest.mark.parametrize("victims", [["bpfsee"], ["bpfsee", "follower"], ["follower"]], ids=str)
 def test_the_command_survives_sigkill(program, victims, tmp_path):
     chance = random.Random(13)
@@ -53,7 +87,7 @@ def test_the_command_survives_sigkill(program, victims, tmp_path):
             assert tracer.stdout.readline() == "begun\n"
             pids = {
                 "bpfsee": [tracer.pid],
-                "follower": children_named(tracer.pid, "bpfsee-follower"),
+                "follower": children_named(tracer.pid, "ptrace-follower"),
             }
             time.sleep(chance.random() / 100)  # This picks the moment, and waits for nothing.
             for victim in victims:

@@ -130,7 +130,8 @@ def _become_follower(channel: socket.socket, settings: Settings) -> NoReturn:
         gc.freeze()  # The parent's finalisers must not run here.
         os.setsid()
         os.chdir("/")
-        libc.prctl(_PR_SET_NAME, b"bpfsee-follower", 0, 0, 0)
+        # The target waits while this process is stopped, so `pkill -STOP bpfsee` must miss it.
+        libc.prctl(_PR_SET_NAME, b"ptrace-follower", 0, 0, 0)
         for fd in set(caller.open_descriptors()) - {channel.fileno()}:
             os.close(fd)
         for number in (signal.SIGCHLD, signal.SIGALRM):

@@ -5,6 +5,7 @@ restarted by the kernel. A few fail with EINTR instead, and a write that is unde
 short. Here the thread makes the rest of such a call, and then gets the result of the whole.
 """
 
+import ctypes
 import errno
 import os
 import socket
@@ -14,13 +15,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bpfsee.arch import registers
-from bpfsee.linux import SYSCALLS
+from bpfsee.linux import SYSCALLS, check, libc
 from bpfsee.processes.tracee import SyscallStop, Tracee
 
 _NAMES = {number: name for name, number in SYSCALLS.items()}
 # For each call, which argument is its timeout: a number of milliseconds, or a pointer to a time.
 _MILLISECONDS = {"epoll_wait": 3, "epoll_pwait": 3}
 _TIMESPECS = {"epoll_pwait2": 3, "rt_sigtimedwait": 2, "semtimedop": 3, "io_getevents": 4}
+# For each call that a socket's own timeout can end, the option that holds that timeout.
+_SOCKET_TIMEOUTS = {
+    **dict.fromkeys(("read", "readv", "recvfrom", "recvmsg", "recvmmsg"), socket.SO_RCVTIMEO),
+    **dict.fromkeys(("accept", "accept4"), socket.SO_RCVTIMEO),
+    **dict.fromkeys(("write", "writev", "sendto", "sendmsg", "sendmmsg"), socket.SO_SNDTIMEO),
+}
 # For each call that moves one run of bytes, which arguments are the address and the length.
 _RUNS = {
     "write": (1, 2),
@@ -73,8 +80,9 @@ class CutCall:
             self._parts = self._rest_of_bytes() if self._result > 0 else self._rest_of_wait()
         if self._next_part():
             return False
-        if self._result < 0:
-            self._thread.set_registers(self._saved.restarting())
+        if self._result != -errno.EINTR:
+            return self.at_handler()
+        self._thread.set_registers(self._saved.restarting())
         return True
 
     def at_syscall(self, stop: SyscallStop) -> bool:
@@ -121,6 +129,19 @@ class CutCall:
             arguments[_TIMESPECS[name]] = self._scratch
             left_ns = self._left_ns(seconds * 10**9 + nanoseconds)
             yield _Part(arguments, scratch=_PAIR.pack(*divmod(left_ns, 10**9)))
+        elif name in _SOCKET_TIMEOUTS and (whole_ns := self._socket_timeout_ns()):
+            # Each try gets the socket's whole timeout, so we have to end the last one ourselves.
+            if self._left_ns(whole_ns):
+                yield _Part(arguments)
+            else:
+                self._result = -errno.EAGAIN
+
+    def _socket_timeout_ns(self) -> int:
+        timeout, option = (ctypes.c_long * 2)(), _SOCKET_TIMEOUTS[self._name]
+        size = ctypes.c_uint(ctypes.sizeof(timeout))
+        with self._thread.borrow(self._saved.arguments[0] & 0xFFFFFFFF) as fd:
+            check(libc.getsockopt(fd, socket.SOL_SOCKET, option, timeout, ctypes.byref(size)))
+        return int(timeout[0] * 10**9 + timeout[1] * 1000)
 
     def _left_ns(self, whole_ns: int) -> int:
         now_ns = time.monotonic_ns()

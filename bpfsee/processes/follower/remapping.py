@@ -13,7 +13,7 @@ import struct
 from collections.abc import Generator, Sequence
 
 from bpfsee.arch import registers
-from bpfsee.linux import SYSCALLS, pidfd_getfd, pidfd_open
+from bpfsee.linux import SYSCALLS
 from bpfsee.processes.follower.messages import INJECTED, MOST_FILES, Release, Remap
 from bpfsee.processes.tracee import SyscallStop, Tracee
 
@@ -29,9 +29,9 @@ _Calls = Generator[tuple[str, Sequence[int]], int, None]  # It yields calls, and
 class Remapping:
     """An errand. It takes `files` over."""
 
-    def __init__(self, thread: Tracee, pid: int, request: Release, files: Sequence[int]) -> None:
+    def __init__(self, thread: Tracee, request: Release, files: Sequence[int]) -> None:
         self.has_failed = True
-        self._thread, self._pid, self._code = thread, pid, request.spare_code
+        self._thread, self._code = thread, request.spare_code
         self._files, self._memory = list(files), -1
         self._calls = self._all_calls(request.remaps)
         self._saved: registers.Registers | None = None
@@ -113,8 +113,7 @@ class Remapping:
     def _send_files(self, their_socket: int) -> None:
         """If this fails, the thread receives nothing, and that ends the errand."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
-            opened.callback(os.close, process := pidfd_open(self._pid))
-            opened.callback(os.close, copy := pidfd_getfd(process, their_socket))
+            copy = opened.enter_context(self._thread.borrow(their_socket))
             channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, 0, copy)
             opened.callback(channel.detach)
             fds = struct.pack(f"{len(self._files)}i", *self._files)

@@ -26,6 +26,8 @@ _FAMILY_EVENTS = (PtraceEvent.FORK, PtraceEvent.VFORK, PtraceEvent.CLONE, Ptrace
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _LOOK_AT_BPFSEE_MS = 50
 _LONGEST_SEIZE_SECONDS = 2
+_LINGER_AFTER_SECONDS = 0.2
+_EVENTS_A_TURN = 32
 
 
 @dataclass(frozen=True)
@@ -63,41 +65,64 @@ class Server:
         wake_ups = check(libc.signalfd(-1, only_sigchld, 0))
         sources = select.poll()
         sources.register(wake_ups, select.POLLIN)
+        has_events = False
         while not self._is_over:
             sources.register(self._channel, select.POLLIN | select.POLLOUT * bool(self._outbox))
-            for fd, _ in sources.poll(_LOOK_AT_BPFSEE_MS if self._holds else None):
+            timeout_ms = 0 if has_events else _LOOK_AT_BPFSEE_MS if self._holds else None
+            for fd, _ in sources.poll(timeout_ms):
                 if fd == wake_ups:
                     os.read(wake_ups, 1024)
-                    self._take_events()
+                    has_events = True
                 else:
                     self._take_requests()
+            has_events = has_events and self._take_events()
             self._check_deadlines()
             self._flush()
         self._wind_down()
 
     def _wind_down(self) -> None:
+        """Releases all threads, and serves on until none of them depends on its tracer."""
         for number in list(self._holds):
             self._release(number)
+        linger_at, has_told = time.monotonic() + _LINGER_AFTER_SECONDS, False
         while True:
             # Without a tracer, a hook's SIGSTOP would really stop the process.
             is_busy = any(each.has_hook_pending() for each in self._threads.values())
-            self._take_events()
+            has_events = self._take_events()
             if not is_busy and not any(each.errand for each in self._threads.values()):
                 return
-            if signal.sigtimedwait([signal.SIGCHLD], 0.2) is None:
+            signal.sigtimedwait([signal.SIGCHLD], 0 if has_events else _LINGER_AFTER_SECONDS)
+            if not has_told and time.monotonic() >= linger_at:
                 self._tell(messages.Lingering())
+                has_told = True
+            self._flush()
 
-    def _take_events(self) -> None:
-        """A stop is looked at without taking it, so its signal isn't lost if we are killed."""
+    def _take_events(self) -> bool:
+        """Deals with a batch of stops and exits, and returns whether more may be waiting."""
+        if not all(self._take_event(os.P_ALL, 0) for _ in range(_EVENTS_A_TURN)):
+            return False
+        # The kernel always offers the newest thread first, so busy ones would starve the others.
+        for tid in list(self._threads):
+            self._take_event(os.P_PID, tid)
+        return True
+
+    def _take_event(self, kind: int, tid: int) -> bool:
+        """Deals with one stop or exit, and returns whether there was one.
+
+        WNOWAIT leaves a stop's signal with the thread, so that it isn't lost if we are killed.
+        """
         flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT | WAIT_FOR_THREADS
-        with contextlib.suppress(ChildProcessError):
-            while state := os.waitid(os.P_ALL, 0, flags):
-                # These errors mean that the thread was killed while we dealt with it.
-                with contextlib.suppress(ProcessLookupError, FileNotFoundError, struct.error):
-                    if state.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
-                        self._at_stop(state.si_pid, *divmod(state.si_status, 256))
-                    else:
-                        self._reap(state.si_pid)
+        try:
+            state = os.waitid(kind, tid, flags)
+        except ChildProcessError:
+            return False
+        # These errors mean that the thread was killed while we dealt with it.
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError, struct.error):
+            if state and state.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
+                self._at_stop(state.si_pid, *divmod(state.si_status, 256))
+            elif state:
+                self._reap(state.si_pid)
+        return state is not None
 
     def _at_stop(self, tid: int, event: int, number: int) -> None:
         is_new = tid not in self._threads
@@ -106,10 +131,7 @@ class Server:
         if event == PtraceEvent.EXIT:
             self._at_exit(thread)
         elif event == PtraceEvent.EXEC:
-            _take_stop(tid)  # Until then the kernel refuses requests, if the number has changed.
-            self._forget(thread.event_message())
-            self._forget(tid)
-            self._hold(self._threads.setdefault(tid, FollowedThread(tid)), Reason.EXEC)
+            self._at_exec(thread)
         elif event == PtraceEvent.STOP and number != signal.SIGTRAP and not thread.is_leaving:
             thread.stay_stopped()
         elif event == PtraceEvent.STOP and is_new and self._stops_forks and thread.pid == tid:
@@ -124,7 +146,21 @@ class Server:
             self._hold(thread, Reason.HOOK)
         else:
             thread.woken_by(number, can_wait)
+            thread.is_leaving |= thread.dies_only_untraced(number)
             self._go_on(thread, number)
+
+    def _at_exec(self, leader: FollowedThread) -> None:
+        """The thread that ran execve now has its process's number, whichever it had before."""
+        tid = leader.tid
+        _take_stop(tid)  # Until then the kernel refuses requests, if the number has changed.
+        old_tid = leader.event_message()
+        is_leaving = self._threads.get(old_tid, leader).is_leaving
+        if is_leaving:
+            leader.detach()
+        self._forget(old_tid)
+        self._forget(tid)
+        if not is_leaving:
+            self._hold(self._threads.setdefault(tid, FollowedThread(tid)), Reason.EXEC)
 
     def _at_exit(self, thread: FollowedThread) -> None:
         """The first thread to stop keeps the memory of a process that is ending."""
@@ -151,10 +187,13 @@ class Server:
             self._tell(messages.Reaped())
 
     def _forget(self, tid: int) -> None:
+        """Drops a thread that has gone, and releases a debugger that waited only for that."""
         self._threads.pop(tid, None)
         self._exiting.discard(tid)
         for number, hold in list(self._holds.items()):
-            if hold.awaited == {tid}:
+            if hold.thread.tid == tid:  # A late release must not reach the number's next owner.
+                del self._holds[number]
+            elif hold.awaited == {tid}:
                 self._release(number)
             hold.awaited.discard(tid)
 
@@ -231,7 +270,7 @@ class Server:
     def _finish(self, hold: _Hold, request: messages.Release, files: list[int]) -> None:
         thread, ended = hold.thread, None
         if request.remaps:
-            errand = Remapping(thread, hold.stop.pid, request, files)
+            errand = Remapping(thread, request, files)
             if hold.stop.reason != Reason.EXEC and errand.begin():
                 ended = errand
             else:

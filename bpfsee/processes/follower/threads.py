@@ -3,12 +3,14 @@
 import signal
 
 from bpfsee.processes import procfs
-from bpfsee.processes.caller import signals_in
 from bpfsee.processes.follower.cut_calls import CutCall
 from bpfsee.processes.follower.errands import Errand
 from bpfsee.processes.tracee import Tracee
 
 _IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+# A call raises these itself when it can't go on, so they aren't what has cut it short.
+_RAISED_BY_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)
 _SI_KERNEL = 0x80
 
 
@@ -19,19 +21,23 @@ class FollowedThread(Tracee):
         self.is_leaving = False  # It is let go at its next stop.
         self._cut_call: CutCall | None = None
 
-    @property
-    def pid(self) -> int:
-        return int(procfs.status(self.tid, "Tgid") or 0)
-
     def is_hook(self, number: int) -> bool:
         """Whether bpf/hooks.h sent the signal. Nothing else sends these two with this code."""
         return number in (signal.SIGCHLD, signal.SIGSTOP) and self.signal_code() == _SI_KERNEL
 
+    def dies_only_untraced(self, number: int) -> bool:
+        """Whether the signal is a crash that the kernel won't act on while the thread is traced.
+
+        That is so for PID 1 of a namespace, which would repeat the faulting instruction for ever.
+        """
+        is_fault = number in _FAULTS and self.signal_code() > 0
+        return is_fault and self._is_init() and not self._has_signal("SigCgt", number)
+
     def has_hook_pending(self) -> bool:
-        return signal.SIGSTOP in signals_in(procfs.status(self.tid, "SigPnd") or "0")
+        return self._has_signal("SigPnd", signal.SIGSTOP)
 
     def is_being_suspended(self) -> bool:
-        return signal.SIGTSTP in signals_in(procfs.status(self.tid, "ShdPnd") or "0")
+        return self._has_signal("ShdPnd", signal.SIGTSTP)
 
     def woken_by(self, number: int, can_wait: bool) -> None:
         """Makes up for a wake-up that it would not have had untraced. 0 stands for ptrace's own."""
@@ -39,6 +45,8 @@ class FollowedThread(Tracee):
         if self.errand:
             if not self._ignores(number) and self.errand.at_handler():
                 self.errand = None
+            return
+        if number in _RAISED_BY_WRITES and self.registers().result > 0:
             return
         call = CutCall(self, before)
         if call.is_possible and self._ignores(number) and not call.begin(can_wait):
@@ -54,8 +62,18 @@ class FollowedThread(Tracee):
         return errand
 
     def _ignores(self, number: int) -> bool:
+        """Whether the kernel would have dropped the signal, if the thread weren't traced."""
         if not number:
             return True
-        ignored, caught = (int(procfs.status(self.tid, f) or "0", 16) for f in ("SigIgn", "SigCgt"))
-        bit = 1 << number - 1
-        return bool(ignored & bit) or (number in _IGNORED_BY_DEFAULT and not caught & bit)
+        if self._has_signal("SigCgt", number) or number == signal.SIGSTOP:
+            return False
+        return (
+            number in _IGNORED_BY_DEFAULT or self._has_signal("SigIgn", number) or self._is_init()
+        )
+
+    def _has_signal(self, field: str, number: int) -> bool:
+        return bool(int(procfs.status(self.tid, field) or "0", 16) >> number - 1 & 1)
+
+    def _is_init(self) -> bool:
+        """Whether its process is PID 1 of a namespace, which gets only signals that it handles."""
+        return procfs.status(self.tid, "NStgid").split()[-1:] == ["1"]

@@ -89,7 +89,8 @@ class StoppedThreads:
                 self._collector.exiting(image, stop)
         elif news and news.kind == Event.HOOK and news.detail in (Hook.DEBUGGER, Hook.SANITIZER):
             release.let_go = self._wanted_by_debugger(news)
-        elif news or stop.reason == Reason.REMAP_FAILED:
+        elif news or stop.reason in (Reason.EXEC, Reason.REMAP_FAILED):
+            # An exec's news can be missing: a stop of the thread that it killed may have taken it.
             remaps = self._examine(image, stop)
             release = Release(stop.number, tuple(remaps.pieces), remaps.spare_code)
             if stop.reason == Reason.EXEC and _debugs_without_libc(image):

@@ -1,1 +1,0 @@
-__attribute__((used)) static const char digest[] = "sources af490536";
