@@ -126,7 +126,7 @@ def bpfsee():
         if options.pop("capture_output", False):
             options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         words = [arg if isinstance(arg, bytes) else str(arg) for arg in args]
-        return subprocess.run([*BPFSEE, *words], **{"timeout": 120, **defaults, **options})
+        return subprocess.run([*BPFSEE, *words], **{"timeout": DEADLINE_SECONDS / 2, **defaults, **options})
 
     return run
 

@@ -7,11 +7,7 @@
 #define __NO_CTYPE 1
 #include <sys/syscall.h>
 
-static inline long kernel(long number, long a, long b, long c)
-{
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
-    return number;
-}
+#include "machine.h"
 
 #define SAY(text) kernel(SYS_write, 1, (long)text "\n", sizeof text)
 /* The barriers keep the compiler from merging or dropping calls of pure functions. */

@@ -4,8 +4,11 @@
 #include <semaphore.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "machine.h"
 
 #define ROUNDS 200
 
@@ -47,8 +50,7 @@ static void long_calls(void)
 static void *post_late(void *unused)
 {
     struct timespec pause = {.tv_nsec = 100000000};
-    long status; /* By a raw nanosleep, which is no traced call, so the wait counts once. */
-    __asm__ volatile("syscall" : "=a"(status) : "0"(35), "D"(&pause), "S"(0) : "rcx", "r11", "memory");
+    kernel(SYS_nanosleep, (long)&pause, 0, 0); /* That is no traced call, so the wait counts once. */
     sem_post(&turn);
     return NULL;
 }

@@ -8,6 +8,8 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "machine.h"
+
 enum { SIZE = 1 << 20 };
 
 static char data[SIZE];
@@ -29,7 +31,7 @@ static long write_while_holding(void)
 		usleep(1000);
 	usleep(300000); /* until counting has begun */
 	sink = malloc(4001);
-	register void *held asm("r15") = sink;
+	register void *held asm(PRESERVED_REGISTER) = sink;
 	asm volatile("" : "+r"(held));
 	sink = malloc(1001);
 	sink = malloc(1);

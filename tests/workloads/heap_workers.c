@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "machine.h"
+
 static _Atomic int waiting;
 static void *volatile kept;
 
@@ -20,7 +22,7 @@ static void *spin(void *unused)
 {
 	lose();
 	for (waiting++;;)
-		__builtin_ia32_pause();
+		asm volatile("");
 	return unused;
 }
 
@@ -34,7 +36,7 @@ static void *sleep_in_libc(void *unused)
 
 static void *sleep_with_a_register(void *unused)
 {
-	register void *stale asm("r9") = calloc(1, 400);
+	register void *stale asm(SCRATCH_REGISTER) = calloc(1, 400);
 
 	asm volatile("" : : "r"(stale));
 	for (waiting++;;)
@@ -49,7 +51,7 @@ __attribute__((noinline)) static void hold(void)
 
 	kept = NULL;
 	for (waiting++; local != MAP_FAILED;)
-		asm volatile("xor %%eax, %%eax; pause" : : : "rax");
+		spin_and_clear_result();
 }
 
 static void *spin_while_holding(void *unused)

@@ -127,7 +127,7 @@ static void signals(void)
     interrupt_soon(do_nothing, SA_SIGINFO);
     syscall(SYS_readv, ends[0], &one, 1); /* fails */
     interrupt_soon(do_nothing, SA_RESTART);
-    syscall(SYS_pause); /* fails all the same */
+    pause(); /* fails all the same */
 }
 
 /* Under a filter that refuses them, tries the numbers from the second argument to the third. */
@@ -149,9 +149,11 @@ static void refused(void)
 
 static void other_abis(void)
 {
+#ifndef __aarch64__
     long result = 20; /* getpid there, and writev here */
     asm volatile("int $0x80" : "+a"(result) : : "memory");
     syscall(1 << 30 | 39);
+#endif
 }
 
 __attribute__((noinline)) static void sync_twice(void) { fsync(-1), fsync(-1), byte++; }
@@ -189,7 +191,7 @@ static void paths(void)
         open(unloaded("../absent.conf"), O_RDONLY);
     access("../moved/below", F_OK);
     connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, sizeof address);
-    syscall(SYS_rmdir, 8);
+    rmdir((char *)(8));
     execl(unloaded("absent"), "absent", NULL);
     symlink("/bin/true", "program");
     execl(unloaded("program"), "true", NULL);

@@ -17,7 +17,7 @@ struct pt_regs {
 #define without_signature(address) ((address) & ((1ULL << ADDRESS_BITS) - 1))
 
 enum rule_kind { UNKNOWN, SP, FP, OUTERMOST, SIGNAL };
-enum return_place { IN_REGISTER, ABOVE_BOTTOM, BELOW_TOP };
+enum return_address_place { IN_REGISTER, ABOVE_BOTTOM, BELOW_TOP };
 enum frame_pointer_place { UNCHANGED, ONE_BELOW, TWO_BELOW, LOST };
 
 #define kind_of(rule) ((rule) & 7)
