@@ -33,7 +33,9 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    barred = [item for item in items if item.get_closest_marker("guest") and not IS_GUEST]
+    are_met = {"guest": IS_GUEST, "aarch64": os.uname().machine == "aarch64"}
+    unmet = [marker for marker, is_met in are_met.items() if not is_met]
+    barred = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=barred)
     items[:] = [item for item in items if item not in barred]
 
@@ -126,7 +128,9 @@ def bpfsee():
         if options.pop("capture_output", False):
             options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         words = [arg if isinstance(arg, bytes) else str(arg) for arg in args]
-        return subprocess.run([*BPFSEE, *words], **{"timeout": DEADLINE_SECONDS / 2, **defaults, **options})
+        return subprocess.run(
+            [*BPFSEE, *words], **{"timeout": DEADLINE_SECONDS / 2, **defaults, **options}
+        )
 
     return run
 

@@ -191,7 +191,7 @@ static void paths(void)
         open(unloaded("../absent.conf"), O_RDONLY);
     access("../moved/below", F_OK);
     connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, sizeof address);
-    rmdir((char *)(8));
+    rmdir((char *)8);
     execl(unloaded("absent"), "absent", NULL);
     symlink("/bin/true", "program");
     execl(unloaded("program"), "true", NULL);

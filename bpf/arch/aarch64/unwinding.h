@@ -51,14 +51,13 @@ static __always_inline void fetch_fp(struct walk_registers *r, struct stack_wind
     r->fp_saved_at = 0;
 }
 
-/* For code that is in no file: its frame pointer, if that is plausible. */
+/* For code that is in no file: there is no rule, as a frame pointer doesn't tell where
+ * its frame ends. */
 static __always_inline u64 generated_code_rule(struct walk_registers *r, u64 following,
                                                struct stack_window *w, void *task)
 {
-    (void)following;
-    fetch_fp(r, w, task);
-    bool is_plausible = r->fp - r->sp < 1 << 20 && !(r->fp % 8);
-    return is_plausible ? FP | BELOW_TOP << 3 | ONE_BELOW << 5 | 1 << 7 | 2 << 14 : UNKNOWN;
+    (void)r, (void)following, (void)w, (void)task;
+    return UNKNOWN;
 }
 
 /* Moves to the caller, by a rule that is neither UNKNOWN nor OUTERMOST. */

@@ -70,7 +70,8 @@ def pack_rule(kind: Kind, offset: int, below_cfa: int, frame_pointer: FramePoint
 
 
 LEAF_RULE = pack_rule(Kind.SP, 0, 0, FramePointer.UNCHANGED)
-FRAME_POINTER_RULE = pack_rule(Kind.FP, 16, 8, FramePointer.ONE_BELOW)
+# A frame pointer here doesn't tell where its frame ends, so a walk can't go on by that alone.
+FRAME_POINTER_RULE = Kind.UNKNOWN
 
 
 def go_rule(frame_bytes: int) -> int:

@@ -20,14 +20,14 @@ def infer_rules(elf: Elf, ranges: list[tuple[int, int]]) -> list[tuple[int, int]
     for each in elf.exports:
         if each.name == "__kernel_rt_sigreturn":
             rows += _signal_return(each.address)
-    for start, end in ranges:  # musl and Go have a handler return to their own code.
+    for start, end in ranges:  # musl has a handler return to code of its own.
         if (at := elf.read(start, end - start).find(SIGNAL_RETURN)) >= 0:
             rows += _signal_return(start + at)
     return rows
 
 
 def keeps_frame_pointers(elf: Elf, ranges: list[tuple[int, int]]) -> bool:
-    """A frame pointer here doesn't tell where its frame ends, so it is never relied on."""
+    """It makes no difference here: see FRAME_POINTER_RULE."""
     return False
 
 

@@ -1,0 +1,95 @@
+"""What differs on AArch64. scripts/aarch64/tests lists the other tests that are run there."""
+
+import re
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.aarch64, pytest.mark.kernel]
+
+SAVED = Path(__file__).parents[1] / "unit/results/saved"
+SIGNED = "-mbranch-protection=standard"
+
+
+def names_in(stack):
+    return [frame["function"] for frame in stack]
+
+
+@pytest.fixture(scope="module")
+def cases(build):
+    return build("syscall_cases", "-w", SIGNED)
+
+
+@pytest.mark.parametrize("case", ["mix", "signals"])
+def test_system_calls_are_straces(result_of, cases, case, tmp_path):
+    subprocess.run(["strace", "-f", "-o", tmp_path / "log", cases, case], capture_output=True)
+    logged = re.findall(r"^\d+ +(\w+)\(", (tmp_path / "log").read_text(errors="replace"), re.M)
+    result, _ = result_of("syscalls", "--engine", "probes", "--", cases, case)
+    rows = {row["name"]: row for row in result["syscalls"]}
+    expected = Counter(name for name in logged if not name.startswith("syscall_"))
+    assert {n: row["calls"] for n, row in rows.items() if not n.startswith("syscall_")} == expected
+    assert (rows["openat"]["nr"], rows["openat"]["abi"]) == (56, "aarch64")
+    if case == "signals":
+        assert rows["readv"]["errors"] == rows["ppoll"]["errors"] == {"EINTR": 1}
+
+
+@pytest.fixture(scope="module")
+def signed_leaks(result_of, build):
+    program = build("leaks_scenes.c", "-O2", SIGNED)
+    return result_of("leaks", "--engine", "probes", "--", program, "stacks")[0]
+
+
+def stack_of(result, size):
+    [site] = (site for site in result["sites"] if size in dict(site["sizes"]))
+    return names_in(site["stack"])
+
+
+def test_stacks_pass_signed_return_addresses(signed_leaks):
+    assert stack_of(signed_leaks, 1100)[1:] == ["block", *["recurse"] * 101, "stacks", "main"]
+
+
+def test_stacks_pass_a_signal_handler(signed_leaks):
+    names = stack_of(signed_leaks, 1010)
+    assert names[2:4] == ["on_signal", "<signal handler called>"]
+    assert names[-3:] == ["raise", "stacks", "main"]
+
+
+def test_a_tagged_pointer_keeps_its_block(result_of, build):
+    result, _ = result_of("leaks", "--engine", "probes", "--", build("tagged"))
+    assert result["complete"]
+    assert [dict(site["sizes"]) for site in result["sites"] if site["state"] == "lost"] == [
+        {1001: 1}
+    ]
+
+
+@pytest.fixture(scope="module")
+def branches(result_of, build):
+    flags = ("-DLIBRARY", "-shared", "-nostartfiles", SIGNED)  # The kernel then enforces BTI on it.
+    library = build("aarch64_branches", *flags, output="libbranches.so")
+    program = build("aarch64_branches", str(library))
+    choice = ("--lib", library, "-e", "by_*,landing,spins")
+    result, process = result_of("calls", "--engine", "probes", *choice, "--", program)
+    assert process.returncode == 0
+    return result
+
+
+def test_conditional_jumps_to_a_function_are_not_calls(branches):
+    counts = {row["names"][0]: row["calls"] for row in branches["functions"] if row["calls"]}
+    names = ("by_zero", "by_nonzero", "by_bit", "by_flags", "by_falling", "landing")
+    assert counts == dict.fromkeys(names, 3)
+
+
+def test_an_exclusive_sequence_gets_no_probe_and_is_named(branches):
+    [gap] = branches["gaps"]
+    assert "no instruction that can be probed" in gap["cause"] and "spins" in str(gap)
+
+
+def test_a_result_from_x86_is_reported_and_compared(bpfsee, cases, tmp_path):
+    ours = tmp_path / "ours.json"
+    bpfsee("syscalls", "--engine", "probes", "-o", ours, "--", cases, "callers")
+    compared = bpfsee("diff", SAVED / "syscalls.json", ours)
+    assert (compared.returncode, compared.stderr) == (0, "")
+    assert re.search(r"\bfsync +0 +5\b", compared.stdout)
+    assert "(x86_64)" not in compared.stdout and "(aarch64)" not in compared.stdout
