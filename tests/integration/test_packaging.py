@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = {"bpfsee": "bpfsee", "bpf": "bpfsee/bpf", "shim": "bpfsee/shim"}
-BUILT = ("__pycache__", "*.so", "bpfsee-*")
+BUILT = ("__pycache__", "*.so", "bpfsee-*", ".build-*")
 
 
 @pytest.fixture(scope="module")

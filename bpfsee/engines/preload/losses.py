@@ -12,7 +12,7 @@ _PROBES = "--engine probes sees them, and needs root."
 _LOSSES = {
     "ROOM": (
         "records were dropped, as their memory was full",
-        "Raise `ulimit -v` and `ulimit -f`.",
+        "Raise `ulimit -v` and `ulimit -f`, or allow mprotect in the seccomp filter.",
     ),
     "PROCESS": ("processes were not recorded, as there was no room", _PROBES),
     "STACK": ("calls have no stack, as the table of stacks was full", "Raise --max-stacks."),
