@@ -62,7 +62,10 @@ ARTIFACTS = (
     SYSCALLS_SUPERVISOR,
 )
 
-_FLAGS = ("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables")
+_FLAGS = (
+    *("-O2", "-g1", "-Wall", "-Wextra", "-Werror", "-fasynchronous-unwind-tables"),
+    "-fsigned-char",  # It is unsigned on some CPUs.
+)
 _PROGRAM_FLAGS = ("-static", "-pthread")
 _LIBRARY_FLAGS = (
     *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-builtin", "-nodefaultlibs"),

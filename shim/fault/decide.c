@@ -2,7 +2,6 @@
 #include "rules.h"
 
 #define SHARED 1 /* as a site's owner */
-#define PAGE 4096ul
 #define DICE_STRIDE 46 /* Any number will do, but another would change what each seed gives. */
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE */
 
@@ -29,10 +28,11 @@ void count(enum function function, enum outcome outcome, int amount)
 static bool has_room(const struct event *event)
 {
     static uintptr_t ready; /* the last page that was found room for */
-    uintptr_t first = (uintptr_t)event & -PAGE, last = ((uintptr_t)(event + 1) - 1) & -PAGE;
+    uintptr_t page = PAGE_BYTES;
+    uintptr_t first = (uintptr_t)event & -page, last = ((uintptr_t)(event + 1) - 1) & -page;
     if (first == last && last == ready)
         return true;
-    if (OWN(OWN_MADVISE, KERNEL(madvise, first, last + PAGE - first, POPULATE_WRITE)) == -EFAULT)
+    if (OWN(OWN_MADVISE, KERNEL(madvise, first, last + page - first, POPULATE_WRITE)) == -EFAULT)
         return ADD(state->totals.log_holes, 1), false;
     ready = last;
     return true;

@@ -115,7 +115,7 @@ void locate(int fd, const char *path, char *out, size_t size)
             append(name, end, "/cwd");
         else
             append_number(append(name, end, "/fd/"), end, (unsigned)fd, 10);
-        used = KERNEL(readlink, link, out, size - 1);
+        used = KERNEL(readlinkat, AT_FDCWD, link, out, size - 1);
     }
     char *at = out + (used > 0 && !(path && used == 1) ? used : 0);
     while (path && *path) {

@@ -51,7 +51,7 @@ static void append(struct stops *stops, struct stop stop)
 static void resume(struct task *task, int signal)
 {
     bool needs_stop = task->phase != OUTSIDE || task->amendment.is_active ||
-                      (task->stops_at_every_call && !is_standing_down);
+                      task->entries_to_watch || (task->stops_at_every_call && !is_standing_down);
     task->has_entered &= needs_stop;
     ptrace(needs_stop ? PTRACE_SYSCALL : PTRACE_CONT, task->tid, 0, signal);
 }
@@ -127,6 +127,7 @@ static bool make_way(struct task *task)
 static bool handle_entry(struct task *task, struct ptrace_syscall_info *info)
 {
     if (task->phase == INTERRUPTED && task->call.result != -EINTR) {
+        watch_entry(task);
         task->phase = INSIDE; /* No handler has run, so to the program this is still one call. */
         return false;
     }
@@ -140,6 +141,7 @@ static bool handle_entry(struct task *task, struct ptrace_syscall_info *info)
             variant_of(call->what) ? (u32)info->entry.args[at] : info->entry.args[at];
     call->pc = info->instruction_pointer;
     call->sp = info->stack_pointer;
+    watch_entry(task);
     has_begun |= call->what == SYS_execve;
     if (calls_hooks() && on_entry(task))
         task->phase = INSIDE;
@@ -193,6 +195,7 @@ static void handle_signal(struct task *task, int signal)
             end_call(task, result == -ERESTARTNOINTR ? WILL_RESTART : -EINTR);
         }
     }
+    watch_signal(task, signal);
     if (calls_hooks())
         on_signal(task, signal);
 }

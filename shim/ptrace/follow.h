@@ -56,6 +56,8 @@ struct task {
     bool is_to_be_let_go;
     pid_t waiting_debugger; /* is held until this thread has been let go */
     struct amendment amendment;
+    unsigned entries_to_watch; /* machine.h wants so many more stops, whatever the filter says. */
+    bool is_sent_back;         /* machine.h has moved it back to make a call again. */
     struct task *next;
 };
 

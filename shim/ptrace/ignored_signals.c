@@ -32,7 +32,9 @@ static const struct resumable {
     enum shape shape;
     int argument, length;
 } resumables[] = {
+#ifdef SYS_epoll_wait
     {SYS_epoll_wait, MILLISECONDS, 3, NONE},
+#endif
     {SYS_epoll_pwait, MILLISECONDS, 3, NONE},
     {SYS_epoll_pwait2, TIMESPEC, 3, NONE},
     {SYS_rt_sigtimedwait, TIMESPEC, 2, NONE},

@@ -241,12 +241,14 @@ static long run_spawn(const struct starter *self, char **environment)
                                   .second = attributes, __VA_ARGS__};                           \
         return error_for(F_POSIX_SPAWN, CALLER) ?: start_program(&starter, environment);        \
     }
-SPAWN(old_spawn, posix_spawn, "@", "2.2.5")
-SPAWN(old_spawnp, posix_spawnp, "@", "2.2.5", .searches = true)
+#if HAS_OLD_SPAWN
+SPAWN(old_spawn, posix_spawn, "@", FIRST_GLIBC)
+SPAWN(old_spawnp, posix_spawnp, "@", FIRST_GLIBC, .searches = true)
+#endif
 SPAWN(pidfd_spawn, pidfd_spawn, "@", "2.39", .gives_pidfd = true)
 SPAWN(pidfd_spawnp, pidfd_spawnp, "@", "2.39", .gives_pidfd = true, .searches = true)
-SPAWN(posix_spawn, posix_spawn, "@@", "2.15")
-SPAWN(posix_spawnp, posix_spawnp, "@@", "2.15", .searches = true)
+SPAWN(posix_spawn, posix_spawn, "@@", GLIBC_OF_SPAWN)
+SPAWN(posix_spawnp, posix_spawnp, "@@", GLIBC_OF_SPAWN, .searches = true)
 
 WRAP(int, pclose, FILE *stream)
 {

@@ -185,5 +185,5 @@ static void check_overlap(void *caller, const char *to, const char *from, size_t
     }
 #define AREAS void *to, const void *from, size_t size
 /* The older version of memcpy allows an overlap. */
-WRAP_VERSION(void *, memcpy, "2.14", AREAS) MEMCPY_BODY(memcpy, to, from, size)
+WRAP_VERSION(void *, memcpy, GLIBC_OF_MEMCPY, AREAS) MEMCPY_BODY(memcpy, to, from, size)
 WRAP(void *, __memcpy_chk, AREAS, size_t room) MEMCPY_BODY(__memcpy_chk, to, from, size, room)

@@ -17,7 +17,7 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *argument
     if (!address || is_stub || (walk->depth ? ours : address != walk->caller))
         return _URC_NO_REASON;
     if (walk->for_site)
-        walk->slots[walk->depth] = (uintptr_t *)_Unwind_GetCFA(context) - 1;
+        walk->slots[walk->depth] = RETURN_SLOT(context);
     return add_frame(walk, address) ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
@@ -39,7 +39,7 @@ const char *to_offset(uintptr_t *address)
 static void memorise(struct memo *memo, uint64_t key, const struct walk *walk, uint64_t site)
 {
     for (unsigned index = 0; index < walk->depth; index++)
-        if (*walk->slots[index] != walk->addresses[index])
+        if (!walk->slots[index] || plain_address(*walk->slots[index]) != walk->addresses[index])
             return; /* a signal's frame */
     uint32_t version = memo->version;
     if (version & 1 || !SWAP(memo->version, version, version + 1))
@@ -49,7 +49,7 @@ static void memorise(struct memo *memo, uint64_t key, const struct walk *walk, u
     memo->site = site;
     for (unsigned index = 0; index < walk->depth; index++) {
         memo->frames[index].slot = walk->slots[index];
-        memo->frames[index].address = walk->addresses[index];
+        memo->frames[index].address = *walk->slots[index];
     }
     __atomic_store_n(&memo->version, version + 2, __ATOMIC_RELEASE);
 }

@@ -24,6 +24,13 @@ static inline uint64_t extend(uint64_t key, uint64_t word)
 
 static inline struct memo *ways_for(uint64_t key) { return &memos[key >> (64 - MEMO_BITS)]; }
 
+/* Returns whether what has been read from the memo since `version` may be torn. */
+static inline bool has_changed(const volatile struct memo *memo, uint32_t version)
+{
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return memo->version != version;
+}
+
 /* The memos form a tree. The first key stands for the caller and the depth of the stack. Where a
  * stack parts from its memo, the address that stands there extends the key to the next one. */
 __attribute__((always_inline))
@@ -36,15 +43,15 @@ static inline uint64_t site_of(enum function function, void *caller, unsigned tr
         const volatile struct memo *memo = ways_for(key), *last = memo + WAYS - 1;
         while (!likely(memo->key == key) && memo < last)
             memo++;
-        uint32_t version = memo->version, depth = memo->depth;
+        uint32_t version = __atomic_load_n(&memo->version, __ATOMIC_ACQUIRE), depth = memo->depth;
         uint64_t site = memo->site;
-        if (version & 1 || memo->key != key)
+        if (version & 1 || memo->key != key || has_changed(memo, version))
             break;
         for (;; index++) {
             if (index >= depth)
                 return site;
             uintptr_t *slot = memo->frames[index].slot, address = memo->frames[index].address;
-            if (memo->version != version) /* the slot may be on a stack that is gone */
+            if (has_changed(memo, version)) /* the slot may be on a stack that is gone */
                 return learn_site(caller, kind, key);
             if (*slot != address) {
                 key = extend(key, *slot + index);

@@ -113,7 +113,7 @@ bool start(void)
 {
     if (phase == NEW && environ)
         start_once();
-    return phase == ACTIVE;
+    return __atomic_load_n(&phase, __ATOMIC_ACQUIRE) == ACTIVE;
 }
 
 __attribute__((constructor)) static void on_load(void) { start_once(); }

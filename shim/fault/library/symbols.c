@@ -57,7 +57,7 @@ static void *definition(const struct link_map *module, uint32_t index, const str
     void *address = (void *)(module->l_addr + symbol->st_value);
     int type = ELF64_ST_TYPE(symbol->st_info);
     if (type == STT_GNU_IFUNC)
-        address = ((void *(*)(void))address)();
+        address = RESOLVE_IFUNC(address);
     return type == STT_GNU_IFUNC || type == STT_FUNC ? REAL(address) : NULL;
 }
 

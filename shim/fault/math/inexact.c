@@ -30,7 +30,7 @@ BEND(bend_float, float, uint32_t)
  * the first gets the first, and a caller of any later one gets the latest. */
 #define LATER(id, name, version) __asm__(".symver wrap_" #id ", " #name "@GLIBC_" version);
 #define BOTH_VERSIONS(type, name, parameters, body)                                           \
-    WRAP_AS(type, old_##name, #name, "@", "2.2.5", LIST parameters)                           \
+    WRAP_AS(type, old_##name, #name, "@", FIRST_GLIBC, LIST parameters)                       \
     {                                                                                         \
         __auto_type next = NEXT(old_##name);                                                  \
         body;                                                                                 \

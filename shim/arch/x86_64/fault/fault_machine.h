@@ -10,9 +10,17 @@
 
 #define ELF_MACHINE EM_X86_64
 #define SECCOMP_ARCH AUDIT_ARCH_X86_64
+#define PAGE_BYTES 4096ul
 #define IS_FUNCTION_SLOT(type) ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT)
 #define INTERRUPTED_PC(context) ((void *)((ucontext_t *)(context))->uc_mcontext.gregs[REG_RIP])
 #define BREAKPOINT() __asm__ volatile("int3; nop")
+#define RESOLVE_IFUNC(resolver) ((void *(*)(void))(resolver))()
+
+/* glibc's symbol versions. */
+#define FIRST_GLIBC "2.2.5"
+#define GLIBC_OF_MEMCPY "2.14"
+#define GLIBC_OF_SPAWN "2.15"
+#define HAS_OLD_SPAWN 1
 
 /* In the registers that ptrace gives. */
 #define PC_IN(r) ((r)->rip)
@@ -34,6 +42,10 @@ static inline uint64_t increment_unlocked(uint64_t *counter)
     __asm__("xadd %0, %1" : "+r"(before), "+m"(*counter));
     return before + 1;
 }
+
+/* Where a frame's return address was read from, and what a word in such a place means. */
+#define RETURN_SLOT(context) ((uintptr_t *)_Unwind_GetCFA(context) - 1)
+static inline uintptr_t plain_address(uintptr_t saved) { return saved; }
 
 /* Exports `name` as a function that calls `choose(first argument, second argument, caller)` and
  * then jumps to the address that this returns. The real function then sees its real caller. */

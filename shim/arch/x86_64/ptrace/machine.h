@@ -22,6 +22,10 @@ static inline void set_registers(struct task *task, registers *from)
     ptrace(PTRACE_SETREGS, task->tid, 0, from);
 }
 
+/* This kernel remembers a call when it stops for a signal, so there is nothing to watch for. */
+#define watch_entry(task) ((void)0)
+#define watch_signal(task, signal) ((void)0)
+
 static inline u64 identify(u32 audit_arch, u32 nr, u64 first_argument)
 {
     return identify_call(nr, audit_arch == AUDIT_ARCH_I386, first_argument);
