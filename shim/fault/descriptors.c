@@ -129,7 +129,7 @@ static struct fd_facts describe(int fd)
 static bool has_hung_up(int fd)
 {
     struct pollfd asked = {.fd = our_descriptor(fd)};
-    return OWN(OWN_POLL, KERNEL(poll, &asked, 1, 0)) == 1 && asked.revents & POLLHUP;
+    return OWN(OWN_POLL, POLL_AT_ONCE(&asked)) == 1 && asked.revents & POLLHUP;
 }
 
 static enum outcome promise_to(int fd, const struct call *call, bool recheck)

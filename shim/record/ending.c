@@ -17,6 +17,8 @@
 #define SPARE_STACK_BYTES (8 << 20)
 #define OUR_FLAGS (SA_SIGINFO | SA_ONSTACK | SA_RESTART)
 
+_Static_assert(ROOT_REGISTERS <= COUNT((struct thread_roots){0}.registers), "they don't fit");
+
 typedef int action_setter(int, const struct sigaction *, struct sigaction *);
 static action_setter *set_action;
 static void (*_Atomic one_shot_handlers[LAST_SIGNAL + 1])(int, siginfo_t *, void *);

@@ -26,7 +26,7 @@ const struct stack *walk_and_memorise(uint64_t key, uintptr_t origin, uintptr_t 
 
 INLINE uintptr_t word_for(const struct check *check, uintptr_t origin)
 {
-    return *(const uintptr_t *)(origin + check->offset);
+    return plain_address(*(const uintptr_t *)(origin + check->offset));
 }
 
 /* Returns 0 if the thread has this stack now, or else a digest of the first word that differs.

@@ -125,6 +125,7 @@ void find_modules(char **arguments, char **environment)
     for (const Elf64_auxv_t *entry = (void *)environment; entry->a_type; entry++)
         if (entry->a_type < COUNT(facts))
             facts[entry->a_type] = entry->a_un.a_val;
+    note_machine(facts);
     started_as = (const char *)facts[AT_EXECFN];
     if (!facts[AT_BASE])
         program_path = arguments[0];

@@ -22,7 +22,7 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define INLINE static inline __attribute__((always_inline))
 #define COLD __attribute__((noinline, cold))
-#define PAGE_ALIGNED __attribute__((aligned(PAGE_BYTES)))
+#define PAGE_ALIGNED __attribute__((aligned(LARGEST_PAGE_BYTES)))
 
 /* PUBLISH makes what was written before it visible to a thread that READs the new value. */
 #define READ(place) atomic_load_explicit(&(place), memory_order_acquire)
@@ -185,6 +185,7 @@ struct rule {
     enum frame_base base;
     unsigned fp_slot; /* the caller's frame pointer is this many words below the base; 0 if kept */
     unsigned offset;  /* in words */
+    unsigned return_slot; /* likewise for the return address; 0 if it is still in a register */
 };
 struct rule rule_at(uintptr_t address);
 void forget_rules(void);

@@ -4,10 +4,9 @@
  * follows only the frame's base and the frame pointer, and remembers each answer. */
 #include "record.h"
 
+#include "frames.h"
+
 #define CACHE_BITS 15
-#define RULE_BITS 31 /* The rest of a cache entry tells its address, together with its place. */
-#define MAX_OFFSET (1u << 21)
-#define MAX_FP_SLOT 128
 #define MAX_REMEMBERED 4
 #define TABLE_FORM 0x3b031b01 /* the .eh_frame_hdr that every linker writes */
 
@@ -15,12 +14,12 @@ enum {
     NOP, SET_LOC, ADVANCE_1, ADVANCE_2, ADVANCE_4, OFFSET_EXTENDED, RESTORE_EXTENDED, UNDEFINED,
     SAME_VALUE, REGISTER, REMEMBER_STATE, RESTORE_STATE, DEF_CFA, DEF_CFA_REGISTER, DEF_CFA_OFFSET,
     DEF_CFA_EXPRESSION, EXPRESSION, OFFSET_EXTENDED_SF, DEF_CFA_SF, DEF_CFA_OFFSET_SF,
-    ARGS_SIZE = 0x2e, ADVANCE = 0x40, OFFSET = 0x80, RESTORE = 0xc0,
+    TOGGLE_SIGNED = 0x2d, ARGS_SIZE = 0x2e, ADVANCE = 0x40, OFFSET = 0x80, RESTORE = 0xc0,
 };
 enum { OP_DEREF = 0x06, OP_BREG_0 = 0x70 };
 
 struct row {
-    int32_t offset, fp_offset; /* in bytes */
+    int32_t offset, fp_offset, return_offset; /* in bytes */
     uint8_t base_register;
     bool is_behind_fp, is_outermost;
 };
@@ -62,6 +61,8 @@ static void set_saved(struct reader *reader, long number, long offset)
 {
     if (number == DWARF_FP)
         reader->row.fp_offset = offset * reader->data_unit;
+    else if (number == DWARF_RETURN_ADDRESS)
+        reader->row.return_offset = offset * reader->data_unit;
 }
 
 /* Compilers use one expression: for a realigned frame, whose base is stored below its fp. */
@@ -130,6 +131,7 @@ static bool run(struct reader *reader)
         case DEF_CFA_EXPRESSION: read_base_expression(reader); break;
         case EXPRESSION: number = varying(reader, false), reader->at += number; break;
         case ARGS_SIZE: varying(reader, false); break;
+        case TOGGLE_SIGNED: /* Every return address is stripped. */
         case NOP: break;
         default: return false;
         }
@@ -180,7 +182,7 @@ static const char *open_common_record(struct reader *reader, const uint8_t *entr
         for (const char *letter = letters + 1; *letter; letter++) {
             if (*letter == 'R')
                 *encoding = *data;
-            data += *letter == 'P' ? 1 + size_of_pointer(*data) : *letter != 'S';
+            data += *letter == 'P' ? 1 + size_of_pointer(*data) : *letter == 'R' || *letter == 'L';
         }
     }
     return letters;
@@ -188,8 +190,10 @@ static const char *open_common_record(struct reader *reader, const uint8_t *entr
 
 COLD static struct rule read_rule(uintptr_t address)
 {
-    const struct rule unknown = {BASE_UNKNOWN, 0, 0};
+    const struct rule unknown = {.base = BASE_UNKNOWN};
     const struct module *module = module_at(address);
+    if (module && ends_handler(module, address + 1))
+        return (struct rule){.base = BASE_SIGNAL};
     struct reader reader = {.wanted = address};
     const uint8_t *entry = module ? find_entry(module->frame_table, address, &reader.address) : 0;
     if (!entry)
@@ -203,18 +207,19 @@ COLD static struct rule read_rule(uintptr_t address)
     if (address - start >= fixed(&reader, size_of_pointer(encoding)))
         return unknown;
     if (*letters && letters[length(letters) - 1] == 'S')
-        return (struct rule){BASE_SIGNAL, 0, 0};
+        return (struct rule){.base = BASE_SIGNAL};
     long skipped = *letters == 'z' ? varying(&reader, false) : 0;
     reader.at += skipped;
     if (!is_understood || !run(&reader))
         return unknown;
 
     const struct row *row = &reader.row;
-    struct rule rule = {.fp_slot = -row->fp_offset / 8, .offset = row->offset / 8};
+    struct rule rule = {.fp_slot = -row->fp_offset / 8, .offset = row->offset / 8,
+                        .return_slot = -row->return_offset / 8};
     if (row->is_outermost)
-        return (struct rule){BASE_OUTERMOST, 0, 0};
-    if ((row->offset | row->fp_offset) % 8 || rule.offset >= MAX_OFFSET ||
-        rule.fp_slot >= MAX_FP_SLOT)
+        return (struct rule){.base = BASE_OUTERMOST};
+    if ((row->offset | row->fp_offset | row->return_offset) % 8 || row->offset < 0 ||
+        row->fp_offset > 0 || row->return_offset > 0)
         return unknown;
     rule.base = row->is_behind_fp                ? BASE_BEHIND_FP
                 : row->base_register == DWARF_SP ? BASE_SP
@@ -223,20 +228,22 @@ COLD static struct rule read_rule(uintptr_t address)
     return rule;
 }
 
-/* An entry is one word, so it needs no lock. An address can be in either of two neighbours. */
+/* An entry is one word, so it needs no lock. What the rule leaves of it tells its address, together
+ * with its place. An address can be in either of two neighbours. */
 struct rule rule_at(uintptr_t address)
 {
-    uint64_t high = address >> (CACHE_BITS - 1);
+    uint64_t instruction = address >> INSTRUCTION_SHIFT, high = instruction >> (CACHE_BITS - 1);
     if (address >> ADDRESS_BITS || !high)
-        return (struct rule){BASE_UNKNOWN, 0, 0};
-    _Atomic uint64_t *pair = &cache[2 * ((address + high * 61) % (1 << (CACHE_BITS - 1)))];
+        return (struct rule){.base = BASE_UNKNOWN};
+    _Atomic uint64_t *pair = &cache[2 * ((instruction + high * 61) % (1 << (CACHE_BITS - 1)))];
     uint64_t first = PEEK(pair[0]), entry = first >> RULE_BITS == high ? first : PEEK(pair[1]);
     if (likely(entry >> RULE_BITS == high))
-        return (struct rule){entry & 7, entry >> 3 & (MAX_FP_SLOT - 1), entry >> 10 & (MAX_OFFSET - 1)};
+        return unpack_rule(entry);
     struct rule rule = read_rule(address);
-    if (rule.base != BASE_UNKNOWN) { /* A module may yet be loaded there. */
+    uint32_t packed = pack_rule(rule);
+    if (packed && rule.base != BASE_UNKNOWN) { /* A module may yet be loaded there. */
         PUBLISH(pair[1], first);
-        PUBLISH(pair[0], high << RULE_BITS | rule.offset << 10 | rule.fp_slot << 3 | rule.base);
+        PUBLISH(pair[0], high << RULE_BITS | packed);
     }
     return rule;
 }

@@ -21,7 +21,7 @@ static _Atomic bool allows_nothing;
 static bool passes(const struct sock_fprog *filter, const struct seccomp_data *call)
 {
     uint32_t value = 0;
-    for (unsigned index = 0; index < filter->len; index++) {
+    for (unsigned index = 0, count = __atomic_load_n(&filter->len, __ATOMIC_ACQUIRE); index < count; index++) {
         const struct sock_filter *step = &filter->filter[index];
         switch (step->code) {
         case BPF_LD | BPF_W | BPF_ABS:

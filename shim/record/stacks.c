@@ -1,6 +1,8 @@
 /* Walks a thread's stack, and keeps one record of each distinct stack. */
 #include "memo.h"
 
+#include "frames.h"
+
 #define SHORT_DEPTH 8
 #define LARGEST_FRAME (1ul << 28)
 #define LARGEST_MAIN_STACK (1ul << 27) /* the kernel keeps so much free for it */
@@ -22,7 +24,7 @@ void start_stacks(void) { wipe_on_fork(&known, sizeof known); }
 
 static uintptr_t read_word(struct walk *walk, uintptr_t slot, bool is_relative)
 {
-    uintptr_t word = *(const uintptr_t *)slot;
+    uintptr_t word = plain_address(*(const uintptr_t *)slot);
     long offset = slot - walk->origin;
     walk->is_replayable &= offset == (int32_t)offset;
     if (walk->checks && walk->count < walk->limit)
@@ -39,7 +41,8 @@ COLD static uintptr_t top_of_stack(uintptr_t sp)
     if (main_top - sp < LARGEST_MAIN_STACK)
         return main_top;
     /* glibc notes a stack's address and size side by side, at no fixed place. */
-    for (const uintptr_t *word = (void *)thread; word < (uintptr_t *)(thread + THREAD_RECORD_BYTES) - 1; word++)
+    const uintptr_t *record = (void *)THREAD_RECORD_AT(thread);
+    for (const uintptr_t *word = record; word < record + THREAD_RECORD_BYTES / 8 - 1; word++)
         if (word[1] < word[0] && word[0] <= sp && sp < thread && word[0] + word[1] - thread < 4 * PAGE_BYTES)
             return thread;
     return 0;
@@ -67,7 +70,7 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
 {
     uintptr_t sp = walk->origin + 8, pc_slot = walk->origin;
     uintptr_t top = UINTPTR_MAX; /* Once a frame is guessed, every read is checked against it. */
-    uintptr_t pc = 0;
+    uintptr_t pc = 0, link_slot = 0; /* An interrupted frame's return address may be in a register. */
     bool is_interrupted = false;
     while (walk->frames < walk->depth && walk->count < UINT8_MAX - 2) {
         walk->frames++;
@@ -78,23 +81,24 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
         if ((walk->is_whole = rule.base == BASE_OUTERMOST))
             return;
         if ((is_interrupted = rule.base == BASE_SIGNAL)) {
-            const ucontext_t *context = (const ucontext_t *)sp;
-            if (top != UINTPTR_MAX && sp + sizeof *context > top)
+            const ucontext_t *context = CONTEXT_AT(sp);
+            if (top != UINTPTR_MAX && (uintptr_t)(context + 1) > top)
                 return;
             walk->is_replayable = false;
             pc_slot = (uintptr_t)CONTEXT_PC(context);
             fp_slot = (uintptr_t)CONTEXT_FP(context);
+            link_slot = (uintptr_t)CONTEXT_LINK(context);
             sp = *CONTEXT_SP(context);
             continue;
         }
         if (rule.base == BASE_UNKNOWN && top == UINTPTR_MAX && is_pythons_trampoline(pc, callee))
-            rule = (struct rule){.base = BASE_SP, .offset = 2};
+            rule = (struct rule){.base = BASE_SP, .offset = 2, .return_slot = 1};
         if (rule.base == BASE_UNKNOWN) { /* Generated code mostly keeps a frame pointer. */
             uintptr_t fp = *(const uintptr_t *)fp_slot;
             if (!may_be_generated(pc - 1) || fp < sp || !(top = top_of_stack(sp)))
                 return;
             walk->is_replayable = false;
-            rule = (struct rule){BASE_FP, 2, 2};
+            rule = (struct rule){BASE_FP, 2, 2, 1};
         }
         uintptr_t base = sp + 8 * rule.offset;
         if (rule.base != BASE_SP) {
@@ -105,11 +109,13 @@ static void unwind(struct walk *walk, uintptr_t fp_slot)
             base = is_stored ? read_word(walk, fp - 8 * rule.offset, true) : fp + 8 * rule.offset;
             fp_slot = is_stored ? fp : fp_slot;
         }
-        if (base <= sp || base - sp > LARGEST_FRAME || base > top || base % 8)
+        unsigned return_slot = return_slot_of(rule);
+        pc_slot = return_slot ? base - 8 * return_slot : link_slot;
+        if (base < sp + 8 * return_slot || base - sp > LARGEST_FRAME || base > top || base % 8 || !pc_slot)
             return;
         fp_slot = rule.fp_slot ? base - 8 * rule.fp_slot : fp_slot;
         sp = base;
-        pc_slot = base - 8;
+        link_slot = 0;
     }
 }
 

@@ -80,7 +80,7 @@ struct module_record {
 struct thread_roots {
     uint64_t sp, thread_pointer;
     uint32_t tid, is_interrupted;
-    uint64_t registers[56];
+    uint64_t registers[96];
 };
 
 /* One process while it runs one program: fork and exec each begin another. */

@@ -144,7 +144,7 @@ static void open_call(struct thread *thread, struct row *row, uintptr_t return_s
     thread->open[count] =
         (struct open_call){return_slot, began_ns, thread->overhead_ns, bytes_each, reference_to(row)};
     thread->latest_slot = 0;
-    atomic_signal_fence(memory_order_release);
+    atomic_thread_fence(memory_order_release); /* for a signal handler, and for the sampler */
     thread->open_count = count + 1;
 }
 
@@ -224,6 +224,7 @@ static bool follow_tail_call(struct entering *call, struct function *function)
 const void *begin_call(struct entering *call, unsigned number)
 {
     struct function *function = &functions[number];
+    atomic_thread_fence(memory_order_acquire); /* See `resolve`. */
     call->target = function->target;
     if (function->is_resolver) {
         call->arguments[0] = (long)function;

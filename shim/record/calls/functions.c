@@ -57,7 +57,8 @@ const char *name_of(const struct function *function)
 uintptr_t resolve(struct function *resolver)
 {
     struct function *function = resolver - 1;
-    function->target = ((uintptr_t(*)(void))resolver->target)();
+    function->target = RESOLVE_IFUNC(resolver->target);
+    atomic_thread_fence(memory_order_release); /* Another thread may find the stub in the GOT. */
     return function->target ? stub_of(function) : 0;
 }
 

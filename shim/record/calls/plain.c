@@ -22,7 +22,7 @@ uint64_t plain_keys[MAX_PLAIN];
 static unsigned plain_count, first_modules;
 
 /* All ones, but 0 in a new child until it has rows of its own. */
-uint64_t plain_way_open[PAGE_BYTES / 8] PAGE_ALIGNED;
+uint64_t plain_way_open[LARGEST_PAGE_BYTES / 8] PAGE_ALIGNED;
 
 static void make_plain(const struct library *libc, const char *name)
 {

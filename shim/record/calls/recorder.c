@@ -3,6 +3,8 @@
 
 static void start(void)
 {
+    if (!prepare_stubs())
+        lose(LOSS_HOOK);
     find_clock();
     start_quick_sites();
     start_plain_way();

@@ -42,6 +42,7 @@ enum site_kind kind_of_site(uintptr_t returns_to, struct function *function)
 {
     if (function->kind == UNDESCRIBED)
         describe(function);
+    atomic_thread_fence(memory_order_acquire); /* Another thread may have described it. */
     const struct module *home = libraries[function->home].module;
     if (!home || returns_to <= home->start || returns_to >= PEEK(home->end))
         return function->kind;

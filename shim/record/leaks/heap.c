@@ -99,6 +99,8 @@ INLINE void clear_pointers(struct lane *lane, uintptr_t address, size_t from, si
                            int flags)
 {
     uintptr_t *word = (uintptr_t *)address + from / 8, *end = (uintptr_t *)address + size / 8;
+    if (HAS_TAG(address)) /* It isn't tracked, and its tag may not open the word before it. */
+        return;
     lane->clearing_credit += CREDIT_PER_BLOCK;
     if (likely(size <= ALWAYS_CLEARED)) {
         for (; word < end; word++)

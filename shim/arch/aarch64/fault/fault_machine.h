@@ -5,6 +5,7 @@
 #include <linux/audit.h>
 #include <sys/auxv.h>
 
+#include "../ifunc.h"
 #include "../instructions.h"
 #include "../raw_syscall.h"
 
@@ -14,7 +15,9 @@
 #define IS_FUNCTION_SLOT(type) ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT)
 #define INTERRUPTED_PC(context) ((void *)((ucontext_t *)(context))->uc_mcontext.pc)
 #define BREAKPOINT() __asm__ volatile("brk #0xf000; nop")
-#define RESOLVE_IFUNC(resolver) ((void *(*)(uint64_t, void *))(resolver))(getauxval(AT_HWCAP), NULL)
+#define RESOLVE_IFUNC(resolver) \
+    resolve_with((uintptr_t)(resolver), getauxval(AT_HWCAP), getauxval(AT_HWCAP2))
+#define POLL_AT_ONCE(asked) KERNEL(ppoll, asked, 1, ((long[2]){0}))
 
 /* glibc's symbol versions. */
 #define FIRST_GLIBC "2.17"

@@ -15,6 +15,7 @@
 #define INTERRUPTED_PC(context) ((void *)((ucontext_t *)(context))->uc_mcontext.gregs[REG_RIP])
 #define BREAKPOINT() __asm__ volatile("int3; nop")
 #define RESOLVE_IFUNC(resolver) ((void *(*)(void))(resolver))()
+#define POLL_AT_ONCE(asked) KERNEL(poll, asked, 1, 0)
 
 /* glibc's symbol versions. */
 #define FIRST_GLIBC "2.2.5"
