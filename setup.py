@@ -17,11 +17,12 @@ class BuildWithShim(build_py):
         if self.editable_mode:  # a checkout builds its shim on first use
             return
         native = runpy.run_path("bpfsee/native/build.py")
-        if not Path("shim", native["ARCH"]).is_dir():  # Only report and diff work on this CPU.
+        cpu = sysconfig.get_platform().partition("-")[2]  # _PYTHON_HOST_PLATFORM can set it.
+        if not Path("shim/arch", cpu).is_dir():  # Only report and diff work on this CPU.
             return
         for artifact in native["ARTIFACTS"]:
             built = Path(self.build_lib, "bpfsee", "shim", artifact.name)
-            native["build"](artifact, built, Path("shim"))
+            native["build"](artifact, built, Path("shim"), cpu)
 
 
 setup(

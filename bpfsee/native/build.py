@@ -19,7 +19,8 @@ class Artifact(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
-ARCH = f"arch/{os.uname().machine}"
+THIS_CPU = os.uname().machine
+ARCH = "arch/{cpu}"  # in the name of a folder
 
 _FAULT_RULES = ("fault", f"{ARCH}/fault")
 FAULT_LIBRARY = Artifact(
@@ -79,18 +80,20 @@ class BuildError(Exception):
     pass
 
 
-def is_current(artifact: Artifact, built: Path, shim: Path) -> bool:
+def is_current(artifact: Artifact, built: Path, shim: Path, cpu: str = THIS_CPU) -> bool:
     """Returns whether `built` was made from the sources that are in the folder `shim` now."""
     try:
-        return _digest(artifact, shim).encode() in built.read_bytes()
+        return _digest(_for_cpu(artifact, cpu), shim).encode() in built.read_bytes()
     except OSError:
         return False
 
 
-def build(artifact: Artifact, built: Path, shim: Path) -> None:
-    """Replaces `built` in one step, since other runs may be loading it."""
+def build(artifact: Artifact, built: Path, shim: Path, cpu: str = THIS_CPU) -> None:
+    """Replaces `built` in one step, since other runs may be loading it. For another CPU, the
+    variable CC must name a cross compiler."""
     import tempfile
 
+    artifact = _for_cpu(artifact, cpu)
     try:
         with tempfile.TemporaryDirectory(prefix=".build-", dir=built.parent) as folder:
             draft, stamp, libc = (Path(folder, name) for name in ("draft", "stamp.c", "libc.so"))
@@ -107,6 +110,10 @@ def build(artifact: Artifact, built: Path, shim: Path) -> None:
             draft.replace(built)
     except OSError as error:
         raise BuildError(f"{error.filename}: {error.strerror}") from None
+
+
+def _for_cpu(artifact: Artifact, cpu: str) -> Artifact:
+    return artifact._replace(folders=tuple(each.format(cpu=cpu) for each in artifact.folders))
 
 
 def _is_library(artifact: Artifact) -> bool:

@@ -16,7 +16,7 @@ from bpfsee.faults.plan import MAX_NUMBER, FaultPlan, Rule, parse_failure
 from bpfsee.faults.run_folder import RunFolder
 from bpfsee.faults.state import Site
 from bpfsee.hunt import mixes
-from bpfsee.native.build import FAULT_LIBRARY
+from bpfsee.native.build import FAULT_LIBRARY, THIS_CPU
 from bpfsee.processes.selection import ProcessFilter
 from bpfsee.results.fault import REASONS
 from bpfsee.sources import source_dir
@@ -48,7 +48,9 @@ def text_c(tmp_path_factory):
         "-include",
         SHIM / "fault/text.c",
     ]
-    command += [f"-iquote{SHIM / each}" for each in (".", *FAULT_LIBRARY.folders)]
+    command += [
+        f"-iquote{SHIM / each.format(cpu=THIS_CPU)}" for each in (".", *FAULT_LIBRARY.folders)
+    ]
     subprocess.run([*command, "-xc", "-"], input=exports, text=True, check=True)
     library = ctypes.CDLL(folder / "text.so")
     library.test_matches.restype = ctypes.c_bool
