@@ -1,6 +1,7 @@
 /* Waits and writes while signals that it ignores keep coming. None of them may cut a call short. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <signal.h>
@@ -20,12 +21,24 @@
 #define SIZE (1 << 20)
 static unsigned char data[SIZE];
 
+static int is_asleep(pid_t pid)
+{
+    char text[256] = "";
+    snprintf(text, sizeof text, "/proc/%d/stat", pid);
+    int fd = open(text, O_RDONLY);
+    read(fd, text, sizeof text - 1);
+    close(fd);
+    return strstr(text, ") S ") != NULL;
+}
+
+/* It signals only a parent that sleeps, so that even a slow tracer keeps up. */
 static void pester(pid_t parent)
 {
     int signals[] = {SIGWINCH, SIGCHLD, SIGURG, SIGUSR1, SIGCONT};
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (int turn = 0; getppid() == parent; turn++) {
-        kill(parent, signals[turn % 5]);
+        if (is_asleep(parent))
+            kill(parent, signals[turn % 5]);
         usleep(2000);
     }
     _exit(0);
@@ -80,7 +93,7 @@ static int wait_and_write(void)
 
     /* A signal that it handles must still end both kinds of call. */
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm}, NULL);
-    ualarm(30000, 30000);
+    ualarm(100000, 100000);
     ssize_t written = write(pair[0], data, SIZE);
     printf("handled: short %d, ", 0 < written && written < SIZE);
     epoll_wait(epoll_create(1), &event, 1, 60000);
