@@ -1,15 +1,20 @@
 """The blocks of a report for people. A layout yields them; the terminal and the page draw them.
 
 Layouts pass a target's text as it is: making it safe is the job of whatever draws it.
+Blocks are structs because dataclasses are slow to define, which every run would pay for.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from msgspec import Struct
 
 from bpfsee.reporters.text import counted
 from bpfsee.results.common import Bucket, Result, Stack
-from bpfsee.results.leaks import HeapSample
+
+if TYPE_CHECKING:
+    from bpfsee.results.leaks import HeapSample
 
 Tone = Literal["plain", "good", "bad", "warn", "dim"]
 T = TypeVar("T")
@@ -32,44 +37,38 @@ class View:
         return stacks[: self.stacks or None]
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """The report's first line."""
 
     text: str
     tone: Tone = "plain"
 
 
-@dataclass(frozen=True, slots=True)
-class Heading:
+class Heading(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Paragraph:
+class Paragraph(Struct, frozen=True):
     text: str
     tone: Tone = "plain"
     label: str = ""  # a word in front, which alone takes the tone
 
 
-@dataclass(frozen=True, slots=True)
-class Verbatim:
+class Verbatim(Struct, frozen=True):
     """A line that is never wrapped or cut, such as a command to paste."""
 
     text: str
     label: str = "Replay"  # what a page calls it
 
 
-@dataclass(frozen=True, slots=True)
-class Column:
+class Column(Struct, frozen=True):
     title: str
     numeric: bool = True
     # On a narrow terminal, columns above 0 are dropped, the highest first, and text is cut.
     expendable: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(Struct, frozen=True):
     text: str = ""
     value: float | None = None  # what a page sorts by
     tone: Tone = "plain"
@@ -77,8 +76,7 @@ class Cell:
     subject: str = ""  # a page links a row to the stacks and histograms that have its subject
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(Struct, frozen=True):
     """Columns that are empty in every row aren't drawn."""
 
     columns: Sequence[Column]
@@ -88,8 +86,7 @@ class Table:
         return [i for i in range(len(self.columns)) if any(row[i].text for row in self.rows)]
 
 
-@dataclass(frozen=True, slots=True)
-class Hidden:
+class Hidden(Struct, frozen=True):
     """Says how many rows or stacks `--top` left out. Nothing is drawn for none."""
 
     count: int
@@ -100,8 +97,7 @@ class Hidden:
         return f"… {counted(self.count, 'more ' + self.noun)}{self.detail} (--top 0 shows all)"
 
 
-@dataclass(frozen=True, slots=True)
-class Trace:
+class Trace(Struct, frozen=True):
     title: str
     stack: Stack
     cut: bool = False
@@ -109,17 +105,15 @@ class Trace:
     subject: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Histogram:
+class Histogram(Struct, frozen=True):
     title: str
     buckets: Sequence[Bucket]
     subject: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Timeline:
+class Timeline(Struct, frozen=True):
     title: str
-    samples: Sequence[HeapSample]
+    samples: Sequence["HeapSample"]
 
 
 Block = Verdict | Heading | Paragraph | Verbatim | Table | Hidden | Trace | Histogram | Timeline

@@ -63,12 +63,11 @@ class Sink:
     def get_ready(self, kind: str) -> None:
         """Imports what the report will need. That is slow, so do it while the target runs."""
         if any(report.format == "table" for report in self._reports):
-            for name in (
-                f"bpfsee.reporters.layouts.{kind}",
-                "bpfsee.reporters.terminal",
-                "tabulate",
-            ):
-                importlib.import_module(name)
+            from bpfsee.reporters.columns import narrow_tabulate
+
+            importlib.import_module(f"bpfsee.reporters.layouts.{kind}")
+            importlib.import_module("bpfsee.reporters.terminal")
+            narrow_tabulate()
 
     def user_has_quit(self) -> bool:
         """Acts on the keys that were pressed at a live screen. Call it often."""

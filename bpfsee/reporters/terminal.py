@@ -10,6 +10,7 @@ import click
 
 from bpfsee.quoting import safe
 from bpfsee.reporters import document as doc
+from bpfsee.reporters.columns import line_up, width_of
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.sources import nearby_place
 from bpfsee.reporters.stacks import Fold, Source, lines_of
@@ -26,27 +27,19 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from wcwidth import wcswidth
-
-    return wcswidth(text)
-
-
 def _head(text: str, width: int) -> str:
     text = text[:width]
-    while _width(text) > width:
+    while width_of(text) > width:
         text = text[:-1]
     return text
 
 
 def shorten(text: str, width: int) -> str:
     """Cuts the middle out, since paths and C++ names differ at both ends."""
-    if _width(text) <= width:
+    if width_of(text) <= width:
         return text
     head = _head(text, width // 2)
-    return head + "…" + _head(text[::-1], max(width - _width(head) - 1, 0))[::-1]
+    return head + "…" + _head(text[::-1], max(width - width_of(head) - 1, 0))[::-1]
 
 
 class Terminal:
@@ -100,10 +93,10 @@ class Terminal:
 
     def _wrap(self, text: str, indent: int = 0) -> list[str]:
         text = safe(text)
-        if self.width is None or _width(text) <= self.width:
+        if self.width is None or width_of(text) <= self.width:
             return [text]
         # textwrap counts characters, so leave room for those that take two cells.
-        room = max(self.width - max(_width(text) - len(text), 0), self.width // 2, indent + 1)
+        room = max(self.width - max(width_of(text) - len(text), 0), self.width // 2, indent + 1)
         return textwrap.wrap(text, room, subsequent_indent=" " * indent, break_on_hyphens=False)
 
     def _wrapped(self, text: str, tone: doc.Tone, bold: bool = False) -> list[str]:
@@ -119,8 +112,6 @@ class Terminal:
     def _table(self, table: doc.Table) -> list[str]:
         if not table.rows:
             return []
-        from tabulate import tabulate  # slow to load, and a report may have no table
-
         widths = self._fit(table)
         rows = [
             [self._paint(shorten(safe(row[i].text), widths[i]), row[i].tone) for i in widths]
@@ -128,19 +119,14 @@ class Terminal:
         ]
         titles = [self._paint(table.columns[i].title, "dim") for i in widths]
         # Titles go in as a row, since tabulate pads headers by two more columns each.
-        text = tabulate(
-            [titles, *rows],
-            tablefmt="plain",
-            disable_numparse=True,
-            colalign=["right" if table.columns[i].numeric else "left" for i in widths],
-        )
-        return text.split("\n")
+        alignments = ["right" if table.columns[i].numeric else "left" for i in widths]
+        return line_up([titles, *rows], alignments)
 
     def _fit(self, table: doc.Table) -> dict[int, int]:
         """The width of each column to draw, by its index."""
         columns = table.columns
         widths = {
-            i: max(len(columns[i].title), *(_width(safe(row[i].text)) for row in table.rows))
+            i: max(len(columns[i].title), *(width_of(safe(row[i].text)) for row in table.rows))
             for i in table.filled_columns()
         }
 
@@ -185,12 +171,12 @@ class Terminal:
     def _frame(self, frame: Frame) -> str:
         name, place = safe(frame_name(frame)), safe(nearby_place(frame))
         room = math.inf if self.width is None else max(self.width - 6, 2 * _NARROWEST_TEXT)
-        if _width(name + place) > room:
+        if width_of(name + place) > room:
             name = brief_name(name)
-        if _width(name + place) > room:
+        if width_of(name + place) > room:
             place = shorten(posixpath.basename(place), int(room) // 2)
-            name = shorten(name, int(room) - _width(place))
-        if frame.inlined and _width(name + place + _INLINED) <= room:
+            name = shorten(name, int(room) - width_of(place))
+        if frame.inlined and width_of(name + place + _INLINED) <= room:
             place += _INLINED
         return f"    {name}  {self._paint(place, 'dim')}".rstrip()
 

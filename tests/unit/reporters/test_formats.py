@@ -156,3 +156,16 @@ def test_a_table_loads_no_other_format_and_no_tracer(tmp_path):
 def test_the_target_label_is_the_programs_name(program):
     result = SyscallsResult(target=shell_line([program, "a/b c"]))
     assert {sample.labels["target"] for sample in samples(render(result, "prometheus"))} == {"app"}
+
+
+def test_a_plain_table_loads_no_wcwidth_and_leaves_tabulate_whole_for_others():
+    script = """if True:
+        import sys
+        from bpfsee.reporters.columns import line_up
+        assert line_up([["1 µs", "a"], ["2", "b"]], ["right", "left"]) == ["1 µs  a", "   2  b"]
+        assert "wcwidth" not in sys.modules
+        assert line_up([["日本", "a"], ["2", "b"]], ["right", "left"]) == ["日本  a", "   2  b"]
+        import tabulate
+        assert tabulate.WIDE_CHARS_MODE
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
