@@ -22,7 +22,7 @@ from bpfsee.binaries.elf import Elf, ElfError, open_elf
 from bpfsee.binaries.headers import ProgramHeader
 from bpfsee.processes.mappings import DELETED, Mapping
 
-_AT_ENTRY, _AT_RANDOM, _AT_SYSINFO_EHDR = 9, 25, 33
+_AT_PAGESZ, _AT_ENTRY, _AT_RANDOM, _AT_SYSINFO_EHDR = 6, 9, 25, 33
 _NO_SUCH_INODE = -1
 _COMPARED_BYTES = 1024  # of a file's beginning, which has its headers and its build ID
 
@@ -36,6 +36,11 @@ class CoreMemory(Memory):
     def __init__(self, fd: int, path: str) -> None:
         self._fd = fd
         self.core = core = CoreFile(fd, path)
+        if (page := core.auxiliary_vector.get(_AT_PAGESZ, PAGE)) != PAGE:
+            raise ScanError(
+                f"{path} has pages of {page:,} bytes, and this machine has {PAGE:,}."
+                " Read it on one like that which wrote it."
+            )
         self._segment_starts = [segment.vaddr for segment in core.segments]
         self.lacking_files: set[str] = set()
         self._files = {file.path: self._open(file) for file in core.files if not file.offset}

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from bpfsee.analysis.heap.memory import PAGE, Mask, Memory, Numbers
+from bpfsee.analysis.heap.memory import Mask, Memory, Numbers
 
 # A page of `struct meta`, each of which describes one group of equal slots
 _METAS_PER_PAGE, _FIRST_META, _META_BYTES = 101, 24, 40
 _GROUP, _MASKS, _SHAPE = 16, 24, 32
 _UNIT = 16
+_PAGE = 4096  # musl counts in these, whatever the kernel's pages are.
 _STRIDES = _UNIT * np.array(
     [
         *(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 15, 18, 20, 25, 31, 36, 42, 50, 63, 72, 84, 102, 127),
@@ -19,7 +20,7 @@ _STRIDES = _UNIT * np.array(
 
 def meta_pages(first: int, words: Numbers) -> Numbers:
     """The indexes of the pages in a window that may hold musl's records."""
-    return first + np.flatnonzero(words[2 :: PAGE // 8] == _METAS_PER_PAGE) * (PAGE // 8)
+    return first + np.flatnonzero(words[2 :: _PAGE // 8] == _METAS_PER_PAGE) * (_PAGE // 8)
 
 
 def unused_ranges(memory: Memory, pages: Numbers, starts: Numbers) -> Numbers:
@@ -33,7 +34,7 @@ def unused_ranges(memory: Memory, pages: Numbers, starts: Numbers) -> Numbers:
     last_slots, mapped_pages = shapes & 31, shapes >> 12
     strides = np.where(
         (last_slots == 0) & (mapped_pages > 0),
-        mapped_pages * PAGE - _UNIT,
+        mapped_pages * _PAGE - _UNIT,
         _STRIDES.take(shapes >> 6 & 63, mode="clip"),
     )
     owners, numbers = np.nonzero(np.arange(32) <= last_slots[:, None])
