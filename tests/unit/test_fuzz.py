@@ -176,7 +176,8 @@ def test_suppressions_and_fault_rules(tmp_path, seed):
     for _ in range(30):
         (tmp_path / "rules").write_bytes(mutated(rng, SUPPRESSIONS, counts=(1, 2, 5)))
         with suppress(BpfseeError):
-            hits = suppressions.apply(suppression_files.load([str(tmp_path / "rules")]), sites)
+            loaded = suppression_files.load([str(tmp_path / "rules")])
+            hits = suppressions.Suppressions(loaded).apply(sites)
             assert all(hit.blocks >= 0 for hit in hits)
         with suppress(BpfseeError):
             text = rng.choice([b"read:EIO:nth=12", b"malloc:rate=0.25", b"open:site=12ab:nth=1-9"])
