@@ -56,10 +56,9 @@ def root_identity(tid: int) -> tuple[int, int] | None:
     return None
 
 
-def is_debugged(pid: int) -> bool:
-    """By another process than ours."""
-    tracer = status(live_thread(pid) or pid, "TracerPid")
-    return tracer not in ("", "0") and not os.path.exists(f"/proc/self/task/{tracer}")
+def tracer_of(pid: int) -> int:
+    """Returns the thread that traces it, or 0."""
+    return int(status(live_thread(pid) or pid, "TracerPid") or 0)
 
 
 def mounted_devices(tid: int) -> set[int]:

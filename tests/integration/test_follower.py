@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BPFSEE, wait_until
+from integration.attaching.rig import altered_code
 
 from bpfsee.processes import procfs
 
@@ -112,6 +113,22 @@ def test_the_command_goes_on_while_bpfsee_is_stopped(program, tmp_path):
         tracer.communicate("\n")
     result = json.loads((tmp_path / "result.json").read_text())
     assert all(row["lower_bound"] for row in result["functions"]) and not result["complete"]
+
+
+def test_a_program_that_began_while_bpfsee_was_stopped_gets_its_probes_later(tmp_path):
+    script = "echo $$; read go; exec cat"
+    command = [*BPFSEE, *TOOLS[0], "-o", tmp_path / "result.json", "--", "sh", "-c", script]
+    with subprocess.Popen(command, **PIPES) as tracer:
+        pid = int(tracer.stdout.readline())
+        tracer.send_signal(signal.SIGSTOP)
+        wait_until(lambda: state(tracer.pid) == "T")
+        print(file=tracer.stdin, flush=True)
+        wait_until(lambda: procfs.comm(pid) == "cat")
+        print("running", file=tracer.stdin, flush=True)
+        assert tracer.stdout.readline() == "running\n"
+        tracer.send_signal(signal.SIGCONT)
+        wait_until(lambda: altered_code(pid))
+    assert "debugger" not in (tmp_path / "result.json").read_text()
 
 
 def test_nothing_runs_after_ctrl_z(tmp_path):

@@ -73,7 +73,7 @@ class RunningProcesses:
         self._trace.mark_late(image)
 
     def _examine(self, image: Image, since_ns: int) -> None:
-        if self._trace.target.launch and not image.code and procfs.is_debugged(image.pid):
+        if self._trace.target.launch and not image.code and self._is_debugged(image):
             cause = "programs were started by a debugger, which probes could mislead, and have none"
             self._trace.gaps.add(cause, "Trace them without the debugger.", name=image.comm)
             image.is_late = image.is_named_late = True
@@ -84,6 +84,10 @@ class RunningProcesses:
             self._trace.mark_late(image)
         elif not image.is_examined:  # It has gone.
             self._trace.mark_late(image)
+
+    def _is_debugged(self, image: Image) -> bool:
+        follower = int(self._trace.program["control"].share()["follower"][0])
+        return procfs.tracer_of(image.pid) not in (0, follower)
 
     def _note_crowded_out(self, image: Image) -> None:
         is_new = image not in self._crowded_out and self._trace.images.is_reported(image)
