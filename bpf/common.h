@@ -10,9 +10,9 @@ struct control {
     u64 cgroup_id;
     u64 stacks_recorded;
     u32 follower;   /* its PID, if threads are to stop for it */
-    u32 changes;    /* to `processes` and `waits`, which threads must take up */
+    u32 changes;    /* counts changes to `processes` and `waits`, so that threads reread them */
     u32 has_multi_links;
-    u32 pid_level;
+    u32 pid_level;  /* how deep bpfsee's PID namespace is nested */
     u32 tracer;     /* bpfsee's PID */
     u32 armed;      /* cleared when the trace ends, or bpfsee dies */
     u32 generation; /* of the links whose hits count, which lets them be swapped at a stroke */
@@ -20,11 +20,12 @@ struct control {
 
 BPF_F_TABLE("array", int, struct control, control, 1, BPF_F_MMAPABLE);
 
-/* Probes can be preempted, and share counters between CPUs. */
+/* Adds atomically, since probes can be preempted, and share counters between CPUs. */
 #define add(counter, amount) ((void)__sync_fetch_and_add(&(counter), (amount)))
 
-/* Gives the new total. With LLVM 20, BCC can't emit an atomic fetch-and-add, and older assemblers
- * have no name for it. So it is spelled in bytes, of which the second holds the two registers. */
+/* Adds atomically, and returns the new total. With LLVM 20, BCC can't emit an atomic fetch-and-add,
+ * and older assemblers have no name for it. So it is spelled in bytes, of which the second holds
+ * the two registers. */
 static __always_inline u64 add_and_get(u64 *counter, u64 amount)
 {
     u64 before = amount;
@@ -49,7 +50,7 @@ static __always_inline u64 add_and_get(u64 *counter, u64 amount)
         field_;                                                               \
     })
 
-/* From a pointer whose type the verifier knows, which takes no helper call. */
+/* Reads a field without a helper call, from a pointer whose type the verifier knows. */
 #define typed_field(type, base, offset) (*(type volatile *)((char *)(base) + (offset)))
 
 /* BCC can't compile a bpf_loop callback as one, so it is compiled as a program, and joined to its
@@ -102,7 +103,7 @@ static __always_inline u64 result_in(struct pt_regs *ctx, u32 reg)
     return kernel_field(u64, bpf_task_pt_regs(bpf_get_current_task_btf()), 8 * reg);
 }
 
-/* Histogram bars, four to each power of two. */
+/* Returns a time's bar in a histogram that has four bars to each power of two. */
 static __always_inline u32 bar_of(u64 ns)
 {
     u64 shift = 0;

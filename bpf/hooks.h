@@ -32,7 +32,7 @@ int on_hook(struct pt_regs *ctx)
     struct process *p = processes.lookup(&pid);
     if (!p)
         return 0;
-    if (!known_thread()) /* Here a failure loses nothing, and the first probe tries again. */
+    if (!known_thread()) /* If this fails, nothing is lost: the first probe tries again. */
         enrol_thread(pid, p, c);
     u64 space[(SHORT_EVENT + sizeof(struct symbol)) / sizeof(u64)] = {};
     struct event *e = (struct event *)space;
@@ -62,6 +62,6 @@ int on_hook(struct pt_regs *ctx)
     }
     e->tid = number_of(task, c);
     e->flags = stop_for_follower(c) ? FLAG_FOLLOWED : 0;
-    announce(e, sizeof space, EVENT_HOOK, pid, p);
+    send_long_event(e, sizeof space, EVENT_HOOK, pid, p);
     return 0;
 }

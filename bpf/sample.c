@@ -42,7 +42,7 @@ static __always_inline void ask_for_look(struct thread *t, bool is_whole)
     else if (s->patience_ns < LONGEST_PATIENCE_NS)
         s->patience_ns *= 2;
     s->next_look_ns = now_ns + s->patience_ns;
-    tell(EVENT_UNKNOWN_CODE, t->pid, t->tid, &t->process, 0);
+    send_event(EVENT_UNKNOWN_CODE, t->pid, t->tid, &t->process, 0, 0, 0);
 }
 
 int on_sample(void *ctx)

@@ -1,8 +1,11 @@
-/* Which threads are traced, and the news of forks, execs and exits.
+/* Keeps the set of traced threads, and sends bpfsee an event at each fork, exec and exit.
  *
- * A collector first defines `struct thread_state`, its own part of each thread. It may define
- * ON_EXEC and ON_THREAD_EXIT, as functions of a `struct thread *` that it declares beforehand, and
- * ON_RELEASE, which is also told for how long bpfsee has kept that thread stopped. */
+ * A collector first defines `struct thread_state`, its own part of each thread. It may define these
+ * macros as functions that it declares beforehand, and that take a `struct thread *`:
+ *
+ *   ON_EXEC, ON_THREAD_EXIT
+ *   ON_NEW_THREAD  also takes the task that the thread has created
+ *   ON_RELEASE     also takes the time for which bpfsee has kept the thread stopped */
 
 #include "common.h"
 
@@ -45,7 +48,7 @@ struct event {
     u8 path[240]; /* exec: the program; dlsym's hook: a struct symbol */
 };
 
-/* Whether news wakes bpfsee. If not, it is read at the next tick, or when a thread stops. */
+/* Whether an event wakes bpfsee. If not, it is read at the next tick, or when a thread stops. */
 #ifndef IS_URGENT
 #define IS_URGENT(kind) true
 #endif
@@ -93,8 +96,9 @@ static __always_inline u32 current_pid(struct control *c)
     return pid_of((void *)bpf_get_current_task_btf(), c);
 }
 
-static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pid,
-                                     struct process *p)
+/* Fills in the fields that all events have, and sends the first `size` bytes. */
+static __always_inline void send_long_event(struct event *e, u64 size, u32 kind, u32 pid,
+                                            struct process *p)
 {
     e->at_ns = e->at_ns ?: bpf_ktime_get_ns();
     e->kind = kind;
@@ -103,15 +107,13 @@ static __always_inline bool announce(struct event *e, u64 size, u32 kind, u32 pi
     e->owner = p->owner;
     bpf_get_current_comm(e->comm, sizeof e->comm);
     bool wakes = IS_URGENT(kind) && !(e->flags & FLAG_FOLLOWED);
-    if (!events.ringbuf_output(e, size, wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
-        return true;
-    lose(LOSS_EVENT);
-    return false;
+    if (events.ringbuf_output(e, size, wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
+        lose(LOSS_EVENT);
 }
 
 /* Sends an event without its path, which would take half of a program's stack. */
-static __always_inline bool tell_more(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail,
-                                      u32 flags, u64 amount)
+static __always_inline void send_event(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail,
+                                       u32 flags, u64 amount)
 {
     u64 space[SHORT_EVENT / sizeof(u64)] = {};
     struct event *e = (struct event *)space;
@@ -119,12 +121,7 @@ static __always_inline bool tell_more(u32 kind, u32 pid, u32 tid, struct process
     e->detail = detail;
     e->flags = flags;
     e->amount = amount;
-    return announce(e, SHORT_EVENT, kind, pid, p);
-}
-
-static __always_inline bool tell(u32 kind, u32 pid, u32 tid, struct process *p, u32 detail)
-{
-    return tell_more(kind, pid, tid, p, detail, 0, 0);
+    send_long_event(e, SHORT_EVENT, kind, pid, p);
 }
 
 /* Whether bpfsee's follower is this thread's tracer. */
@@ -137,8 +134,8 @@ static __always_inline bool is_followed(void *task, struct control *c)
 #define SIGCHLD 17
 #define SIGSTOP 19
 
-/* Returns whether the current thread will stop before it runs on. The follower swallows the signal.
- * SIGCHLD is preferred, because it does no harm if the follower is killed before that. */
+/* Stops a followed thread before it runs on, by a signal that the follower swallows, and returns
+ * whether it will stop. SIGCHLD is preferred, since it does no harm if the follower is killed. */
 static __always_inline bool stop_for_follower(struct control *c)
 {
     void *task = (void *)bpf_get_current_task_btf();
@@ -173,6 +170,7 @@ static __always_inline bool is_admitted(u32 pid, struct control *c)
 #endif
 }
 
+/* Adds a running process to the target. */
 static __always_inline struct process *join(u32 pid, struct control *c)
 {
     struct process joined = {};
@@ -182,7 +180,7 @@ static __always_inline struct process *join(u32 pid, struct control *c)
     if (is_first) {
         if (images.insert(&image, &unknown))
             lose(LOSS_PROCESS);
-        tell(EVENT_JOIN, pid, pid, &joined, 0);
+        send_event(EVENT_JOIN, pid, pid, &joined, 0, 0, 0);
     }
     struct process *p = processes.lookup(&pid);
     if (!p)
@@ -202,7 +200,8 @@ static __always_inline struct thread *known_thread(void)
     return threads.task_storage_get(bpf_get_current_task_btf(), 0, 0);
 }
 
-/* This can fail while another thread on this CPU is preempted in the kernel's allocator. */
+/* Makes or refreshes the current thread's record. This can fail while another thread on this CPU
+ * is preempted in the kernel's allocator. */
 static __always_inline struct thread *enrol_thread(u32 pid, struct process *p, struct control *c)
 {
     struct thread *t =
@@ -251,7 +250,7 @@ static __always_inline struct image *image_of(struct thread *t)
     return images.lookup(&image);
 }
 
-/* Run once by bpfsee itself. */
+/* Records bpfsee's PID namespace. bpfsee runs this once, itself. */
 int learn_namespace(void *ctx)
 {
     struct control *c = get_control();
@@ -266,7 +265,7 @@ int learn_namespace(void *ctx)
 #if SCOPE == SCOPE_CGROUP
 #define DEEPEST_CGROUP 64
 
-/* The helper answers this only for the current task. */
+/* Whether a task is in the cgroup or below it. The kernel's helper takes only the current task. */
 static __always_inline bool is_in_cgroup(void *task, struct control *c)
 {
     void *set = kernel_field(void *, task, task_struct__cgroups);
@@ -280,7 +279,8 @@ static __always_inline bool is_in_cgroup(void *task, struct control *c)
     return false;
 }
 
-static __always_inline void welcome(void *task, u32 pid, struct control *c)
+/* Adds a process that has come into the cgroup, unless it is one of bpfsee's own. */
+static __always_inline void join_cgroup(void *task, u32 pid, struct control *c)
 {
     void *parent = kernel_field(void *, task, task_struct__real_parent);
     if (!pid)
@@ -299,7 +299,7 @@ int on_move(struct bpf_raw_tracepoint_args *ctx)
     struct process *p = processes.lookup(&pid);
     if (is_in_cgroup(task, c)) {
         if (!p && c->armed && kernel_field(u64, task, task_struct__mm))
-            welcome(task, pid, c);
+            join_cgroup(task, pid, c);
     } else if (p) {
         struct process left = *p;
         u32 image = left.image;
@@ -307,7 +307,7 @@ int on_move(struct bpf_raw_tracepoint_args *ctx)
             return 0;
         images.delete(&image);
         add(c->changes, 1);
-        tell(EVENT_LEAVE, pid, pid, &left, 0);
+        send_event(EVENT_LEAVE, pid, pid, &left, 0, 0, 0);
     }
     return 0;
 }
@@ -339,7 +339,8 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     bool is_parent_followed = is_followed((void *)ctx->args[0], c);
 #ifdef ON_RELEASE
     struct thread *t = known_thread();
-    if (t && is_parent_followed) /* It will stop for a moment, so this call's time is an estimate. */
+    /* The parent will stop for a moment, so this call's time is an estimate. */
+    if (t && is_parent_followed)
         ON_RELEASE(t, 0);
 #endif
 #ifdef ON_NEW_THREAD
@@ -353,7 +354,7 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     if (!is_in_cgroup(task, c)) /* clone3 can start a child in any cgroup */
         return 0;
     if (!parent)
-        welcome(task, pid, c);
+        join_cgroup(task, pid, c);
 #endif
     if (!parent)
         return 0;
@@ -368,17 +369,18 @@ int on_fork(struct bpf_raw_tracepoint_args *ctx)
     u32 flags = is_followed(task, c) ? FLAG_FOLLOWED : 0;
     /* A sanitizer makes a child that can't be traced, which then traces its parent's threads. */
     if (is_parent_followed && !flags && stop_for_follower(c))
-        tell_more(EVENT_HOOK, parent_pid, number_of((void *)ctx->args[0], c), parent,
-                  HOOK_SANITIZER, FLAG_FOLLOWED, 0);
+        send_event(EVENT_HOOK, parent_pid, number_of((void *)ctx->args[0], c), parent,
+                   HOOK_SANITIZER, FLAG_FOLLOWED, 0);
     if (kernel_field(u64, task, task_struct__mm) == kernel_field(u64, ctx->args[0], task_struct__mm))
         flags |= FLAG_SHARES_MEMORY;
     if (processes.update(&pid, &child) || images.update(&image, &inherited))
         lose(LOSS_PROCESS);
     else
-        tell_more(EVENT_FORK, pid, pid, &child, parent_image, flags, 0);
+        send_event(EVENT_FORK, pid, pid, &child, parent_image, flags, 0);
     return 0;
 }
 
+/* Whether the kernel drops this process's per-probe links, as it does at a privileged exec. */
 static __always_inline bool ends_perf_events(void *exec, struct control *c)
 {
     if (c->has_multi_links)
@@ -393,7 +395,8 @@ static __always_inline bool ends_perf_events(void *exec, struct control *c)
 #define AUXV_PAIRS 16
 #define LOADER_BYTES (256 << 10)
 
-/* Until bpfsee has examined a program, this roughly tells its loader's calls from its own. */
+/* Guesses where a new program's loader lies, so that the loader's calls can be told from the
+ * program's before bpfsee has examined it. */
 static __always_inline struct image first_guess(void *task)
 {
     void *memory = kernel_field(void *, task, task_struct__mm);
@@ -436,7 +439,7 @@ int on_exec(struct bpf_raw_tracepoint_args *ctx)
     char *path = kernel_field(char *, ctx->args[2], linux_binprm__interp);
     if (bpf_probe_read_kernel_str(e.path, sizeof e.path, path) == sizeof e.path)
         e.path[0] = 0; /* cut short: better unknown than wrong */
-    announce(&e, sizeof e, EVENT_EXEC, pid, p);
+    send_long_event(&e, sizeof e, EVENT_EXEC, pid, p);
     return 0;
 }
 
@@ -468,16 +471,17 @@ int on_exit(struct bpf_raw_tracepoint_args *ctx)
         struct image *known = images.lookup(&image);
         if (tid != pid && !(known && known->linked_thread == tid))
             return 0;
-        /* Links that were bound to it may half work, beside those that will replace them. */
+        /* Links that were bound to this thread may still fire. A new owner voids their hits. */
         ended.owner = p->owner = new_image(c);
         add(c->changes, 1);
-        tell(EVENT_THREAD_EXIT, pid, tid, &ended, 0);
+        send_event(EVENT_THREAD_EXIT, pid, tid, &ended, 0, 0, 0);
     } else if (!processes.delete(&pid)) { /* two last threads can get here, but one deletes */
         images.delete(&image);
         u64 cpu_ns = kernel_field(u64, signal, signal_struct__sum_sched_runtime) +
                      kernel_field(u64, task, task_struct__se + sched_entity__sum_exec_runtime);
         u32 status = kernel_field(u32, task, task_struct__exit_code);
-        tell_more(EVENT_EXIT, pid, tid, &ended, status, FLAG_FOLLOWED * is_followed(task, c), cpu_ns);
+        u32 flags = is_followed(task, c) ? FLAG_FOLLOWED : 0;
+        send_event(EVENT_EXIT, pid, tid, &ended, status, flags, cpu_ns);
     }
     return 0;
 }

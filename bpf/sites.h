@@ -30,8 +30,8 @@ static __always_inline struct site *site_of(struct pt_regs *ctx, struct thread *
     u32 own = LINK_OWNER(t, c);
     if (owner && owner != own)
         return NULL;
-    /* Newer links run first. So a thread that changes over in one can't count a hit twice or not
-     * at all, even if the generation changes between two links. */
+    /* While links are swapped, an instruction has an old and a new one, and the new one runs first.
+     * A thread changes its generation only there, so exactly one of the two counts each hit. */
     u32 generation = (u16)(cookie >> 16);
     if (generation == c->generation)
         t->generation = generation;

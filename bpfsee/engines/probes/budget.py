@@ -1,4 +1,4 @@
-"""Tells when a trace has lately cost its target more than it may."""
+"""Keeps a trace within --max-overhead, by comparing its recent cost with the target's CPU time."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -50,8 +50,11 @@ class Budget:
     def overdraft(
         self, wall_ns: int, busy_ns: int, spent_ns: NDArray[Any]
     ) -> tuple[NDArray[Any], int] | None:
-        """All arguments are running totals. When the credit has run out, returns what each cost
-        has grown by since the credit began to fall, and how much all together were allowed to."""
+        """Returns None while there is credit left. All arguments are running totals.
+
+        Otherwise it returns what each cost has grown by since the credit began to fall, and how
+        much all of them together were allowed to grow.
+        """
         total_ns, earned_ns = int(spent_ns.sum()), self._share * (busy_ns + _IDLE_SHARE * wall_ns)
         self._credit_ns += earned_ns - self._earned_ns - (total_ns - self._total_ns)
         self._earned_ns, self._total_ns = earned_ns, total_ns

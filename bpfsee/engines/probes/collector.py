@@ -1,4 +1,4 @@
-"""What a collector is to a session, and what the session gives it."""
+"""The base of the collectors. Each knows one kind of trace, and a session calls its methods."""
 
 import abc
 import enum
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from numpy.typing import NDArray
 
 from bpfsee.binaries.modules import Module
-from bpfsee.engines.probes.following.images import Image, Images, News
+from bpfsee.engines.probes.following.images import Image, Images, ProcessEvent
 from bpfsee.engines.probes.following.linker import Linker, Probe
 from bpfsee.engines.probes.kernel.costs import Costs
 from bpfsee.engines.probes.kernel.program import Program
@@ -26,10 +26,10 @@ R = TypeVar("R", bound=Result)
 class Insight(enum.IntEnum):
     """How much a collector must know of a process's code. Each level costs more."""
 
-    NONE = 0  # its program includes scope.h, and no uprobe is used
-    MODULES = 1  # it includes hooks.h, and new files are examined as they come
-    ADDRESSES = 2  # it includes stacks.h too, and names single addresses
-    STACKS = 3  # it walks stacks
+    NONE = 0  # Its BPF program includes scope.h, and no uprobe is used.
+    MODULES = 1  # That includes hooks.h, and new files are examined as they come.
+    ADDRESSES = 2  # That includes stacks.h too, and single addresses are named.
+    STACKS = 3  # Whole stacks are walked.
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Trace:
     is_running: bool = True
 
     def mark_late(self, image: Image) -> None:
-        """It has run for a while without some of its probes, so its figures are lower bounds."""
+        """Notes that an image ran without some of its probes, so its figures are lower bounds."""
         if self.costs and not image.is_late:
             image.is_late = True
             if self.images.is_reported(image):
@@ -63,76 +63,79 @@ class Trace:
 
     @property
     def drops_events(self) -> bool:
-        """Whether the kernel side has lost any that no one row can be blamed for."""
+        """Whether the kernel side has lost events that could belong to any row."""
         losses = self.program["control"].share()["losses"][0]
         return any(losses[loss] for loss in Loss if loss not in (Loss.STACK, Loss.STACK_DEPTH))
 
 
 class Collector(abc.ABC, Generic[R]):
-    source: ClassVar[str]  # in bpf/
-    has_probes: ClassVar[bool] = False  # its program includes sites.h and defines on_site
-    libraries: ClassVar[tuple[str, ...]] = ()  # the system's, in which it may put probes
+    source: ClassVar[str]  # its BPF program's file, in bpf/
+    has_probes: ClassVar[bool] = False  # whether that program includes sites.h
+    libraries: ClassVar[tuple[str, ...]] = ()  # the system libraries that it may probe
 
     insight = Insight.NONE
-    hooks: tuple[Hook, ...] = (Hook.LOADER,)  # with none, it sends Event.UNKNOWN_CODE instead
+    hooks: tuple[Hook, ...] = (Hook.LOADER,)  # With none, it sends Event.UNKNOWN_CODE instead.
     needs_exits = False  # whether `exiting` is to be called
     max_overhead = 0.0  # percent; 0 for no bound
     trace: Trace
 
     @abc.abstractmethod
     def defines(self) -> dict[str, int]:
-        """Macros for its program."""
+        """Returns the macros with which its BPF program is compiled."""
 
     def start(self, trace: Trace) -> None:
-        """Before any process is taken in."""
+        """Is called once the BPF program is loaded, before any process is taken in."""
         self.trace = trace
 
     def notice(self, image: Image) -> None:
-        """An image's files have changed. Their probes are asked for next."""
+        """Is called when an image's files have changed, before `probes` is called for each."""
 
     def looked_up(self, name: str) -> Iterable[str]:
-        """At Hook.SYMBOL. Probes are asked for next. Gives other names that then need no hold."""
+        """Is called when a process asks dlsym for a name, before `probes` is called again.
+
+        Returns further names for which that process then need not stop.
+        """
         return ()
 
     def probes(self, module: Module) -> Sequence[Probe]:
-        """Giving the same object again says that nothing has changed."""
+        """Returns the probes for a file. The same object as last time means that none changed."""
         return ()
 
     def began(self, image: Image) -> None:
-        """It has been taken in, and may already have ended."""
+        """Is called for each new image, which may have ended already."""
 
     def lost_track(self, image: Image) -> None:
-        """Its probes stopped working for a moment, and are about to be linked again."""
+        """Is called when an image's probes have stopped working, before they are linked again."""
 
     def exiting(self, image: Image, stop: Stop) -> None:
-        """Only the stopped thread is left of it, and keeps its memory until this returns."""
+        """Is called at a process's exit. Its last thread and memory stay until this returns."""
 
-    def ended(self, image: Image, news: News | None) -> None:
-        """By exit or exec; without news if that was lost."""
+    def ended(self, image: Image, event: ProcessEvent | None) -> None:
+        """Is called after an image's exit or exec. The event is None if it was lost."""
 
     def retire(self, images: list[Image]) -> None:
-        """These ended images are about to be forgotten: take their rows out of the kernel."""
+        """Moves the rows of ended images out of the kernel, before the session forgets them."""
 
     def tick(self) -> None:
-        """About twenty times a second."""
+        """Is called about twenty times a second."""
 
     def overhead_ns(self) -> int:
-        """What it has cost the target so far, apart from its uprobes."""
+        """Returns what it has cost the target so far, apart from its uprobes."""
         return 0
 
     def relieve(self, spent_ns: NDArray[Any], allowed_ns: int) -> bool:
-        """Its sites have lately cost more than the bound allows. False ends the trace."""
+        """Lowers the cost, given what each site has lately spent. Returns False if it can't."""
         return False
 
     def progress(self) -> str:
         return ""
 
     def finish(self) -> None:
-        """The trace is ending, and its probes still work."""
+        """Is called as the trace ends, while its probes still work."""
 
     @abc.abstractmethod
     def result(self) -> R:
-        """Everything so far."""
+        """Returns the result so far. With --interval it is called many times."""
 
     def close(self) -> None:
-        """Also after a failure."""
+        """Frees what it holds. It is called after a failure too."""

@@ -14,7 +14,7 @@ from bpfsee.processes.target import Target
 
 
 class Members:
-    """Checks the target as it is made, before anything slow is done."""
+    """Finds a target's processes. A bad PID or cgroup is refused before anything slow is done."""
 
     def __init__(self, target: Target, child: Child | None) -> None:
         self._target, self._child = target, child
@@ -24,6 +24,7 @@ class Members:
         self._is_enrolled = False
 
     def prepare(self, trace: Trace, uses_uprobes: bool) -> None:
+        """Refuses a target with too many processes, and tells the kernel side its cgroup."""
         target = self._target
         if uses_uprobes and not (target.everything or target.allow_bystanders):
             self._refuse_crowd(len(self._present()))
@@ -39,7 +40,7 @@ class Members:
         images = list(filter(None, (trace.images.enrol(pid, bool(self._child)) for pid in pids)))
         if self._target.pids and is_first:
             for pid in self._pids:
-                process_of(pid)  # it may have gone while the program was compiled
+                process_of(pid)  # This raises if it has gone while the program was compiled.
         elif self._target.pids:
             self._note_left_out(trace)
         elif self._cgroup and not is_first:
@@ -47,7 +48,7 @@ class Members:
         return images
 
     def newcomers(self, trace: Trace) -> list[Image]:
-        """A service's restart removes its cgroup, and makes another of the same name."""
+        """Takes in the processes of a cgroup that was made anew, as a service's restart does."""
         try:
             if not self._cgroup or os.stat(self._cgroup).st_ino == self._cgroup_id:
                 return []
@@ -65,6 +66,7 @@ class Members:
         return not self._target.is_open and not len(trace.images)
 
     def note_leftovers(self, trace: Trace) -> None:
+        """Adds a gap for each process that has outlived the command."""
         if self._child and self._child.poll() is not None:
             for image in trace.images:
                 cause = "processes outlived the command, and were traced only until it ended"

@@ -16,7 +16,7 @@ from bpfsee.engines.observer import Observer
 from bpfsee.engines.probes.budget import Budget, BusyTime
 from bpfsee.engines.probes.collector import Collector, Insight, R, Trace
 from bpfsee.engines.probes.following.dispatcher import Dispatcher
-from bpfsee.engines.probes.following.images import Image, Images, News
+from bpfsee.engines.probes.following.images import Image, Images, ProcessEvent
 from bpfsee.engines.probes.following.linker import Linker
 from bpfsee.engines.probes.following.stopped import LIMIT_VARIABLE, start_follower
 from bpfsee.engines.probes.kernel.costs import probe_costs
@@ -43,7 +43,7 @@ class Session(Generic[R]):
     def __init__(self, collector: Collector[R], target: Target) -> None:
         self._collector, self._target = collector, target
         self._cleanup = contextlib.ExitStack()
-        self._news: collections.deque[News] = collections.deque()
+        self._events: collections.deque[ProcessEvent] = collections.deque()
         self._ended: list[Image] = []
         self._busy = BusyTime()
         self._follower: Follower | None = None
@@ -71,7 +71,7 @@ class Session(Generic[R]):
             self._set_up(teardown)
             self._watch(observer or Observer())
             wall_ns = time.monotonic_ns() - self._trace.began_ns
-            self._let_go()
+            self._end_following()
             self._collector.finish()
             self._stop()
             self._catch_up()
@@ -85,7 +85,7 @@ class Session(Generic[R]):
         defines = {**collector.defines(), "SCOPE": scope}
         program = teardown.enter_context(Program(collector.source, defines))
         self._uprobes = Uprobes(program)
-        self._cleanup.callback(self._uprobes.finish)  # after the report, which it then overlaps
+        self._cleanup.callback(self._uprobes.finish)  # The report is written while links close.
 
         program.run_once("learn_namespace")
         self._control = program["control"].share()
@@ -109,10 +109,12 @@ class Session(Generic[R]):
             teardown.callback(self._dispatcher.examiner.close)
         teardown.callback(collector.close)
         teardown.callback(self._stop)
-        teardown.callback(self._let_go)
+        teardown.callback(self._end_following)
 
         layout = program["event_layout"].value
-        program.read_ring("events", lambda record: self._news.append(News.parse(layout, record)))
+        program.read_ring(
+            "events", lambda record: self._events.append(ProcessEvent.parse(layout, record))
+        )
         self._members.prepare(trace, uses_uprobes=bool(self._dispatcher and collector.hooks))
         for moment in ("fork", "exec", "exit"):
             program.attach_tracepoint(f"sched_process_{moment}", f"on_{moment}", copies=3)
@@ -120,7 +122,7 @@ class Session(Generic[R]):
         self._take_in_present()
 
     def _take_in_present(self) -> None:
-        """Counting begins only when all their probes are in."""
+        """Takes in the processes that are running. Counting begins once their probes are in."""
         trace, dispatcher = self._trace, self._dispatcher
         if dispatcher and self.child and not self._collector.hooks:
             dispatcher.examiner.load_ahead(self.child.executable)
@@ -182,45 +184,48 @@ class Session(Generic[R]):
         return bool(has_stops or (self._dispatcher and self._dispatcher.has_work))
 
     def _serve(self) -> None:
-        """The stops are taken first, so that the news which led to them is there too."""
+        """Serves stopped threads. It takes the stops first, so their events have arrived too."""
         stops = self._follower.take_stops() if self._follower else []
         self._catch_up()
         if self._dispatcher:
             self._dispatcher.serve(stops)
 
     def _catch_up(self) -> None:
+        """Reads the kernel side's events, and brings the images up to date."""
         self._trace.program.consume()
         images, dispatcher = self._trace.images, self._dispatcher
-        while self._news:
-            news = self._news.popleft()
-            if news.kind in (Event.JOIN, Event.FORK, Event.EXEC):
-                before = images.of_pid(news.pid)
-                image = images.begin(news)
+        while self._events:
+            event = self._events.popleft()
+            if event.kind in (Event.JOIN, Event.FORK, Event.EXEC):
+                before = images.of_pid(event.pid)
+                image = images.begin(event)
                 if before:
-                    self._end(before, news, image)
-                self._began(image, news)
-            elif (known := images.get(news.image)) and known.is_alive:
-                if news.kind in (Event.EXIT, Event.LEAVE):
-                    self._busy.ended(known.pid, news.amount)
-                    self._end(known, news)
-                elif dispatcher and news.kind == Event.THREAD_EXIT:
-                    dispatcher.thread_ended(known, news.owner)
-                elif dispatcher and news.kind == Event.HOOK:
-                    dispatcher.at_hook(known, news)
+                    self._end(before, event, image)
+                self._began(image, event)
+            elif (known := images.get(event.image)) and known.is_alive:
+                if event.kind in (Event.EXIT, Event.LEAVE):
+                    self._busy.ended(known.pid, event.amount)
+                    self._end(known, event)
+                elif dispatcher and event.kind == Event.THREAD_EXIT:
+                    dispatcher.thread_ended(known, event.owner)
+                elif dispatcher and event.kind == Event.HOOK:
+                    dispatcher.at_hook(known, event)
                 elif dispatcher:
                     dispatcher.examiner.examine(known)
 
-    def _began(self, image: Image, news: News | None = None) -> None:
+    def _began(self, image: Image, event: ProcessEvent | None = None) -> None:
         self._busy.began(image)
         if self._dispatcher:
-            self._dispatcher.began(image, news)
+            self._dispatcher.began(image, event)
         self._collector.began(image)
 
-    def _end(self, image: Image, news: News | None, successor: Image | None = None) -> None:
-        self._trace.images.end(image, news)
+    def _end(
+        self, image: Image, event: ProcessEvent | None, successor: Image | None = None
+    ) -> None:
+        self._trace.images.end(image, event)
         if self._dispatcher:
             self._dispatcher.ended(image, successor)
-        self._collector.ended(image, news)
+        self._collector.ended(image, event)
         self._ended.append(image)
 
     def _tick(self) -> None:
@@ -243,6 +248,7 @@ class Session(Generic[R]):
                 trace.images.forget(image)
 
     def _stay_within(self, budget: Budget, now_ns: int) -> bool:
+        """Has the collector lower its cost if need be. Returns whether the trace may go on."""
         trace = self._trace
         spent_ns = np.append(self._delay_ns(), trace.linker.spent_ns())
         busy_ns = trace.busy_ns = self._busy.total_ns(trace.images)
@@ -258,8 +264,8 @@ class Session(Generic[R]):
         following_ns = self._follower.cpu_ns() if self._follower else 0
         return following_ns + self._trace.delay_ns + self._collector.overhead_ns()
 
-    def _let_go(self) -> None:
-        """From here on no thread stops for us, and each is free for the leak scan's own pause."""
+    def _end_following(self) -> None:
+        """Ends the follower. That also leaves each thread free for the heap scan's own ptrace."""
         self._control["follower"] = 0
         if self._follower and self._follower.has_let_threads_run:
             cause = "threads went on without waiting for bpfsee, which was stopped or too slow"
@@ -268,7 +274,7 @@ class Session(Generic[R]):
             self._follower.close()
 
     def _stop(self) -> None:
-        """Probes come out in the background, while the result is put together."""
+        """Stops counting. The probes come out in the background."""
         self._control["armed"] = self._trace.is_running = False
         self._trace.linker.close()
 
@@ -295,7 +301,7 @@ class Session(Generic[R]):
 
 @contextlib.contextmanager
 def _room_to_work() -> Iterator[None]:
-    """Links take descriptors. And threads wait for bpfsee, so it shouldn't wait behind others."""
+    """Raises our limit on descriptors, for links, and our priority, as threads wait for us."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     niceness = os.getpriority(os.PRIO_PROCESS, 0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))

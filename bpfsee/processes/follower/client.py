@@ -22,7 +22,7 @@ _PR_SET_NAME = 15
 
 
 class Follower:
-    """Starts the follower. Its descriptor is readable when it has something to say."""
+    """Starts the follower, and talks to it. `fileno()` is readable when a message waits."""
 
     def __init__(self, settings: Settings) -> None:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -40,13 +40,13 @@ class Follower:
         return self._channel.fileno()
 
     def cpu_ns(self) -> int:
-        """The time that it has used, during nearly all of which a thread was waiting for it."""
+        """Returns its CPU time. A thread of the target was waiting for nearly all of that."""
         if not self.is_gone:
             self._cpu_ns = max(self._cpu_ns, procfs.cpu_ns(self.pid))
         return self._cpu_ns
 
     def follow(self, pid: int, is_whole: bool) -> str:
-        """Returns the reason if the process can't be followed."""
+        """Has a process followed. Returns the reason if it can't be, and otherwise nothing."""
         self._send(messages.Follow(pid, is_whole))
         while notice := self._receive(wait=True):
             if isinstance(notice, messages.Answer):
@@ -59,23 +59,23 @@ class Follower:
             self._send(messages.StopForks())
 
     def take_stops(self) -> list[Stop]:
-        """Each of them must be released, even one that is no longer held."""
+        """Returns the new stops. Each must be released, even one that is no longer held."""
         self._catch_up()
         stops, self._stops = self._stops, []
         return stops
 
     @property
     def has_stops(self) -> bool:
-        """Whether some have arrived that the descriptor no longer tells of."""
+        """Whether stops have been read but not taken. Polling `fileno()` doesn't show those."""
         return bool(self._stops)
 
     @property
     def has_let_threads_run(self) -> bool:
-        """Whether any went on before bpfsee released it."""
+        """Whether any thread went on before bpfsee released it."""
         return bool(self._expired or self.is_gone) and self._channel.fileno() >= 0
 
     def is_held(self, stop: Stop) -> bool:
-        """Whether its thread has stood still until now."""
+        """Whether the stop's thread is still waiting for bpfsee."""
         self._catch_up()
         return stop.number > self._expired and not self.is_gone
 
@@ -83,7 +83,7 @@ class Follower:
         self._send(release, files)
 
     def close(self) -> None:
-        """Every thread has been let go when this returns, unless the follower has to linger."""
+        """Ends the follower, which lets all threads go. If it has to linger, this doesn't wait."""
         if self._channel.fileno() < 0:
             return
         self.cpu_ns()
@@ -125,7 +125,7 @@ class Follower:
 
 
 def _become_follower(channel: socket.socket, settings: Settings) -> NoReturn:
-    """All signals are blocked, and in a session of its own it gets none from the terminal."""
+    """Runs in the child, whose signals are blocked. Its own session keeps the terminal's away."""
     try:
         gc.freeze()  # The parent's finalisers must not run here.
         os.setsid()

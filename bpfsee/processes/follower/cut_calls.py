@@ -64,7 +64,7 @@ class CutCall:
 
     @property
     def is_possible(self) -> bool:
-        """A quick test, which rules most stops out."""
+        """Whether the call may have been cut short. This quick test rules most stops out."""
         moves_bytes = self._name in _RUNS or self._name in ("writev", "sendmsg")
         was_interrupted = self._result == -errno.EINTR and self._name != "close"
         is_in_call = self._saved.syscall_number >= 0
@@ -75,7 +75,10 @@ class CutCall:
         return self._result == -errno.EINTR
 
     def begin(self, can_wait: bool) -> bool:
-        """Returns whether it is over already. It has to be if the follower can't wait for it."""
+        """Sets up the rest of the call, and returns whether the errand is over already.
+
+        Unless the follower `can_wait`, a call that failed is just restarted.
+        """
         if can_wait:
             self._parts = self._rest_of_bytes() if self._result > 0 else self._rest_of_wait()
         if self._next_part():
@@ -97,7 +100,7 @@ class CutCall:
         return self.at_handler()
 
     def at_handler(self) -> bool:
-        """A signal that the program acts on would have cut the call short anyway."""
+        """Ends the call with its result so far, as a signal that the program acts on would."""
         self._thread.set_registers(self._saved.with_result(self._result))
         return True
 
@@ -118,7 +121,7 @@ class CutCall:
         return True
 
     def _rest_of_wait(self) -> Iterator[_Part]:
-        """Nothing tells how long it had waited before the first cut, but later cuts add no time."""
+        """Yields the rest of a timed wait. It counts from the first cut, for want of a start."""
         name, arguments = self._name, self._saved.arguments
         if name in _MILLISECONDS and not arguments[_MILLISECONDS[name]] >> 31 & 1:
             whole_ns = (arguments[_MILLISECONDS[name]] & 0x7FFFFFFF) * 10**6

@@ -19,7 +19,7 @@ class Reason(enum.IntEnum):
 
 
 class Stop(msgspec.Struct, tag=True):
-    """A thread waits for bpfsee, unless an `Expiry` has covered this stop's number."""
+    """A thread is held until bpfsee releases it, or an `Expiry` covers this stop's number."""
 
     number: int
     reason: Reason
@@ -43,7 +43,7 @@ class Answer(msgspec.Struct, tag=True):
 
 
 class Reaped(msgspec.Struct, tag=True):
-    """A process that bpfsee named has ended, and its parent can now wait for it."""
+    """Wakes bpfsee when a process of a `Follow` has ended, and its parent can wait for it."""
 
 
 class Lingering(msgspec.Struct, tag=True):

@@ -27,7 +27,7 @@ _Calls = Generator[tuple[str, Sequence[int]], int, None]  # It yields calls, and
 
 
 class Remapping:
-    """An errand. It takes `files` over."""
+    """An errand that carries out a release's remaps. It closes `files` when it is over."""
 
     def __init__(self, thread: Tracee, request: Release, files: Sequence[int]) -> None:
         self.has_failed = True
@@ -72,7 +72,7 @@ class Remapping:
         return False
 
     def at_handler(self) -> bool:
-        """The handler runs on top of our frame, and returns to it."""
+        """The errand goes on, since the handler runs on top of our frame and returns to it."""
         return False
 
     def _call(self, name: str, arguments: Sequence[int]) -> None:
@@ -111,7 +111,7 @@ class Remapping:
                 self.has_failed |= at != each.start
 
     def _send_files(self, their_socket: int) -> None:
-        """If this fails, the thread receives nothing, and that ends the errand."""
+        """Sends the files. If that fails, the thread receives nothing, which ends the errand."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             copy = opened.enter_context(self._thread.borrow(their_socket))
             channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, 0, copy)

@@ -38,6 +38,8 @@ class Settings:
 
 @dataclass
 class _Hold:
+    """A stopped thread that waits for bpfsee's release."""
+
     thread: FollowedThread
     stop: messages.Stop
     deadline_ns: int
@@ -49,18 +51,18 @@ class Server:
         self._channel, self._settings = channel, settings
         self._bpfsee = os.getppid()
         self._threads: dict[int, FollowedThread] = {}
-        self._named: set[int] = set()
-        self._exiting: set[int] = set()
+        self._named: set[int] = set()  # the processes that bpfsee has asked us to follow
+        self._exiting: set[int] = set()  # the processes whose exit has been reported
         self._holds: dict[int, _Hold] = {}
         self._numbers = itertools.count(1)
         self._outbox: collections.deque[bytes] = collections.deque()
         self._decoder = msgspec.msgpack.Decoder(messages.Request)
         self._stops_forks = False
         self._is_away = False  # bpfsee was too slow, so nothing waits until it is heard from.
-        self._is_over = False
+        self._is_over = False  # bpfsee has closed the channel, or died.
 
     def serve(self) -> None:
-        """Returns when bpfsee has done. Exiting then lets every thread go, and wakes none."""
+        """Serves until bpfsee is done. The caller then exits, which lets all threads go unwoken."""
         only_sigchld = struct.pack("Q120x", 1 << signal.SIGCHLD - 1)
         wake_ups = check(libc.signalfd(-1, only_sigchld, 0))
         sources = select.poll()
@@ -163,7 +165,7 @@ class Server:
             self._hold(self._threads.setdefault(tid, FollowedThread(tid)), Reason.EXEC)
 
     def _at_exit(self, thread: FollowedThread) -> None:
-        """The first thread to stop keeps the memory of a process that is ending."""
+        """Holds the first thread of an ending process to get here, which keeps its memory."""
         thread.errand, registers = None, thread.registers()
         is_thread_exit = registers.syscall_number == SYSCALLS["exit"] and registers.is_64_bit
         is_last = not is_thread_exit or procfs.status(thread.tid, "Threads") == "1"
@@ -203,7 +205,7 @@ class Server:
         number, now_ns, settings = next(self._numbers), time.monotonic_ns(), self._settings
         stop = messages.Stop(number, reason, thread.pid, thread.tid, now_ns, status, registers)
         limit_ns = (reason == Reason.EXIT and settings.exit_limit_ns) or settings.limit_ns
-        # If a held thread has been killed, this is its exit.
+        # A held thread that is killed stops again at its exit, which replaces its hold.
         self._holds = {key: hold for key, hold in self._holds.items() if hold.thread is not thread}
         self._holds[number] = _Hold(thread, stop, now_ns + limit_ns)
         if reason != Reason.EXEC:
@@ -213,18 +215,19 @@ class Server:
         self._tell(stop)
 
     def _check_deadlines(self) -> None:
+        """Lets the held threads run if bpfsee is stopped, or has taken too long."""
         now_ns, holds = time.monotonic_ns(), self._holds.values()
         if not any(now_ns > each.stop.at_ns + _LOOK_AT_BPFSEE_MS * 10**6 for each in holds):
             return
         is_stopped = procfs.stat(self._bpfsee)[:1] == [b"T"]
         if is_stopped and all(each.thread.is_being_suspended() for each in holds):
-            for hold in holds:  # After Ctrl-Z it would stand still anyway.
+            for hold in holds:  # After Ctrl-Z they would stand still anyway, so they can wait.
                 hold.deadline_ns = now_ns + self._settings.limit_ns
         elif is_stopped or any(now_ns > each.deadline_ns for each in holds):
             self._expire()
 
     def _expire(self) -> None:
-        """bpfsee hears of it before any of the threads runs."""
+        """Lets all held threads run. bpfsee is told first, so it can't take one for stopped."""
         self._is_away = True
         self._tell(messages.Expiry(max(self._holds)))
         for number in list(self._holds):
@@ -281,7 +284,7 @@ class Server:
             self._after_errand(thread, ended)
 
     def _let_go(self, tids: Iterable[int]) -> set[int]:
-        """Only a stopped thread can be let go. Returns those that are on their way."""
+        """Interrupts threads, to detach from each at its next stop. Returns those not yet gone."""
         leaving, held = set(), {hold.thread for hold in self._holds.values()}
         for thread in filter(None, map(self._threads.get, filter(procfs.has_memory, tids))):
             with contextlib.suppress(ProcessLookupError):
@@ -292,7 +295,7 @@ class Server:
         return leaving
 
     def _follow(self, request: messages.Follow) -> str:
-        """Returns the reason if it can't."""
+        """Seizes a process's threads, or just one. Returns the reason if it can't."""
         pid, seen = request.pid, set[int]()
         events = [*_FAMILY_EVENTS * request.is_whole]
         events += [PtraceEvent.EXIT] * (self._settings.exit_limit_ns is not None)
@@ -329,7 +332,7 @@ class Server:
         self._flush()
 
     def _flush(self) -> None:
-        """What a stopped bpfsee has no room for is kept, as the target must not wait for that."""
+        """Sends what the socket has room for. The target must not wait for a stopped bpfsee."""
         with contextlib.suppress(BlockingIOError):
             while self._outbox:
                 with contextlib.suppress(ConnectionError):
@@ -338,5 +341,5 @@ class Server:
 
 
 def _take_stop(tid: int) -> None:
-    """Keeps the next wait from seeing it again, and drops the signal that it came with."""
+    """Collects a stop, so that no later wait sees it. This drops the signal that it came with."""
     os.waitid(os.P_PID, tid, os.WSTOPPED | os.WNOHANG | WAIT_FOR_THREADS)

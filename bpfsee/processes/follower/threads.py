@@ -34,13 +34,17 @@ class FollowedThread(Tracee):
         return is_fault and self._is_init() and not self._has_signal("SigCgt", number)
 
     def has_hook_pending(self) -> bool:
+        """Whether a hook has sent it a SIGSTOP, which the follower has yet to swallow."""
         return self._has_signal("SigPnd", signal.SIGSTOP)
 
     def is_being_suspended(self) -> bool:
         return self._has_signal("ShdPnd", signal.SIGTSTP)
 
     def woken_by(self, number: int, can_wait: bool) -> None:
-        """Makes up for a wake-up that it would not have had untraced. 0 stands for ptrace's own."""
+        """Has a call finished, if a signal that only a traced thread gets has cut it short.
+
+        The number 0 stands for a wake-up by ptrace itself.
+        """
         before, self._cut_call = self._cut_call, None
         if self.errand:
             if not self._ignores(number) and self.errand.at_handler():
@@ -53,7 +57,7 @@ class FollowedThread(Tracee):
             self.errand = call
 
     def continue_errand(self) -> Errand | None:
-        """At a system call. Returns the errand if that is now over."""
+        """Handles a system call stop. Returns the errand if that is now over."""
         errand = self.errand
         if not errand or not errand.at_syscall(self.syscall_stop()):
             return None

@@ -26,7 +26,7 @@ from bpfsee.engines.probes.calls.probes import (
     without_repeats,
 )
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.btf import kernel_offsets
 from bpfsee.engines.probes.kernel.shared import Hook, macros
@@ -138,7 +138,7 @@ class CallsCollector(Collector[CallsResult]):
             self._probes[module] = state, without_repeats(probes)
         return self._probes[module][1]
 
-    def ended(self, image: Image, news: News | None) -> None:
+    def ended(self, image: Image, event: ProcessEvent | None) -> None:
         if image.is_late and self.trace.images.is_reported(image):
             self._late.add(self._owners.of(image))
 

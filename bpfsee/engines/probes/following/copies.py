@@ -61,7 +61,7 @@ class Copies:
         code: Sequence[MappedCode],
         maps: Sequence[Mapping],
     ) -> Remaps:
-        """Leaves out each module that the process must go on running as it is."""
+        """Plans remaps for the wanted modules, except those that can't safely be replaced."""
         vdso = next((each for each in maps if each.path == "[vdso]"), None)
         if not (vdso and _vdso_has_room() and _can_make_calls(tid)):
             return Remaps()
@@ -82,7 +82,7 @@ class Copies:
         self._cleanup.close()
 
     def _copy(self, module: Module) -> int | None:
-        """Only the pages of code are copied. The rest of the file is a hole."""
+        """Copies a file's pages of code, and leaves the rest a hole."""
         elf = module.elf
         spans = [
             (each.offset & -mmap.PAGESIZE, -(-(each.offset + each.filesz) & -mmap.PAGESIZE))
@@ -113,7 +113,7 @@ class Copies:
 
 
 def _can_make_calls(tid: int) -> bool:
-    """A seccomp filter of the program's own might forbid the calls that remapping takes."""
+    """Whether remapping is safe. The program's own seccomp filter might forbid its calls."""
     status = procfs.read(tid, "status")
     return _own_filters() in status and registers.can_go_back(status)
 
@@ -124,7 +124,7 @@ def _own_filters() -> bytes:
 
 
 def _is_as_in_its_file(tid: int, mapping: Mapping) -> bool:
-    """Relocations, a debugger or another tracer's probes may have changed some of its pages."""
+    """Whether no relocation, debugger or other tracer has changed any of the mapping's pages."""
     first, count = mapping.start // mmap.PAGESIZE, (mapping.end - mapping.start) // mmap.PAGESIZE
     with contextlib.suppress(OSError), open(f"/proc/{tid}/pagemap", "rb", buffering=0) as pages:
         # The top three bits of an entry are "present", "swapped" and "belongs to a file".
@@ -135,6 +135,6 @@ def _is_as_in_its_file(tid: int, mapping: Mapping) -> bool:
 
 @functools.cache
 def _vdso_has_room() -> bool:
-    """Every 64-bit process has the same vDSO as we do, and its last page is rarely full."""
+    """Whether the vDSO ends in unused bytes. Every 64-bit process has the same one as we do."""
     ends = [each.end for each in procfs.executable_mappings(os.getpid()) if each.path == "[vdso]"]
     return bool(ends) and not any(ctypes.string_at(ends[0] - 2 * _SPARE_BYTES, 2 * _SPARE_BYTES))

@@ -1,10 +1,10 @@
-"""Decides what each change to a process calls for: nothing, a look at its stop, or a later look."""
+"""Decides whether an event's process is examined at a stop, while it runs, or not at all."""
 
 from typing import Any
 
 from bpfsee.engines.probes.collector import Collector, Trace
 from bpfsee.engines.probes.following.examiner import Examiner
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.following.inherited import remove_breakpoints
 from bpfsee.engines.probes.following.running import RunningProcesses
 from bpfsee.engines.probes.following.stopped import StoppedThreads, follows_whole
@@ -14,7 +14,8 @@ from bpfsee.processes import procfs
 from bpfsee.processes.follower.client import Follower
 from bpfsee.processes.follower.messages import Stop
 
-# Traps that no link sees can't be counted. They are taken to be this share of a child's CPU time.
+# A new child traps on the breakpoints that it inherits, and nothing counts those traps. They are
+# taken to be this share of its CPU time.
 _TRAPS_SHARE = 0.5
 
 
@@ -44,18 +45,19 @@ class Dispatcher:
         if self._stopped:
             self._stopped.follow(image)
 
-    def began(self, image: Image, news: News | None) -> None:
+    def began(self, image: Image, event: ProcessEvent | None) -> None:
+        """Arranges for a new image to be examined, unless its parent's probes cover it."""
         if self._trace.stacks:
             self._trace.stacks.change_layout(0, image.layout)
         lacks_links = image.origin == Event.FORK and image.has_own_links
         if not self._collector.hooks or (image.is_examined and not lacks_links):
             return
-        if news and news.flags & Flag.FOLLOWED and self._stopped:
-            self._stopped.expect(image, news)
+        if event and event.flags & Flag.FOLLOWED and self._stopped:
+            self._stopped.expect(image, event)
         elif lacks_links:
             self._running.add_child(image)
-            parent = self._trace.images.get(news.detail) if news else None
-            if parent and news and not news.flags & Flag.SHARES_MEMORY:
+            parent = self._trace.images.get(event.detail) if event else None
+            if parent and event and not event.flags & Flag.SHARES_MEMORY:
                 remove_breakpoints(image.pid, self._trace.linker.own_places(parent))
                 cpu_ns = procfs.cpu_ns(image.pid) or kernel_ns() - image.began_ns
                 self._trace.delay_ns += int(
@@ -64,20 +66,20 @@ class Dispatcher:
         else:
             self._running.add(image, image.began_ns)
 
-    def at_hook(self, image: Image, news: News) -> None:
-        if news.detail == Hook.SYMBOL:
-            self.examiner.look_up(news)
-        if news.flags & Flag.FOLLOWED and self._stopped:
-            self._stopped.expect(image, news)
-        elif news.detail != Hook.DEBUGGER:
-            self._running.add(image, news.at_ns)
+    def at_hook(self, image: Image, event: ProcessEvent) -> None:
+        if event.detail == Hook.SYMBOL:
+            self.examiner.look_up(event)
+        if event.flags & Flag.FOLLOWED and self._stopped:
+            self._stopped.expect(image, event)
+        elif event.detail != Hook.DEBUGGER:
+            self._running.add(image, event.at_ns)
 
     def thread_ended(self, image: Image, new_owner: int) -> None:
-        """The thread that a process's own links were bound to has ended, and they with it."""
+        """Has a process linked anew, because its links have ended with the thread that had them."""
         had_links = self._trace.linker.has_own_links(image)
         self.examiner.drop(image.owner)
         image.owner = new_owner
-        # The others follow at once if the process is exiting, and then nothing is missed.
+        # If the whole process is exiting, nothing is missed.
         if had_links and procfs.outlives_thread(image.pid):
             self._collector.lost_track(image)
             self._trace.mark_late(image)
@@ -95,13 +97,13 @@ class Dispatcher:
             self._trace.stacks.change_layout(image.layout, 0)
 
     def serve(self, stops: list[Stop]) -> None:
-        """Stopped threads come first. The news that led to their stops has been taken in."""
+        """Serves the stopped threads, and then running processes. Take in their events first."""
         for stop in stops:
             assert self._stopped
             self._stopped.serve(stop)
         for image in self._running.serve():
             tid = self._trace.linker.linked_thread(image)
-            if tid not in (0, image.pid) and not procfs.has_memory(tid):  # No news tells of this.
+            if tid not in (0, image.pid) and not procfs.has_memory(tid):  # No event says so.
                 self.thread_ended(image, image.owner)
             elif self._stopped:
                 self._stopped.follow(image)

@@ -15,7 +15,7 @@ from bpfsee.binaries.modules import MappedCode, Module, Modules
 from bpfsee.engines.probes.collector import Collector, Trace
 from bpfsee.engines.probes.following.copies import Copies, Remaps
 from bpfsee.engines.probes.following.hooks import hook_sites
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.inodes import probed_inode
 from bpfsee.engines.probes.kernel.shared import Hook
@@ -43,13 +43,17 @@ class Examiner:
     def examine(
         self, image: Image, stopped_thread: int = 0, *, is_starting: bool = False
     ) -> Remaps:
-        """With a `stopped_thread`, the probes go on private copies where they can. That thread must
-        then carry out the remaps that are returned, before it goes on."""
+        """Reads which files the process has mapped, and links their probes.
+
+        With a `stopped_thread`, the probes go on private copies where they can. That thread must
+        then carry out the remaps that are returned, before it goes on.
+        """
         tid = stopped_thread or procfs.live_thread(image.pid) or image.pid
         maps = procfs.executable_mappings(tid)
         code = self._modules.mapped_in(maps, tid)
         loaders = [each.module for each in code if self._will_announce_libraries(each.module)]
-        if is_starting and loaders and self._collector.has_probes:  # None of them can fire yet.
+        # Until the loader's hook, only the loader runs, so the other probes can wait for that.
+        if is_starting and loaders and self._collector.has_probes:
             return self._link(image, dict.fromkeys(loaders, ()), code, maps, stopped_thread)
         if code and code != image.code:
             self._take_in(image, code, tid)
@@ -58,10 +62,10 @@ class Examiner:
         probes = {m: self._collector.probes(m) if is_probed else () for m in image.modules if code}
         return self._link(image, probes, code, maps, stopped_thread)
 
-    def look_up(self, news: News) -> None:
-        """At Hook.SYMBOL. The process won't stop for this name again."""
+    def look_up(self, event: ProcessEvent) -> None:
+        """Tells the collector of a name that dlsym is asked for, and ends the stops for it."""
         symbols = self._trace.program["symbols"]
-        asked = np.frombuffer(news.path, symbols.key, 1)
+        asked = np.frombuffer(event.path, symbols.key, 1)
         name = asked["name"].tobytes().partition(b"\0")[0]
         names = [name, *map(str.encode, self._collector.looked_up(name.decode(errors="replace")))]
         keys = asked.repeat(len(names))
@@ -78,7 +82,7 @@ class Examiner:
             self._trace.program["symbols"].delete_many(keys)
 
     def drop_rewritten(self) -> None:
-        """A file's probes stay on it when it is overwritten, and would break the new code."""
+        """Unlinks overwritten files, since their probes would stay and break the new code."""
         for module in self._linker.modules:
             if module.elf.was_rewritten():
                 self._linker.drop_module(module)

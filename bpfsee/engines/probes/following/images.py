@@ -15,11 +15,11 @@ from bpfsee.engines.probes.kernel.shared import Event
 from bpfsee.processes import procfs
 from bpfsee.processes.selection import ProcessFilter
 
-_FIRST_ENROLLED = 1 << 31  # the kernel side numbers from 1
+_FIRST_ENROLLED = 1 << 31  # The kernel side numbers its images from 1.
 
 
-class News(NamedTuple):
-    """A `struct event`."""
+class ProcessEvent(NamedTuple):
+    """One record from the ring buffer: a `struct event` of bpf/scope.h."""
 
     at_ns: int
     amount: int
@@ -34,7 +34,7 @@ class News(NamedTuple):
     path: bytes
 
     @classmethod
-    def parse(cls, layout: np.dtype[Any], record: bytes) -> "News":
+    def parse(cls, layout: np.dtype[Any], record: bytes) -> "ProcessEvent":
         *numbers, comm, path = np.frombuffer(record.ljust(layout.itemsize, b"\0"), layout)[0].item()
         return cls._make([*numbers, comm.tobytes(), path.tobytes()])
 
@@ -45,18 +45,18 @@ class Image:
 
     number: int
     pid: int
-    owner: int  # see `struct process`
+    owner: int  # names the process in its own links, as in `struct process`
     comm: str
     exe: str
     origin: Event  # JOIN (it was running already), FORK or EXEC
     began_ns: int = 0  # 0 if it was there before the trace
     code: list[MappedCode] = field(default_factory=list)
-    layout: int = 0
-    has_own_links: bool = False
+    layout: int = 0  # the number of its table of code in bpf/stacks.h
+    has_own_links: bool = False  # Some links are bound to this process, and a child lacks them.
     can_remap: bool = True  # It may be given private copies of its code.
     is_examined: bool = False
-    is_late: bool = False  # it ran for a while without some of its probes
-    is_named_late: bool = False  # its process has been counted in the gap for that
+    is_late: bool = False  # It ran for a while without some of its probes.
+    is_named_late: bool = False  # Its process has been counted in the gap for that.
     is_alive: bool = True
     real_exe: str = ""  # absolute, without links; empty if it ended too soon
 
@@ -78,7 +78,7 @@ class Images:
         self._waiting = 0
 
     def __iter__(self) -> Iterator[Image]:
-        """The living ones."""
+        """Yields the images that are alive."""
         return iter(list(self._by_pid.values()))
 
     def __len__(self) -> int:
@@ -91,51 +91,55 @@ class Images:
         return self._by_pid.get(pid)
 
     def is_followed(self, pid: int) -> bool:
-        """By the kernel side, whose news may be on its way."""
+        """Whether the kernel side knows the process. Its event may still be on the way."""
         return self._processes.get(pid) is not None
 
     def is_reported(self, image: Image) -> bool:
         return self._selection.admits(image.exe, image.real_exe, image.comm)
 
     def enrol(self, pid: int, waiting: bool = False) -> Image | None:
-        """Takes in a running process. None if it has gone, or the kernel side was first."""
+        """Takes in a running process. Returns None if it has gone, or is known already.
+
+        `waiting` says that it is a launched command that hasn't run execve yet.
+        """
         number = next(self._numbers)
         if pid in self._by_pid or not self._processes.put(pid, (number, number, waiting), ONLY_NEW):
             return None
         self._known.put(number, (0, 0, 0, 0, 0))
-        if procfs.live_thread(pid) is None:  # so no event will tell of its end
+        if procfs.live_thread(pid) is None:  # It has gone, so no event will tell of its end.
             self._processes.delete(pid)
             self._known.delete(number)
             return None
         if waiting:
             self._waiting = number
         image = self._add(number, pid, number, procfs.comm(pid), "", Event.JOIN)
-        if waiting:  # it is still a copy of bpfsee, whose names no filter should match
+        if waiting:  # It is still a copy of bpfsee, whose names no filter should match.
             image.comm = image.exe = image.real_exe = ""
         return image
 
-    def begin(self, news: News) -> Image:
-        is_unsure = news.kind == Event.JOIN  # it may be the name of whoever moved it
-        comm = (is_unsure and procfs.comm(news.pid)) or _text(news.comm)
-        exe = _text(news.path)
-        before = self._by_number.get(news.detail)
-        if news.kind == Event.FORK and before:
+    def begin(self, event: ProcessEvent) -> Image:
+        """Adds the image that a join, fork or exec has begun."""
+        is_unsure = event.kind == Event.JOIN  # The event may name whoever moved the process.
+        comm = (is_unsure and procfs.comm(event.pid)) or _text(event.comm)
+        exe = _text(event.path)
+        before = self._by_number.get(event.detail)
+        if event.kind == Event.FORK and before:
             exe = before.exe
-        image = self._add(news.image, news.pid, news.owner, comm, exe, news.kind)
-        image.began_ns = news.at_ns
-        if before and news.kind == Event.FORK:
+        image = self._add(event.image, event.pid, event.owner, comm, exe, event.kind)
+        image.began_ns = event.at_ns
+        if before and event.kind == Event.FORK:
             image.code, image.layout, image.real_exe = before.code, before.layout, before.real_exe
             image.has_own_links, image.is_examined = before.has_own_links, before.is_examined
             image.can_remap = before.can_remap
             image.is_late = before.is_late and not before.has_own_links
-        elif before and before.number == self._waiting:  # its execve is the command's
+        elif before and before.number == self._waiting:  # That execve counts as the command's.
             before.comm, before.exe = image.comm, image.exe
         return image
 
-    def end(self, image: Image, news: News | None = None) -> None:
+    def end(self, image: Image, event: ProcessEvent | None = None) -> None:
         image.is_alive = False
-        if news and news.kind == Event.EXIT and news.tid == news.pid:
-            image.comm = _text(news.comm)  # it may have renamed itself
+        if event and event.kind == Event.EXIT and event.tid == event.pid:
+            image.comm = _text(event.comm)  # It may have renamed itself.
         if self._by_pid.get(image.pid) is image:
             del self._by_pid[image.pid]
 
@@ -143,7 +147,7 @@ class Images:
         del self._by_number[image.number]
 
     def vanished(self) -> list[Image]:
-        """Those whose end we never heard of."""
+        """Returns the images that have ended, though their events were lost."""
         keys, values = self._processes.items()
         alive = dict(zip(keys.tolist(), values["image"].tolist(), strict=True))
         return [image for image in self if alive.get(image.pid) != image.number]

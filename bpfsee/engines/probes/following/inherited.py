@@ -37,14 +37,14 @@ def _restore(memory: int, code: MappedCode, addresses: frozenset[int]) -> None:
 
 
 def _is_never_unloaded(module: Module) -> bool:
-    """Other code could be replaced between our reading it and our writing to it."""
+    """Only such code is restored. Other code could be replaced between our read and our write."""
     is_system = module.has_c_library or module.is_loader or module.name.startswith("libm.")
     return is_system or module.is_static_program or bool(module.addresses_of("malloc"))
 
 
 @functools.lru_cache(64)
 def _own_mapping(module: Module) -> mmap.mmap:
-    """It has the breakpoints of tracers that probe every process, so the child keeps those."""
+    """Maps the file here, where it has just the breakpoints that every process must keep."""
     return mmap.mmap(module.elf.fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
 
 

@@ -1,4 +1,8 @@
-"""Keeps the right uprobes linked: once for a file that only the target maps, else by process."""
+"""Keeps the right uprobes linked.
+
+A link is shared if it is on a private copy, or if every process is probed. Otherwise it is one
+process's own, and is filed under that process's `owner` number.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -41,9 +45,9 @@ class _Attachment:
     file: int  # a descriptor of the module's file, or of its private copy
     image: Image | None
     tid: int = 0
-    linked_ns: int = 0  # when the last of all its links was
+    linked_ns: int = 0  # when its newest link was made
     has_had_probes: bool = False
-    has_failed: bool = False  # so figures are lower bounds
+    has_failed: bool = False  # A link couldn't be made, so figures are lower bounds.
     hooks: set[HookSite] = field(default_factory=set)
     probes: set[Probe] = field(default_factory=set)
     last_wanted: Sequence[Probe] = ()
@@ -70,7 +74,7 @@ class Linker:
         return image.owner in self._attachments
 
     def linked_thread(self, image: Image) -> int:
-        """The thread that its own links last as long as, or 0."""
+        """Returns the thread to which its own links are bound, or 0. They end with that thread."""
         return next((each.tid for each in self._attachments.get(image.owner, {}).values()), 0)
 
     @property
@@ -86,7 +90,7 @@ class Linker:
         return self.owners >= MOST_LINKED_PROCESSES
 
     def has_room_for(self, image: Image) -> bool:
-        """Links can be made far faster than the kernel takes them out, so we let it keep up."""
+        """Whether it can be linked now. It waits while the kernel is behind in closing links."""
         if self.probes_everyone or self.has_own_links(image):
             return True
         return not self.is_full and self._uprobes.backlog <= _MOST_CLOSING
@@ -116,7 +120,7 @@ class Linker:
         probes: Sequence[Probe],
         copy: int | None = None,
     ) -> None:
-        """Adds those that are missing. Links on a `copy` serve all processes that map it."""
+        """Links the hooks and probes that are missing. On a `copy` they serve all that map it."""
         attachment = self._attachment(module, image, copy)
         if attachment.last_wanted is not probes:
             self._add_probes(attachment, probes)
@@ -191,7 +195,7 @@ class Linker:
         return sorted(links, key=lambda link: -int(spent_ns[_index_in(link)]))
 
     def _thin(self, attachment: _Attachment, probes: Sequence[Probe]) -> list[Link]:
-        """Keeps only these, where each has its own link. Gives the other links."""
+        """Keeps only these probes, each of which has its own link. Returns the other links."""
         kept = {self.index_of(attachment.module, probe) for probe in probes}
         links = attachment.probe_links
         attachment.probes, attachment.last_wanted = set(probes), probes

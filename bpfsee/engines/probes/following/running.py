@@ -28,16 +28,17 @@ class RunningProcesses:
         self._crowded_out: set[Image] = set()
 
     def __bool__(self) -> bool:
-        """Whether any can be served at once."""
+        """Whether any process is due to be examined."""
         return bool(self._next)
 
     def add(self, image: Image, since_ns: int) -> None:
+        """Queues a process whose code changed at `since_ns`."""
         image.is_examined = False
         if image not in self._later:
             self._next.setdefault(image, _Entry(since_ns))
 
     def add_child(self, image: Image) -> None:
-        """Takes a process that has none of its parent's links."""
+        """Queues a child that has none of its parent's links, for when it is old enough."""
         image.is_examined = False
         self._put_off(image, _Entry(image.began_ns, image.began_ns + _YOUTH_NS))
 

@@ -8,7 +8,7 @@ from typing import Any
 from bpfsee.engines.probes.collector import Collector, Trace
 from bpfsee.engines.probes.following.copies import Remaps
 from bpfsee.engines.probes.following.examiner import Examiner
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.following.running import RunningProcesses
 from bpfsee.engines.probes.kernel.shared import Event, Hook
 from bpfsee.errors import UsageError
@@ -27,7 +27,7 @@ _EXECS = tuple(b"%d " % SYSCALLS[name] for name in ("execve", "execveat"))
 
 
 def follows_whole(target: Target) -> bool:
-    """Whether threads stop for new probes. A running service does so only on request."""
+    """Whether all threads are followed, and stop for new probes. A service's do only on request."""
     may_stop = not (target.everything or target.allow_bystanders)
     return bool(target.launch or (_chosen_limit_ms() and may_stop))
 
@@ -55,7 +55,7 @@ class StoppedThreads:
         self._examiner, self._running = examiner, running
         self._control = trace.program["control"].share()
         self._is_whole = follows_whole(trace.target)
-        self._awaited: dict[int, tuple[Image, News]] = {}  # by thread
+        self._awaited: dict[int, tuple[Image, ProcessEvent]] = {}  # by thread
         self._followed: set[int] = set()  # owners
         if self._is_whole:
             self._control["follower"] = follower.pid
@@ -73,13 +73,14 @@ class StoppedThreads:
             cause = "the command could not be stopped for its probes, so it ran ahead of them"
             self._trace.gaps.add(cause, f"{error[0].upper()}{error[1:]}.")
 
-    def expect(self, image: Image, news: News) -> None:
-        """The kernel side has said that a thread will stop."""
-        self._give_up(news.tid)
-        self._awaited[news.tid] = image, news
+    def expect(self, image: Image, event: ProcessEvent) -> None:
+        """Keeps an event until its thread has stopped for it."""
+        self._give_up(event.tid)
+        self._awaited[event.tid] = image, event
 
     def serve(self, stop: Stop) -> None:
-        image, news = self._awaited.pop(stop.tid, (self._trace.images.of_pid(stop.pid), None))
+        """Does what the thread has stopped for, and releases it."""
+        image, event = self._awaited.pop(stop.tid, (self._trace.images.of_pid(stop.pid), None))
         release, remaps = Release(stop.number), Remaps()
         is_in_call = bool(image and image.is_examined and stop.reason == Reason.HOOK)
         if image is None or not image.is_alive:
@@ -87,10 +88,10 @@ class StoppedThreads:
         elif stop.reason == Reason.EXIT:
             if self._follower.is_held(stop) and _await_other_threads(stop):
                 self._collector.exiting(image, stop)
-        elif news and news.kind == Event.HOOK and news.detail in (Hook.DEBUGGER, Hook.SANITIZER):
-            release.let_go = self._wanted_by_debugger(news)
-        elif news or stop.reason in (Reason.EXEC, Reason.REMAP_FAILED):
-            # An exec's news can be missing: a stop of the thread that it killed may have taken it.
+        elif event and event.kind == Event.HOOK and event.detail in (Hook.DEBUGGER, Hook.SANITIZER):
+            release.let_go = self._wanted_by_debugger(event)
+        elif event or stop.reason in (Reason.EXEC, Reason.REMAP_FAILED):
+            # An exec's event may have gone to an earlier stop, of the thread that the exec killed.
             remaps = self._examine(image, stop)
             release = Release(stop.number, tuple(remaps.pieces), remaps.spare_code)
             if stop.reason == Reason.EXEC and _debugs_without_libc(image):
@@ -109,8 +110,8 @@ class StoppedThreads:
 
     def tick(self, now_ns: int) -> None:
         """Gives up on stops that don't come. SIGCONT, for one, can cancel a hook's signal."""
-        for tid, (_, news) in list(self._awaited.items()):
-            is_overdue = now_ns > news.at_ns + _LONGEST_WAY_TO_STOP_NS
+        for tid, (_, event) in list(self._awaited.items()):
+            is_overdue = now_ns > event.at_ns + _LONGEST_WAY_TO_STOP_NS
             if self._follower.is_gone or (is_overdue and procfs.stat(tid)[:1] != [b"t"]):
                 self._give_up(tid)
 
@@ -130,19 +131,19 @@ class StoppedThreads:
         self._running.add(image, stop.at_ns)
         return Remaps()
 
-    def _wanted_by_debugger(self, news: News) -> tuple[int, ...]:
-        """A thread can have only one tracer, so the follower makes way for the program's own."""
-        if news.detail == Hook.SANITIZER:
-            return tuple(procfs.threads(news.pid))
-        if not news.amount:
-            return (news.tid,)
-        if len(procfs.status(news.tid, "NSpid").split()) <= len(
+    def _wanted_by_debugger(self, event: ProcessEvent) -> tuple[int, ...]:
+        """Returns the threads that the program is about to trace, which we must let go first."""
+        if event.detail == Hook.SANITIZER:
+            return tuple(procfs.threads(event.pid))
+        if not event.amount:
+            return (event.tid,)
+        if len(procfs.status(event.tid, "NSpid").split()) <= len(
             procfs.status(os.getpid(), "NSpid").split()
         ):
-            return (news.amount,)
+            return (event.amount,)
         # The debugger names the thread as its own PID namespace does.
         tids = (tid for image in self._trace.images for tid in procfs.threads(image.pid))
-        return tuple(t for t in tids if str(news.amount) in procfs.status(t, "NSpid").split()[1:])
+        return tuple(t for t in tids if str(event.amount) in procfs.status(t, "NSpid").split()[1:])
 
     def _discount(self, tid: int, held_ns: int) -> None:
         """Keeps a wait out of the time of the call that it fell in."""
@@ -169,7 +170,7 @@ def _await_other_threads(stop: Stop) -> bool:
 
 
 def _debugs_without_libc(image: Image) -> bool:
-    """A debugger in Go calls ptrace where no hook sees it, so it isn't followed at all."""
+    """Whether it is a debugger in Go. No hook sees its ptrace calls, so it is let go at once."""
     go_programs = (each for each in image.modules if each.elf.section(".go.buildinfo"))
     return any(each.addresses_of("syscall.ptrace") for each in go_programs)
 

@@ -1,4 +1,4 @@
-"""What probes cost on this machine. Found once a boot."""
+"""Measures what a probe's hit costs on this machine. The answer is cached until a reboot."""
 
 import ctypes
 import json
@@ -56,4 +56,4 @@ def _time_calls(base: int, offset: int) -> int:
         began = time.perf_counter_ns()
         drive(base + offset, _CALLS_A_ROUND)
         times.append(time.perf_counter_ns() - began)
-    return sorted(times)[_ROUNDS // 4] // _CALLS_A_ROUND  # the slower ones were interrupted
+    return sorted(times)[_ROUNDS // 4] // _CALLS_A_ROUND  # Slower rounds were interrupted.

@@ -12,10 +12,10 @@ PER_PROBE_VARIABLE = "BPFSEE_PER_PROBE"
 
 @functools.cache
 def has_multi_links() -> bool:
-    """Also False on the first kernels that had them, which bind a link to one thread."""
+    """Whether uprobe_multi links work. The first kernels with them bound each to one thread."""
     if os.environ.get(PER_PROBE_VARIABLE):
         return False
-    # The fix for that came with a check of the PID ahead of the path's.
+    # Kernels with the fix check the PID before the path, so they give another error for -1.
     errors = [_error_of_folder_link(pid) for pid in (0, -1)]
     return errors == [errno.EBADF, errno.EINVAL]
 

@@ -30,8 +30,11 @@ def link_one(program: int, path: bytes, probe: Probe, tid: int) -> int:
 
 
 def link_cpu_clock(program: int, cpu: int, period_ns: int) -> int:
-    """An idle CPU has no clock ticks, so samples there would count as a flood. The kernel would
-    then pause them, and miss the start of the next burst of work."""
+    """Samples one CPU while it isn't idle.
+
+    An idle CPU has no clock ticks, so samples there would count as a flood. The kernel would then
+    pause them, and miss the start of the next burst of work.
+    """
     software, cpu_clock, exclude_idle = 1, 0, 1 << 7
     settings = event_settings(software, cpu_clock, period_ns, exclude_idle)
     return link_event(program, settings, (-1, cpu), 0)

@@ -35,7 +35,7 @@ class Program:
                 fd = loading.create_map(name, kind, key.itemsize, value.itemsize, capacity, flags)
                 cleanup.callback(os.close, fd)
                 self._maps[name] = Map(fd, key, value, capacity)
-            cleanup.callback(self.detach)
+            cleanup.callback(self._detach)
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> "Program":
@@ -48,7 +48,7 @@ class Program:
         return self._maps[name]
 
     def function(self, name: str, kind: int, attach_type: int = 0, flags: int = 0) -> int:
-        """The descriptor of a loaded function."""
+        """Loads a function if need be, and returns its descriptor."""
         if (name, attach_type) not in self._functions:
             self._functions[name, attach_type] = self._load(name, kind, attach_type, flags)
         return self._functions[name, attach_type]
@@ -70,7 +70,10 @@ class Program:
             os.close(link)
 
     def skipped_runs(self) -> int:
-        """At most. The kernel skips a tracepoint's function on a CPU that has it preempted."""
+        """Returns how many events were missed at most, because the kernel skipped every copy.
+
+        It skips a tracepoint's function on a CPU on which that function is preempted.
+        """
         return sum(min(map(tracepoints.skipped_runs, copies)) for copies in self._tracepoints)
 
     def attach_tracepoint(self, tracepoint: str, name: str, copies: int = 1) -> None:
@@ -80,13 +83,13 @@ class Program:
             self._attachments.append(tracepoints.link_raw(fd, tracepoint))
 
     def attach_stand_ins(self, tracepoint: str, names: Iterable[str]) -> None:
-        """For a tracepoint so busy that each function is skipped at times, but not all at once."""
+        """Attaches functions that stand in for each other, without counting their skipped runs."""
         for name in names:
             fd = self.function(name, loading.RAW_TRACEPOINT)
             self._attachments.append(tracepoints.link_raw(fd, tracepoint))
 
     def attach_syscalls(self, tracepoint: str, name: str) -> None:
-        """For sys_enter and sys_exit, in the way that loses none."""
+        """Attaches to sys_enter or sys_exit, in whichever way loses no event on this kernel."""
         if tracepoints.syscalls_need_perf():
             self._tracepoints.append([fd := self.function(name, loading.TRACEPOINT)])
             self._attachments.append(tracepoints.link_perf(fd, tracepoint))
@@ -135,7 +138,7 @@ class Program:
             name, record = self._records.popleft()
             self._receivers[name](record)
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         while self._attachments:
             os.close(self._attachments.pop())
 

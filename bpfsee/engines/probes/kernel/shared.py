@@ -12,14 +12,16 @@ class Scope(enum.IntEnum):
 
 
 class Event(enum.IntEnum):
-    JOIN = 0
+    """What has happened to a process."""
+
+    JOIN = 0  # It was running already, and has become part of the target.
     FORK = 1
     EXEC = 2
     EXIT = 3
-    THREAD_EXIT = 4
-    HOOK = 5
-    UNKNOWN_CODE = 7  # a sample's stack went through it
-    LEAVE = 8  # it was moved out of the cgroup
+    THREAD_EXIT = 4  # Its main thread has ended, or the one that its links were bound to.
+    HOOK = 5  # A thread has reached a `Hook`.
+    UNKNOWN_CODE = 7  # A sample's stack went through code that bpfsee hasn't examined.
+    LEAVE = 8  # It was moved out of the cgroup.
 
 
 class Hook(enum.IntEnum):

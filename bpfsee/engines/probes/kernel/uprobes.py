@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from bpfsee.engines.probes.kernel import loading
-from bpfsee.engines.probes.kernel.apart import Apart
 from bpfsee.engines.probes.kernel.features import has_multi_links
+from bpfsee.engines.probes.kernel.link_holder import LinkHolder
 from bpfsee.engines.probes.kernel.links import ATTACH_UPROBE_MULTI, Probe, link_many, link_one
 from bpfsee.engines.probes.kernel.program import Program
 
 _ENOTSUPP = 524
 _MOST_CLOSERS = 64
 _MOST_PROBES_TO_WAIT_FOR = 4
-_MOST_LINKS_TOGETHER = 8
+_MOST_UNHELD_LINKS = 8
 _CLOSE_AT_END_OF_INPUT = "import os, sys; os.read(0, 1); [os.close(int(n)) for n in sys.argv[1:]]"
 
 
@@ -29,7 +29,7 @@ class Link:
     is_per_probe: bool = False
 
     def parts(self) -> list["Link"]:
-        """Links that can be taken out one by one."""
+        """Splits it into links that can be taken out one by one."""
         return [Link(dict([each]), [], self.is_per_probe) for each in self.descriptors.items()]
 
 
@@ -37,8 +37,8 @@ class Uprobes:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._closers: dict[threading.Thread, int] = {}  # with how many descriptors each has
-        self._together: set[int] = set()  # the open multi links, but for those kept apart
-        self._apart: dict[int, Apart] = {}
+        self._unheld: set[int] = set()  # the open multi links that have no holder
+        self._holders: dict[int, LinkHolder] = {}
 
     @property
     def backlog(self) -> int:
@@ -81,7 +81,7 @@ class Uprobes:
                         raise
                     if len(batch) == 1:
                         link.refused += batch
-                    else:  # it doesn't say which
+                    else:  # The kernel doesn't say which probe it refused.
                         batches += batch[::2], batch[1::2]
         except BaseException:
             self.unlink([link])
@@ -89,25 +89,28 @@ class Uprobes:
         return link
 
     def unlink(self, links: Sequence[Link]) -> None:
-        """Each close waits for the kernel's readers, so they wait side by side, in the background.
-        Perf events can only go one at a time, which they do in the order given."""
+        """Takes links out in the background, side by side, as each waits for the kernel's readers.
+
+        Perf events can only go one at a time, which they do in the order given.
+        """
         slow = [fd for link in links if link.is_per_probe for fd in link.descriptors]
         quick = [fd for link in links if not link.is_per_probe for fd in link.descriptors]
-        self._together.difference_update(quick)
+        self._unheld.difference_update(quick)
         quick = [fd for fd in quick if not self._let_go(fd)]
         if len(slow) > _MOST_PROBES_TO_WAIT_FOR:
             self._start_closer(_close_in_orphan(slow), len(slow), is_left_behind=True)
         else:
             quick += slow
-        self.close_later(quick)
+        self._close_later(quick)
 
-    def close_later(self, descriptors: Sequence[int]) -> None:
+    def _close_later(self, descriptors: Sequence[int]) -> None:
         shares = min(len(descriptors), max(_MOST_CLOSERS - self.backlog, 1))
         for share in (descriptors[first::shares] for first in range(shares)):
             self._start_closer(functools.partial(_close_all, share), len(share))
 
     def finish(self) -> None:
-        for fd in list(self._apart):
+        """Waits until the links are out, except for those that an orphan is closing."""
+        for fd in list(self._holders):
             self._let_go(fd)
         while self._closers:
             closer, _ = self._closers.popitem()
@@ -115,17 +118,17 @@ class Uprobes:
                 closer.join()
 
     def _keep(self, fd: int) -> None:
-        if len(self._together) < _MOST_LINKS_TOGETHER:
-            self._together.add(fd)
+        if len(self._unheld) < _MOST_UNHELD_LINKS:
+            self._unheld.add(fd)
         else:
-            with contextlib.suppress(RuntimeError):  # no more threads are allowed
-                self._apart[fd] = Apart(fd)
+            with contextlib.suppress(RuntimeError):  # No more threads are allowed.
+                self._holders[fd] = LinkHolder(fd)
 
     def _let_go(self, fd: int) -> bool:
-        if keeper := self._apart.pop(fd, None):
-            keeper.let_go()
-            self._closers[keeper] = 1
-        return bool(keeper)
+        if holder := self._holders.pop(fd, None):
+            holder.let_go()
+            self._closers[holder] = 1
+        return bool(holder)
 
     def _start_closer(
         self, close: Callable[[], object], count: int, is_left_behind: bool = False

@@ -15,7 +15,7 @@ from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.following.linker import Probe
 from bpfsee.engines.probes.kernel.shared import Event, macros
 from bpfsee.engines.probes.leaks.accounts import AMOUNT_BITS, Accounts
@@ -92,9 +92,9 @@ class LeaksCollector(Collector[LeaksResult]):
         self._end_grace()
         self._close(image, functools.partial(self._capturer.at_exit, image, stop))
 
-    def ended(self, image: Image, news: News | None) -> None:
+    def ended(self, image: Image, event: ProcessEvent | None) -> None:
         self._end_grace()
-        if news and news.kind == Event.EXEC:  # valgrind, too, drops the heap that exec discards
+        if event and event.kind == Event.EXEC:  # valgrind, too, drops the heap that exec discards
             self._cases.add(Case(image, self._accounts.live_blocks(image), is_reported=False))
         else:
             self._close(image, functools.partial(self._capturer.after_death, image))

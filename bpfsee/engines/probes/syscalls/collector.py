@@ -27,7 +27,7 @@ from bpfsee.analysis.syscalls.report import Analysis
 from bpfsee.analysis.syscalls.roles import role_table
 from bpfsee.analysis.syscalls.single_calls import Clock
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
-from bpfsee.engines.probes.following.images import Image, News
+from bpfsee.engines.probes.following.images import Image, ProcessEvent
 from bpfsee.engines.probes.kernel.clock import kernel_ns
 from bpfsee.engines.probes.kernel.loading import SLEEPABLE
 from bpfsee.engines.probes.kernel.shared import Event
@@ -126,7 +126,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
             if not self.trace.began_ns:
                 self._settings["began_ns"] = now_ns
 
-    def ended(self, image: Image, news: News | None) -> None:
+    def ended(self, image: Image, event: ProcessEvent | None) -> None:
         if image.origin == Event.JOIN:
             self.trace.program["joined_ns"].delete(image.number)
 

@@ -1,7 +1,8 @@
-"""Keeps a descriptor in a thread that has a table of descriptors to itself.
+"""Keeps a link's descriptor in a thread of its own, so that it closes soon if bpfsee is killed.
 
 A killed process closes its links one after another, and each close waits for the kernel's readers.
-The links of a hundred processes would stay for half a minute. Threads die side by side.
+The probes of a hundred processes would then stay for half a minute. Threads that each have their
+own table of descriptors close them side by side.
 """
 
 import os
@@ -13,8 +14,8 @@ from bpfsee.linux import syscall
 _UNSHARE, _HIGHEST = 2, 2**31 - 1
 
 
-class Apart(threading.Thread):
-    """Takes `fd` over. The number stays in use, for /dev/null, until `let_go()`."""
+class LinkHolder(threading.Thread):
+    """Takes `fd` over. Other threads see /dev/null under that number until `let_go()`."""
 
     def __init__(self, fd: int) -> None:
         super().__init__()
@@ -28,18 +29,19 @@ class Apart(threading.Thread):
                 os.dup2(nothing.fileno(), fd, inheritable=False)
 
     def let_go(self) -> None:
-        """The thread ends once the descriptor is closed."""
+        """Has the thread close the link in the background, and then end."""
         if self._has_own_table:
             os.close(self._fd)
         self._may_end.set()
 
     def run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # handlers write to fds
+        # Python's signal handler writes to a descriptor that this thread won't have.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             syscall("close_range", self._fd + 1, _HIGHEST, _UNSHARE)
             self._has_own_table = True
             os.closerange(0, self._fd)
-        except OSError:  # a seccomp filter forbids it
+        except OSError:  # A seccomp filter forbids the call.
             pass
         finally:
             self._is_settled.set()
