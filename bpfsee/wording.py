@@ -2,9 +2,12 @@
 
 import signal
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from bpfsee.results.common import Exit
-from bpfsee.results.fault import FaultResult
+
+if TYPE_CHECKING:
+    from bpfsee.results.fault import FaultResult
 
 _TRANSFERS = {
     "sendfile": "transfer",
@@ -35,7 +38,7 @@ def ending(exit_: Exit) -> str:
     return f"status {exit_.code}" if exit_.signal is None else signal_name(exit_.signal)
 
 
-def injected_phrases(result: FaultResult) -> list[str]:
+def injected_phrases(result: "FaultResult") -> list[str]:
     """Returns phrases such as "30 short reads" and "1 failed malloc call", the commonest first."""
     counts: Counter[str] = Counter()
     for row in result.functions:

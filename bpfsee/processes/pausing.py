@@ -15,13 +15,15 @@ import signal
 import socket
 import time
 from collections.abc import Collection
-from multiprocessing.connection import Connection, Pipe
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from bpfsee.arch import registers
 from bpfsee.linux import SYSCALLS
 from bpfsee.processes import procfs
 from bpfsee.processes.tracee import WAIT_FOR_THREADS, Tracee
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 _CALLS = {number: name for name, number in SYSCALLS.items()}
 # After a stop, these return what they have done so far.
@@ -134,6 +136,8 @@ class Pause:
         return have_slept(self.left_alone) and not any(newcomers)
 
     def _start_tracer(self, cleanup: contextlib.ExitStack) -> None:
+        from multiprocessing.connection import Pipe  # slow to load, and few runs pause a thread
+
         ours, theirs = Pipe()
         cleanup.enter_context(ours)
         with theirs:
@@ -145,7 +149,7 @@ class Pause:
         with contextlib.suppress(EOFError, OSError):
             self._began_ns, self.stopped, self.refusal = ours.recv()
 
-    def _release(self, channel: Connection, child: int) -> None:
+    def _release(self, channel: "Connection", child: int) -> None:
         ended_ns = self._began_ns + int(max(self._seconds, _LEAST_LIFE_SECONDS) * 1e9)
         with contextlib.suppress(OSError):
             channel.send(_LETTING_GO)
@@ -176,7 +180,7 @@ class _Tracer:
         self._began_ns = 0
         self._refusal = ""
 
-    def serve(self, channel: Connection, seconds: float) -> NoReturn:
+    def serve(self, channel: "Connection", seconds: float) -> NoReturn:
         try:
             gc.disable()
             os.setsid()  # Ctrl-Z must not stop it.

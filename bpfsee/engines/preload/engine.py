@@ -1,14 +1,16 @@
 """The way into this engine: a session, with the collector that the options ask for."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from bpfsee.analysis.calls.options import CallsOptions
-from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.options import R, TraceOptions
 from bpfsee.engines.preload.collector import Collector
 from bpfsee.engines.preload.session import Session
 from bpfsee.errors import UsageError
 from bpfsee.processes.target import Target
+
+if TYPE_CHECKING:
+    from bpfsee.analysis.calls.options import CallsOptions
+    from bpfsee.analysis.leaks.options import LeaksOptions
 
 
 def open_trace(options: TraceOptions[R], target: Target) -> Session[R]:
@@ -17,12 +19,12 @@ def open_trace(options: TraceOptions[R], target: Target) -> Session[R]:
 
 def collector_for(options: TraceOptions[Any], target: Target) -> Collector[Any]:
     """Imports only the collector that is used, to start sooner."""
-    if isinstance(options, LeaksOptions):
+    if options.kind == "leaks":
         from bpfsee.engines.preload.leaks.collector import LeaksCollector
 
-        return LeaksCollector(options, target)
-    if isinstance(options, CallsOptions):
+        return LeaksCollector(cast("LeaksOptions", options), target)
+    if options.kind == "calls":
         from bpfsee.engines.preload.calls.collector import CallsCollector
 
-        return CallsCollector(options)
+        return CallsCollector(cast("CallsOptions", options))
     raise UsageError("the preload engine can't record this.")
