@@ -26,6 +26,7 @@ _FAMILY_EVENTS = (PtraceEvent.FORK, PtraceEvent.VFORK, PtraceEvent.CLONE, Ptrace
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _LOOK_AT_BPFSEE_MS = 50
 _LONGEST_SEIZE_SECONDS = 2
+_LONGEST_LET_GO_NS = 30 * 10**9
 _LINGER_AFTER_SECONDS = 0.2
 _EVENTS_A_TURN = 32
 
@@ -279,7 +280,9 @@ class Server:
             else:
                 thread.errand = errand
         hold.awaited = self._let_go(request.let_go) - {thread.tid}
-        if not hold.awaited:
+        if hold.awaited:  # One of them may be unable to stop, as in vfork.
+            hold.deadline_ns = min(hold.deadline_ns, time.monotonic_ns() + _LONGEST_LET_GO_NS)
+        else:
             del self._holds[request.number]
             self._after_errand(thread, ended)
 

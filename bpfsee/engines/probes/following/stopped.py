@@ -20,7 +20,7 @@ from bpfsee.processes.follower.server import Settings
 from bpfsee.processes.target import Target
 
 LIMIT_VARIABLE = "BPFSEE_HOLD_MS"
-_COMMAND_MS, _SERVICE_EXIT_MS, _LONGEST_MS = 30_000, 10_000, 600_000
+_SERVICE_EXIT_MS, _LONGEST_MS = 10_000, 600_000
 _LONGEST_WAY_TO_STOP_NS = 5 * 10**9
 _LONGEST_DEATH_SECONDS = 2
 _EXECS = tuple(b"%d " % SYSCALLS[name] for name in ("execve", "execveat"))
@@ -37,7 +37,8 @@ def start_follower(target: Target, collector: Collector[Any]) -> Follower | None
     sees_exits = collector.needs_exits and not (target.everything or target.allow_bystanders)
     if not (collector.insight and collector.hooks and (follows_whole(target) or sees_exits)):
         return None
-    limit_ms = _chosen_limit_ms() or _COMMAND_MS
+    # A huge library can take minutes to read. A stopped or dead bpfsee is noticed without a limit.
+    limit_ms = _chosen_limit_ms() or _LONGEST_MS
     exit_ms = _LONGEST_MS if target.launch else max(_chosen_limit_ms(), _SERVICE_EXIT_MS)
     return Follower(Settings(limit_ms * 10**6, exit_ms * 10**6 if sees_exits else None))
 
