@@ -33,7 +33,7 @@ static __always_inline void send_slow_call(struct thread *t, struct settings *se
 #pragma nounroll
     for (int at = 0; at < 6; at++)
         slow->arguments[at] = argument_of(regs, call->what, at + 1);
-    slow->result = result_of(regs);
+    slow->result = regs->REG_RESULT;
     slow->has_result = has_result;
     slow->stack = stack;
     slow->subjects[0] = call->paths[0] ?: call->descriptors[0];
