@@ -26,6 +26,14 @@ struct block {
     u32 was_in_use; /* the program freed it after the scan, so it can't have been lost */
 };
 
+struct last_registers {
+    u64 sp;
+    u64 thread_pointer;
+    u32 was_killed;
+    u32 is_oom_victim; /* only from peek_at_thread */
+    u64 values[SAVED_WORDS]; /* a `struct pt_regs` if it was killed, else what calls preserve */
+};
+
 struct thread_state {
     struct request request; /* the outermost call that allocates, while the thread is in it */
     struct block old_block;
@@ -39,6 +47,7 @@ struct thread_state {
     u64 syscall_copy, syscall_role, syscall_result;
     u64 walk_calls; /* how long the stack may be that is about to be walked */
     struct walk walk;
+    struct last_registers at_exit; /* It is too large for the stack that a walk leaves. */
 };
 
 struct site_role {
@@ -270,7 +279,7 @@ static __always_inline void hit(struct pt_regs *ctx, struct thread *t, struct si
     else if (role->kind == SITE_JOIN_THREAD)
         note_joined_thread(t, ctx->REG_ARG1);
     else if (role->kind == SITE_EXIT)
-        note_exiting_thread(t->process.image, t->tid, ctx);
+        note_exiting_thread(t, ctx);
 
     /* There is one walk, and nothing is known across it, so the verifier goes through it once. */
     t->state.walk_calls = calls;

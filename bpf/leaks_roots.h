@@ -10,14 +10,6 @@ struct thread_key {
     u32 tid;
 };
 
-struct last_registers {
-    u64 sp;
-    u64 thread_pointer;
-    u32 was_killed;
-    u32 is_oom_victim; /* only from peek_at_thread */
-    u64 values[SAVED_WORDS]; /* a `struct pt_regs` if it was killed, else what calls preserve */
-};
-
 BPF_F_TABLE("hash", struct thread_key, struct last_registers, last_registers, 1 << 14,
             BPF_F_NO_PREALLOC);
 
@@ -40,14 +32,14 @@ static __always_inline void keep_registers(u32 image, u32 tid, struct last_regis
 }
 
 /* In a call, only the registers that it must preserve can hold anything. */
-static __always_inline void note_exiting_thread(u32 image, u32 tid, struct pt_regs *regs)
+static __always_inline void note_exiting_thread(struct thread *t, struct pt_regs *regs)
 {
-    struct last_registers last = {
-        .sp = regs->REG_SP,
-        .values = {PRESERVED_REGISTERS(regs)},
-    };
+    u64 preserved[] = {PRESERVED_REGISTERS(regs)};
+    struct last_registers *last = &t->state.at_exit;
+    last->sp = regs->REG_SP;
+    __builtin_memcpy(last->values, preserved, sizeof preserved);
     /* The first are best: exit() runs over main's old frame, and uncovers stale pointers. */
-    keep_registers(image, tid, &last, false);
+    keep_registers(t->process.image, t->tid, last, false);
 }
 
 static __always_inline void note_killed_thread(struct thread *t)
@@ -60,7 +52,7 @@ static __always_inline void note_killed_thread(struct thread *t)
     void *regs = (void *)bpf_task_pt_regs(task);
     bool is_by_signal = kernel_field(u32, task, task_struct__exit_code) & 0x7f;
     if (is_killed && !is_by_signal && ((struct pt_regs *)regs)->REG_SYSCALL == SYS_EXIT_GROUP)
-        return note_exiting_thread(t->process.image, t->tid, regs);
+        return note_exiting_thread(t, regs);
     struct last_registers last = {
         .sp = kernel_field(u64, regs, __builtin_offsetof(struct pt_regs, REG_SP)),
         .was_killed = is_killed,
