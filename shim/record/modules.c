@@ -1,6 +1,7 @@
 /* Keeps a list of the loaded files, which can be read without the loader's lock. */
 #include "record.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <sys/stat.h>
@@ -195,8 +196,25 @@ static struct module_record *record_for(const struct module *module)
 
 static enum handling on_loader_event(struct call *call);
 
+static enum handling on_unlisted_dlmopen(struct call *call)
+{
+    if (call->arguments[0] != LM_ID_BASE)
+        lose(LOSS_NAMESPACE);
+    return JUMP_ON;
+}
+
+/* A loader before glibc 2.35, which brought _dl_find_object, lists only the first namespace. */
+static void notice_unlisted_namespaces(struct module *module)
+{
+    static const struct hook hook = {"dlmopen", on_unlisted_dlmopen, 0};
+    if (!exported_function(module, "_dl_find_object"))
+        hook_functions(module, &hook, 1);
+}
+
 static void introduce(struct module *module)
 {
+    if (module->is_libc || is_named(module, "libdl.so.2"))
+        notice_unlisted_namespaces(module);
     if (module->is_loader) {
         Elf64_Sym event = {.st_value = namespaces->debug.r_brk - module->bias};
         if (!patch_function(module, &event, on_loader_event, 0, false))

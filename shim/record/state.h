@@ -32,6 +32,7 @@ enum loss {
     LOSS_STACK_DEPTH,
     LOSS_MODULE,
     LOSS_HOOK, /* one of libc's functions couldn't be patched */
+    LOSS_NAMESPACE,
     LOSSES,
 };
 

@@ -25,6 +25,7 @@ _LOSSES = {
         "functions could not be patched, so their calls were missed",
         f"A breakpoint, or a ban on writable code, has this effect. {_PROBES}",
     ),
+    "NAMESPACE": ("libraries that dlmopen loaded were not followed, before glibc 2.35", _PROBES),
 }
 
 
