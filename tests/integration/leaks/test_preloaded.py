@@ -44,6 +44,13 @@ def test_a_programs_own_malloc(leaks, build):
     assert (result["frees"], result.sizes("lost")) == (100, {77: 1})
 
 
+def test_an_allocator_that_calls_through_the_got_at_once(leaks, build):
+    program = build("early_call.c", "-O2", "-fno-plt", "-fno-builtin", "-fcf-protection=none")
+    result = leaks("--show", "all", program)
+    assert (result.process.returncode, result["complete"], result["frees"]) == (0, True, 1)
+    assert result.sizes("reachable") == {77: 1}
+
+
 def test_a_stale_pointer_in_a_reused_block_hides_no_leak(leaks, program):
     assert leaks(program, "reuse_blocks").sizes("lost") == {55: 3}
 

@@ -7,6 +7,7 @@
 #define JUMP_BYTES 5
 #define LONGEST_SWEEP 8192
 enum { CALL = 0xe8, JUMP = 0xe9, SHORT_JUMP = 0xeb, RETURN_NEAR = 0xc3, ESCAPE = 0x0f };
+enum { PUSH_WORD = 0x35, JUMP_BY_WORD = 0x25 }; /* after 0xff, for a word at a distance */
 
 extern const char enter_handler[], enter_lean_handler[];
 
@@ -107,7 +108,7 @@ static uint8_t *write_jump(uint8_t *at, const void *target)
     return write_distance(at + 1, target, at + JUMP_BYTES);
 }
 
-/* `opcode` is that of `push` (0x35) or `jmp` (0x25) with a word in memory, which is put at `word`. */
+/* Writes a PUSH_WORD or JUMP_BY_WORD, and puts the value that it reads at `word`. */
 static uint8_t *write_indirect(uint8_t *at, uint8_t opcode, uint8_t *word, const void *value)
 {
     memcpy(word, &value, sizeof value);
@@ -120,14 +121,16 @@ static uint8_t *write_indirect(uint8_t *at, uint8_t opcode, uint8_t *word, const
 static uint8_t *write_moved(uint8_t *at, const uint8_t *code, const struct instruction *moved,
                             uint8_t *word)
 {
+    if (moved->is_indirect_call || (moved->is_branch && moved->opcode == CALL))
+        at = write_indirect(at, PUSH_WORD, word, code + moved->size);
     if (!moved->is_branch) {
         memcpy(at, code, moved->size);
+        if (moved->is_indirect_call)
+            at[moved->distance_at - 1] = JUMP_BY_WORD;
         if (moved->distance_at)
             write_distance(at + moved->distance_at, moved->target, at + moved->size);
         return at + moved->size;
     }
-    if (moved->opcode == CALL)
-        at = write_indirect(at, 0x35, word, code + moved->size);
     if (moved->opcode == CALL || moved->is_last)
         return write_jump(at, moved->target);
     at[0] = ESCAPE;
@@ -150,8 +153,8 @@ static bool branches_into(const uint8_t *function, size_t size, size_t covered)
 bool detour(struct patch *patch, size_t function_size, bool is_lean)
 {
     uint8_t *function = (uint8_t *)patch->address, *words = patch->code + DETOUR_BYTES - 24;
-    uint8_t *at = write_indirect(patch->code, 0x35, words, patch);
-    at = write_indirect(at, 0x25, words + 8, is_lean ? enter_lean_handler : enter_handler);
+    uint8_t *at = write_indirect(patch->code, PUSH_WORD, words, patch);
+    at = write_indirect(at, JUMP_BY_WORD, words + 8, is_lean ? enter_lean_handler : enter_handler);
     patch->original = (void *)at;
 
     size_t covered = 0;
@@ -161,7 +164,9 @@ bool detour(struct patch *patch, size_t function_size, bool is_lean)
             continue;
         }
         struct instruction next = decode(function + covered);
-        if (!next.size || next.is_indirect_call || (has_ended && !next.is_padding))
+        /* A call through the GOT, as with -fno-plt, is the only indirect one that can be moved. */
+        bool is_stuck = next.is_indirect_call && !next.distance_at;
+        if (!next.size || is_stuck || (has_ended && !next.is_padding))
             return false;
         at = write_moved(at, function + covered, &next, words + 16);
         covered += next.size;
