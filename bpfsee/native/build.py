@@ -150,4 +150,4 @@ def _compile(*arguments: str | Path) -> None:
         [*compiler, *arguments], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
     if compiled.returncode:
-        raise BuildError(compiled.stderr.strip())
+        raise BuildError(compiled.stderr.strip() or f"{compiler[0]} was ended before it finished.")
