@@ -91,6 +91,7 @@ class SyscallsResult(Result):
     descriptors: list[DescriptorRow] = field(default_factory=list)
     paths: list[PathRow] = field(default_factory=list)
     by_path: bool = False  # whether `paths` was asked for, and doesn't just come with --failed
+    only_failed: bool = False  # whether the calls that succeeded were left out
     slower_than_ns: int | None = None
     slow: list[SingleCall] = field(default_factory=list)  # the slowest first
     blocked: list[SingleCall] = field(default_factory=list)

@@ -45,6 +45,7 @@ class Analysis:
             descriptors=rows.descriptor_rows(traffic, self.subjects.name, not options.count_only),
             paths=rows.path_rows(self._path_counts(records)),
             by_path=options.by_path,
+            only_failed=options.failed,
             slower_than_ns=options.slower_than_ns,
         )
         self._add_single_calls(result, records)

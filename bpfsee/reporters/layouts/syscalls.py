@@ -137,11 +137,14 @@ def _paths(paths: list[PathRow], view: doc.View) -> Iterator[doc.Block]:
 
 def _verdict(result: SyscallsResult) -> doc.Verdict:
     calls = sum(row.calls for row in result.syscalls)
+    noun = "failed system call" if result.only_failed else "system call"
     if not calls and not result.descriptors:
-        return doc.Verdict("No system calls were seen")
+        return doc.Verdict(f"No {noun}s were seen")
     failed = sum(map(_errors, result.syscalls))
     bound = "" if result.complete else "At least "
-    text = f"{bound}{counted(calls, 'system call')}, {failed:,} failed"
+    text = f"{bound}{counted(calls, noun)}"
+    if not result.only_failed:
+        text += f", {failed:,} failed"
     if result.slower_than_ns is not None:
         slow = sum(row.slow for row in result.syscalls if not is_idle_wait(row.name))
         waits = sum(row.slow for row in result.syscalls) - slow

@@ -55,6 +55,7 @@ def test_each_path_is_resolved_and_counted(syscalls, build, tmp_path, size, how)
 def test_failed_shows_paths_unasked(syscalls, cases, tmp_path):
     result = syscalls("--failed", "--count-only", "--", cases, "paths", tmp_path)
     assert paths_under(result, tmp_path) == FAILURES
+    assert result["only_failed"]
 
 
 def test_paths_past_the_limit_are_pooled(syscalls):

@@ -18,6 +18,7 @@ from bpfsee.reporters.own_code import allocating_code
 from bpfsee.reporters.text import brief_name, duration, size
 from bpfsee.results.calls import CallsResult, FunctionRow
 from bpfsee.results.common import Bucket, Frame
+from bpfsee.results.syscalls import SyscallsResult
 
 
 def table(result, width=None, **view):
@@ -64,6 +65,13 @@ def test_syscalls_show_errors_blocked_calls_percentiles_and_transfer_sizes():
     assert "still blocked: 1 read in sh 8 for 1.40 s." in lines
     assert "write in parse 7: p50 < 1.02 µs, p90 < 2.05 µs, p99 < 131 µs" in lines
     assert "parse 100 100 B 1 B 9.00 ms" in lines
+
+
+def test_a_report_of_failures_does_not_pass_for_one_of_all_calls():
+    failure = replace(made_up.syscalls().syscalls[0], calls=2, errors={"ENOENT": 2})
+    result = SyscallsResult(only_failed=True)
+    assert rows(table(result))[0] == "No failed system calls were seen"
+    assert rows(table(replace(result, syscalls=[failure])))[0] == "2 failed system calls"
 
 
 def test_a_histogram_has_a_bar_for_each_power_of_two_above_the_noise():
