@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import enum
+import functools
 import os
 import struct
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ class Tracee:
     def __init__(self, tid: int) -> None:
         self.tid = tid
 
-    @property
+    @functools.cached_property
     def pid(self) -> int:
         return int(procfs.status(self.tid, "Tgid") or 0)
 

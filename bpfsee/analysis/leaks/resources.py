@@ -61,16 +61,14 @@ def own_mappings(remains: Remains, stacks: StackTable) -> list[Region]:
     """Gives what is left of the mappings that the program made, without its libraries' own."""
     if any(map(allocators.is_go_program, remains.process.modules)):
         return []  # They are its heap.
-    if all(region.is_in_request or not region.is_mapped for region in remains.regions):
-        return []
-    left = surviving(remains.regions, remains.mappings)
-    left = [region for region in left if not region.is_in_request]
+    made = (each for each in remains.regions if each.is_mapped and not each.is_in_request)
     own = {
         key
-        for key, (places, _) in stacks.walked({region.stack for region in left}).items()
+        for key, (places, _) in stacks.walked({region.stack for region in made}).items()
         if not is_allocators(places, stacks) and not _is_librarys(places, stacks)
     }
-    return [region for region in left if region.stack in own]
+    left = surviving(remains.regions, remains.mappings) if own else []
+    return [region for region in left if region.stack in own and not region.is_in_request]
 
 
 def _is_librarys(places: Sequence[Place], stacks: StackTable) -> bool:

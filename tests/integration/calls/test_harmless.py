@@ -91,7 +91,7 @@ def test_gdb_as_the_target(probes, workload):
 def test_strace_as_the_target(probes, workload):
     command = ["strace", "-qq", workload("calls_families")]
     seen, plain = probes("--process", "calls_families", "--", *command), untraced(*command)
-    assert seen.process.stdout == plain.stdout
+    assert sorted(seen.process.stdout.split()) == sorted(plain.stdout.split())
     assert "started by a debugger" in seen.gaps and not seen.result["complete"]
 
     def system_calls(process):

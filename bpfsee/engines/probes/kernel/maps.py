@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from bpfsee.engines.probes.kernel.syscall import Command, attributes, bpf
 
-ANY, ONLY_NEW, ONLY_EXISTING = 0, 1, 2
+_MODES = ANY, ONLY_NEW, ONLY_EXISTING = 0, 1, 2
+_ONE = "I4xQQQ"  # map, key, value, mode
 _BATCH = "QQQQIIQQ"  # position in, position out, keys, values, count, map, two sets of flags
 _COUNT_OFFSET = 32
 _BATCH_BYTES = 4 << 20
@@ -20,7 +21,7 @@ _LONGEST_BUCKET = 256  # one that doesn't fit in a batch is an error
 class Map:
     """Keys and values are numbers or, for structures, tuples or numpy records.
 
-    Not for reading a per-CPU map, of which the kernel would write a value for each CPU.
+    Only one thread may use it. Not for reading a per-CPU map, of which the kernel would write a value for each CPU.
     """
 
     def __init__(self, fd: int, key: Any, value: Any, capacity: int) -> None:
@@ -29,18 +30,25 @@ class Map:
         self.value = np.dtype(value)
         self.capacity = capacity
         self._shared: NDArray[Any] | None = None
+        # Each new process takes a dozen single requests, so their arguments are made only once.
+        self._key, self._value = np.zeros((), self.key), np.zeros((), self.value)
+        self._with_value = [attributes(_ONE, fd, self._key, self._value, mode) for mode in _MODES]
+        self._with_key = attributes(_ONE, fd, self._key, 0, 0)
 
     def get(self, key: Any) -> Any:
         """The value, or None."""
-        value = np.zeros((), self.value)
-        return value[()] if self._act(Command.MAP_LOOKUP_ELEM, key, value) else None
+        self._key[()] = key
+        is_found = _attempt(Command.MAP_LOOKUP_ELEM, self._with_value[ANY])
+        return self._value.copy()[()] if is_found else None
 
     def put(self, key: Any, value: Any, mode: int = ANY) -> bool:
         """False if the mode forbade it."""
-        return self._act(Command.MAP_UPDATE_ELEM, key, np.array(value, self.value), mode)
+        self._key[()], self._value[()] = key, value
+        return _attempt(Command.MAP_UPDATE_ELEM, self._with_value[mode])
 
     def delete(self, key: Any) -> bool:
-        return self._act(Command.MAP_DELETE_ELEM, key, 0)
+        self._key[()] = key
+        return _attempt(Command.MAP_DELETE_ELEM, self._with_key)
 
     def items(self, remove: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
         """All keys, and their values. A hash is read whole buckets at a time."""
@@ -82,10 +90,6 @@ class Map:
             memory = mmap.mmap(self.fd, self.capacity * self.value.itemsize)
             self._shared = np.frombuffer(memory, self.value)
         return self._shared
-
-    def _act(self, command: Command, key: Any, value: Any, flags: int = 0) -> bool:
-        packed = np.array(key, self.key)
-        return _attempt(command, attributes("I4xQQQ", self.fd, packed, value, flags))
 
 
 def _attempt(command: Command, attr: "ctypes.Array[ctypes.c_char]") -> bool:
