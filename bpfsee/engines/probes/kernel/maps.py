@@ -21,7 +21,8 @@ _LONGEST_BUCKET = 256  # one that doesn't fit in a batch is an error
 class Map:
     """Keys and values are numbers or, for structures, tuples or numpy records.
 
-    Only one thread may use it. Not for reading a per-CPU map, of which the kernel would write a value for each CPU.
+    Only one thread may use it. Not for reading a per-CPU map, of which the kernel would write a
+    value for each CPU.
     """
 
     def __init__(self, fd: int, key: Any, value: Any, capacity: int) -> None:
