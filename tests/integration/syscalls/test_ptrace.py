@@ -138,6 +138,11 @@ def test_ignored_signals_interrupt_nothing(traced, build, how):
     assert all((row["calls"], row["errors"]) == (2, {"EINTR": 1}) for row in waits)
 
 
+@pytest.mark.parametrize("how", [(), ("-e", "getuid")], ids=["all", "filtered"])
+def test_an_ignored_signal_after_a_handler_restarts_nothing(traced, build, how):
+    assert traced(*how, "--", build("two_signals", "-w"))[1].stdout == "1 1\n"
+
+
 def test_busy_threads_starve_no_other(traced, program):
     result, _ = traced("--", program, "crowd")
     calls = {row["name"]: row["calls"] for row in result["syscalls"]}

@@ -107,8 +107,9 @@ void set_registers(struct task *task, registers *from)
 void watch_entry(struct task *task)
 {
     task->is_sent_back = false;
+    bool is_nested = task->entries_to_watch > MOST_CALLS_OF_HANDLER;
     if (task->call.what == SYS_rt_sigreturn)
-        task->entries_to_watch = 1;
+        task->entries_to_watch = is_nested ? MOST_CALLS_OF_HANDLER : 1;
     else if (task->entries_to_watch)
         task->entries_to_watch--;
 }
@@ -116,11 +117,13 @@ void watch_entry(struct task *task)
 void watch_signal(struct task *task, int signal)
 {
     registers r;
-    if (!get_registers(task, &r) || r.number < 0 || !is_caught(task, signal))
+    bool is_nested = task->entries_to_watch > 1;
+    if (!get_registers(task, &r) || !(is_nested || r.number >= 0 || has_call_at(task, r.pc)) ||
+        !is_caught(task, signal))
         return;
     if (task->is_sent_back) {
         r.result = -EINTR;
         set_registers(task, &r);
     }
-    task->entries_to_watch = MOST_CALLS_OF_HANDLER;
+    task->entries_to_watch = (1 + is_nested) * MOST_CALLS_OF_HANDLER;
 }
