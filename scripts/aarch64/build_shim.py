@@ -1,16 +1,21 @@
 """Builds what has changed in a copy of shim/, for AArch64. CC must name a cross compiler."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bpfsee.native import build
 
-shim, status = Path(sys.argv[1]), 0
-for artifact in build.ARTIFACTS:
-    try:
-        if not build.is_current(artifact, shim / artifact.name, shim, "aarch64"):
-            build.build(artifact, shim / artifact.name, shim, "aarch64")
-    except build.BuildError as error:
-        print(f"{artifact.name}: {str(error)[:300]}", file=sys.stderr)
-        status = 1
-sys.exit(status)
+shim = Path(sys.argv[1])
+
+
+def update(artifact: build.Artifact) -> None:
+    if not build.is_current(artifact, shim / artifact.name, shim, "aarch64"):
+        build.build(artifact, shim / artifact.name, shim, "aarch64")
+
+
+try:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(update, build.ARTIFACTS))
+except build.BuildError as error:
+    sys.exit(str(error))

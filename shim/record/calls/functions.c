@@ -136,9 +136,14 @@ static bool redirect_symbols(struct library *library, bool is_math)
     if (!protect_symbols(library, count, PROT_WRITE))
         return false;
     unsigned number = library->first_function, index;
+    bool is_whole = true;
     for (index = 0; index < count; index++) {
         Elf64_Sym *symbol = &library->symbols[index];
         unsigned room = room_for(library, symbol, is_math);
+        if (room && !CAN_HAVE_STUB(symbol)) {
+            is_whole = false;
+            continue;
+        }
         if (number + room > MAX_FUNCTIONS)
             break;
         for (unsigned part = 0; part < room; part++)
@@ -157,7 +162,7 @@ static bool redirect_symbols(struct library *library, bool is_math)
     if (library->module->is_libc)
         choose_plain_functions(library);
     protect_symbols(library, count, 0);
-    return index == count;
+    return is_whole && index == count;
 }
 
 /* A file that is loaded again takes up its old functions, so that they don't run out. */

@@ -4,12 +4,11 @@
 #include <stdio.h>
 #include <sys/syscall.h>
 
+#include "../machine.h"
+
 static long raw_read(long fd, void *data, long size)
 {
-    long result = SYS_read;
-    __asm__ volatile("syscall" : "+a"(result) : "D"(fd), "S"(data), "d"(size)
-                     : "rcx", "r11", "memory");
-    return result;
+    return kernel(SYS_read, fd, (long)data, size);
 }
 
 int main(void)

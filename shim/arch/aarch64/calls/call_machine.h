@@ -5,6 +5,10 @@
 #define IS_CALL_SLOT(type) ((type) == R_AARCH64_JUMP_SLOT)
 #define IS_POINTER_SLOT(type) ((type) == R_AARCH64_GLOB_DAT || (type) == R_AARCH64_ABS64)
 
+/* A function with this mark may take SVE registers, which a system call of ours would clear. */
+#define VARIANT_PCS 0x80
+#define CAN_HAVE_STUB(symbol) (!((symbol)->st_other & VARIANT_PCS))
+
 /* A call on its slow way, as stubs.S lays it out on the stack. */
 struct entering {
     long arguments[8];

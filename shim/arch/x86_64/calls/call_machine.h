@@ -4,6 +4,7 @@
 #define VDSO_CLOCK "__vdso_clock_gettime"
 #define IS_CALL_SLOT(type) ((type) == R_X86_64_JUMP_SLOT)
 #define IS_POINTER_SLOT(type) ((type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
+#define CAN_HAVE_STUB(symbol) true
 
 /* A call on its slow way, as stubs.S lays it out on the stack. */
 struct entering {
