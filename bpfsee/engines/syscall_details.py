@@ -59,8 +59,7 @@ def _paths(tid: int, syscall: abi.Syscall, arguments: Sequence[int]) -> tuple[st
     for at, folder_at in zip(use.paths, use.folders, strict=True):
         if not at or not arguments[at - 1]:
             continue
-        with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
-            text = os.pread(memory.fileno(), NUMBERS["MAX_PATH"], arguments[at - 1])
+        text = procfs.read_memory(tid, arguments[at - 1], NUMBERS["MAX_PATH"])
         if use.kind == "OF_SOCKET":
             is_unix = int.from_bytes(text[:2], sys.byteorder) == socket.AF_UNIX
             text = text[2 : as_int(arguments[at])] if is_unix else b""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
 from bpfsee.processes import procfs
@@ -12,9 +11,7 @@ def lock_holder(pid: int, tid: int, fd: int) -> str | None:
     """Returns a name such as "backup (4242)", or None, for a thread that waits to lock `fd`."""
     with contextlib.suppress(OSError):
         path = os.readlink(f"/proc/{tid}/fd/{fd}")
-        # A `stat` could hang on the very file system that is in trouble.
-        found = re.search(rb"\nino:\s*(\d+)", procfs.read(tid, f"fdinfo/{fd}"))
-        inode = int(found[1]) if found else 0
+        inode = procfs.inode_of(tid, fd) or 0
         holders = blocking_locks(Path("/proc/locks").read_text(), pid, inode)
         if holders and procfs.live_thread(holders[0]):
             return _describe(holders[0])
@@ -41,11 +38,8 @@ def blocking_locks(table: str, pid: int, inode: int) -> list[int]:
 
 def _has_lock(pid: int, path: str) -> bool:
     with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(FileNotFoundError):
-                is_that_file = os.readlink(f"/proc/{pid}/fd/{fd}") == path
-                if is_that_file and b"\nlock:" in procfs.read(pid, f"fdinfo/{fd}"):
-                    return True
+        descriptors = (fd for fd, link in procfs.open_files(pid).items() if link == path)
+        return any(b"\nlock:" in procfs.read(pid, f"fdinfo/{fd}") for fd in descriptors)
     return False
 
 

@@ -114,17 +114,38 @@ def live_thread(pid: int) -> int | None:
     return pid if has_memory(pid) else next(filter(has_memory, threads(pid)), None)
 
 
-def epoll_descriptors(tid: int) -> list[str]:
-    found = []
+def inner_id(tid: int) -> int:
+    """Returns a thread's ID in its own PID namespace, or 0."""
+    return int(status(tid, "NSpid").rpartition("\t")[2] or 0)
+
+
+def read_memory(tid: int, address: int, size: int) -> bytes:
+    """Unlike the others here, it raises OSError if the process has gone."""
+    with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
+
+
+def open_files(tid: int) -> dict[int, str]:
+    """Returns what each descriptor leads to, such as a path or "socket:[4242]"."""
+    links = {}
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{tid}/fd"):
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{tid}/fd/{fd}") == "anon_inode:[eventpoll]":
-                    found.append(fd)
-    return found
+                links[int(fd)] = os.readlink(f"/proc/{tid}/fd/{fd}")
+    return links
 
 
-def epoll_data(tid: int, fd: str) -> list[int]:
+def inode_of(tid: int, fd: int) -> int | None:
+    """Reads it from /proc, because a `stat` could hang on a file system that is in trouble."""
+    found = re.search(rb"\nino:\s*(\d+)", read(tid, f"fdinfo/{fd}"))
+    return int(found[1]) if found else None
+
+
+def epoll_descriptors(tid: int) -> list[int]:
+    return [fd for fd, link in open_files(tid).items() if link == "anon_inode:[eventpoll]"]
+
+
+def epoll_data(tid: int, fd: int) -> list[int]:
     """The word that the program gave with each descriptor that is watched."""
     return [int(word, 16) for word in re.findall(rb"data: +([0-9a-f]+)", read(tid, f"fdinfo/{fd}"))]
 

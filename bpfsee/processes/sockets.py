@@ -10,6 +10,7 @@ from typing import Any
 
 from bpfsee.layouts import read_layouts
 from bpfsee.linux import check, libc
+from bpfsee.processes import procfs
 
 _CLONE_NEWNET = 0x40000000
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -74,19 +75,13 @@ def look_up(unsettled: dict[int, Socket], pids: Iterable[int]) -> Iterator[Socke
     for pid in pids:
         with contextlib.suppress(OSError):  # it has just gone
             namespace = os.stat(f"/proc/{pid}/ns/net").st_ino
-            for link in _open_links(pid):
+            for link in procfs.open_files(pid).values():
                 if each := links.get(link):
                     by_namespace.setdefault(namespace, (pid, {}))[1][each.inode] = each
     for pid, wanted in by_namespace.values():
         # A thread of its own, as it stays in that namespace.
         with ThreadPoolExecutor(1) as thread, contextlib.suppress(OSError):
             yield from thread.submit(_ask, pid, wanted).result()
-
-
-def _open_links(pid: int) -> Iterator[str]:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
 def _ask(pid: int, wanted: dict[int, Socket]) -> list[Socket]:

@@ -106,8 +106,7 @@ class Tracee:
         return SyscallStop(moment == _AT_EXIT, *rest)
 
     def read(self, address: int, size: int) -> bytes:
-        with open(f"/proc/{self.tid}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), size, address)
+        return procfs.read_memory(self.tid, address, size)
 
     def write(self, address: int, data: bytes) -> None:
         """It can write to code too, of which the process then gets a page of its own."""

@@ -169,10 +169,9 @@ class Images:
 def _outer_pid(image: Image) -> int:
     """Finds a process that is in a PID namespace of its own. Returns 0 if it has gone."""
     for pid in procfs.processes():
-        if procfs.status(pid, "NSpid").split()[1:][-1:] == [str(image.record.pid)]:
+        if procfs.inner_id(pid) == image.record.pid:
             with contextlib.suppress(OSError, OverflowError):
-                with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-                    word = os.pread(memory.fileno(), 4, image.record.own_address)
+                word = procfs.read_memory(pid, image.record.own_address, 4)
                 if int.from_bytes(word, "little") == image.reference:
                     return pid
     return 0

@@ -65,7 +65,9 @@ class Process:
     def list_threads(self) -> bool:
         """Returns whether there are any."""
         is_nested = self._image.is_nested
-        known = {_inner_id(tid) if is_nested else tid: tid for tid in procfs.threads(self._pid)}
+        known = {
+            procfs.inner_id(tid) if is_nested else tid: tid for tid in procfs.threads(self._pid)
+        }
         for inner, thread in list(self._threads.items()):
             if inner not in known or thread.state() == _GONE:
                 self._threads.pop(inner).close()
@@ -88,10 +90,6 @@ class Process:
     def close(self) -> None:
         for thread in self._threads.values():
             thread.close()
-
-
-def _inner_id(tid: int) -> int:
-    return int(procfs.status(tid, "NSpid").rpartition("\t")[2] or 0)
 
 
 def _calls_in(thread: Any) -> list[Call]:

@@ -40,7 +40,7 @@ def capture_ending(arena: Arena, image: Image, account: Account) -> Capture:
 
 
 def _outer_tid(tids: list[int], inner: int) -> int:
-    return next((tid for tid in tids if procfs.status(tid, "NSpid").endswith(f"\t{inner}")), 0)
+    return next((tid for tid in tids if procfs.inner_id(tid) == inner), 0)
 
 
 class Inventory:
@@ -90,8 +90,7 @@ def _ended_threads(pid: int, account: Account) -> list[int]:
     entries = account.unjoined_threads()
     if not len(entries):
         return []
-    names = (procfs.status(tid, "NSpid").split() for tid in procfs.threads(pid))
-    tids = {int(each[-1]) for each in names if each}  # as the process itself knows them
+    tids = set(map(procfs.inner_id, procfs.threads(pid))) - {0}
     ended = []
     with contextlib.suppress(ScanError), ProcessMemory(pid) as memory:
         for handle, stack, count in entries.tolist():

@@ -2,8 +2,6 @@
 
 import contextlib
 import enum
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -78,14 +76,10 @@ class Resources:
         """Gives those that a living process opened while it was watched, and still has."""
         tid, table = procfs.live_thread(image.pid) or image.pid, self._trace.program["descriptors"]
         with contextlib.suppress(OSError):
-            for name in os.listdir(f"/proc/{tid}/fd"):
-                if (row := table.get((image.number, int(name)))) is None:
-                    continue
-                inode = re.search(rb"^ino:\s*(\d+)", procfs.read(tid, f"fdinfo/{name}"), re.M)
-                if inode and int(inode[1]) == row["inode"]:
-                    with contextlib.suppress(FileNotFoundError):
-                        link = os.readlink(f"/proc/{tid}/fd/{name}")
-                        yield Descriptor(int(name), int(row["stack"]), procfs.as_seen_by(tid, link))
+            for fd, link in procfs.open_files(tid).items():
+                row = table.get((image.number, fd))
+                if row is not None and procfs.inode_of(tid, fd) == int(row["inode"]):
+                    yield Descriptor(fd, int(row["stack"]), procfs.as_seen_by(tid, link))
 
     def _forget_unmapped(self, number: int) -> None:
         image, regions = self._trace.images.get(number), self._regions[number]
