@@ -25,7 +25,7 @@ from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY, FAULT_SUPERVI
 from bpfsee.native.paths import built_path
 from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
 from bpfsee.processes import program
-from bpfsee.processes.launch import Launch, caller_environment
+from bpfsee.processes.launch import Launch, environment_of
 from bpfsee.processes.selection import ProcessFilter
 
 # shim/fault/rules.h has these names too.
@@ -93,7 +93,7 @@ class RunFolder:
         """The shim goes first, so that it stands in front of a preloaded allocator too."""
         if self._layouts and launch.argv:
             launch = self._supervised(launch, always_supervised)
-        theirs = launch.env.get("LD_PRELOAD", caller_environment().get("LD_PRELOAD"))
+        theirs = environment_of(launch).get("LD_PRELOAD")
         preload = f"{self._shim}:{theirs}" if theirs else str(self._shim)
         return replace(launch, env={**launch.env, "LD_PRELOAD": preload, _LINEAGE_VARIABLE: "1"})
 
@@ -141,7 +141,7 @@ class RunFolder:
         if launch.cwd and "/" in name:
             name = os.path.abspath(os.path.join(launch.cwd, name))
         try:
-            search_path = {**caller_environment(), **launch.env}.get("PATH")
+            search_path = environment_of(launch).get("PATH")
             path, argv = program.resolve((name, *launch.argv[1:]), search_path)
         except (BpfseeError, ValueError):  # Starting it gives the error.
             return launch

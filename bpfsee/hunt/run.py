@@ -175,7 +175,7 @@ def _refuse_unfit(run: Run, runner: Runner, command: str, options: HuntOptions) 
 def _trials(survey: _Survey, options: HuntOptions) -> list[Trial]:
     assert survey.baseline
     trials = [trial for site in in_order(survey.sites) for trial in trials_at(site, options.only)]
-    chosen = options.processes.include or options.processes.exclude  # a full disk would hit all
+    chosen = options.processes.is_selective  # a full disk would hit all
     if options.only != "short" and survey.baseline.run.stdout_bytes and not chosen:
         trials.insert(0, Trial())
     if not trials:

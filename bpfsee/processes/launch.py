@@ -162,6 +162,10 @@ def caller_environment() -> dict[str, str]:
     return caller.variables_of(caller.current().environment)
 
 
+def environment_of(launch: Launch) -> dict[str, str]:
+    return {**caller_environment(), **launch.env}
+
+
 def pass_on(exit_: Exit) -> NoReturn:
     """End bpfsee in the way that the command ended."""
     if exit_.signal is None:

@@ -17,6 +17,10 @@ class ProcessFilter:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
+    @property
+    def is_selective(self) -> bool:
+        return bool(self.include or self.exclude)
+
     def admits(self, *names: str) -> bool:
         """Give all that a report may call one process: its path, a link's target, its `comm`."""
         is_included = not self.include or _matches(names, self.include)
@@ -30,7 +34,7 @@ class Roster(ProcessFilter):
     _asked: dict[tuple[str, ...], bool] = field(default_factory=dict, init=False, compare=False)
 
     def admits(self, *names: str) -> bool:
-        if not (self.include or self.exclude):
+        if not self.is_selective:
             return True
         if names not in self._asked:
             self._asked[names] = ProcessFilter.admits(self, *names)

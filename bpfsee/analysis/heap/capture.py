@@ -55,6 +55,11 @@ class Capture:
         return self._process is not None
 
     @property
+    def misses_allocations(self) -> bool:
+        """Whether a running process went on after its first pause, and so allocated unseen."""
+        return self.needs_process or len(self.pauses_ns) > 1
+
+    @property
     def copied_bytes(self) -> int:
         return 0 if self.needs_process else 8 * self._view.memory.word_count
 

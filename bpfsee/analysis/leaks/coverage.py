@@ -8,7 +8,7 @@ from bpfsee.analysis.leaks.ownership import Ownership
 from bpfsee.analysis.leaks.records import Process
 from bpfsee.binaries.modules import Module
 from bpfsee.processes import caller, procfs
-from bpfsee.processes.launch import Launch
+from bpfsee.processes.launch import Launch, environment_of
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
 
@@ -61,7 +61,7 @@ class Coverage:
         environment = caller.variables_of(entries.split("\0"))
         # A process may have gone, or have written its title over its environment.
         if self._launch and not environment:
-            environment = pools.environment_of(self._launch)
+            environment = environment_of(self._launch)
         if pools.is_off(pool, environment, argv.split("\0")):
             self._pools_off[pool] = None
             return

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from bpfsee.processes import caller
-from bpfsee.processes.launch import Launch
+from bpfsee.processes.launch import Launch, environment_of
 
 if TYPE_CHECKING:
     from bpfsee.binaries.modules import Module
@@ -53,10 +52,6 @@ def _is_free_threaded(launch: Launch, path: str | None) -> bool:
     beside = command and os.path.join(os.path.dirname(command), "python3")
     pythons = filter(None, (command, beside, shutil.which("python3", path=path)))
     return any(re.search(r"/python[\d.]+td?$", os.path.realpath(each)) for each in pythons)
-
-
-def environment_of(launch: Launch) -> dict[str, str]:
-    return {**caller.variables_of(caller.current().environment), **launch.env}
 
 
 def is_off(pool: Pool, environment: Mapping[str, str], argv: Sequence[str]) -> bool:

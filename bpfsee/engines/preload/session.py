@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Generic
 
 from bpfsee.analysis.options import R
+from bpfsee.engines.endings import note_outliving, note_over_budget
 from bpfsee.engines.observer import Observer
 from bpfsee.engines.preload.arena import NUMBERS, Arena
 from bpfsee.engines.preload.collector import Collector, Trace
@@ -159,15 +160,13 @@ class Session(Generic[R]):
             return False
         if self._collector.overhead_ns() <= elapsed_ns * percent / (100 + percent):
             return False
-        cause = f"the trace ended early, as it cost over {percent:g}%"
-        self._trace.gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        note_over_budget(self._trace.gaps, percent)
         return True
 
     def _note_leftovers(self) -> None:
         for image in self._trace.images:
             if self._command.poll() is not None and not image.is_replaced:
-                cause = "processes outlived the command, and were traced only until it ended"
-                self._trace.gaps.add(cause, "--wait-all waits for them.", name=str(image))
+                note_outliving(self._trace.gaps, str(image))
             if not image.has_begun and obstacle(image.exe):
                 self._unentered[image.exe] += 1
         if self._obstacle or not self._is_command_entered:

@@ -14,7 +14,7 @@ from bpfsee.faults.janitor import janitor
 from bpfsee.native.build import Artifact
 from bpfsee.native.paths import built_path
 from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
-from bpfsee.processes.launch import Launch, caller_environment
+from bpfsee.processes.launch import Launch, environment_of
 from bpfsee.sources import RECORDER_NAME
 
 _LOADING_SECONDS = 0.5  # for a program that is about to load the library
@@ -57,7 +57,7 @@ class Supply:
 
     def preloaded(self, launch: Launch) -> Launch:
         """Adds the variables that shim/record/programs.c takes out again."""
-        theirs = launch.env.get("LD_PRELOAD", caller_environment().get("LD_PRELOAD"))
+        theirs = environment_of(launch).get("LD_PRELOAD")
         added = {"LD_PRELOAD": str(self._library), "BPFSEE_RECORDING": "1"}
         if theirs is not None:
             added |= {"LD_PRELOAD": f"{theirs}:{self._library}", "BPFSEE_LD_PRELOAD": theirs}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from bpfsee.engines.endings import note_outliving
 from bpfsee.engines.probes.collector import Trace
 from bpfsee.engines.probes.following.images import Image
 from bpfsee.engines.probes.following.linker import MOST_LINKED_PROCESSES
@@ -69,8 +70,7 @@ class Members:
         """Adds a gap for each process that has outlived the command."""
         if self._child and self._child.poll() is not None:
             for image in trace.images:
-                cause = "processes outlived the command, and were traced only until it ended"
-                trace.gaps.add(cause, "--wait-all waits for them.", name=str(image))
+                note_outliving(trace.gaps, str(image))
 
     def _point_at(self, trace: Trace, cgroup: str) -> None:
         folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)

@@ -12,6 +12,7 @@ from typing import Generic
 
 import numpy as np
 
+from bpfsee.engines.endings import note_over_budget
 from bpfsee.engines.observer import Observer
 from bpfsee.engines.probes.budget import Budget, BusyTime
 from bpfsee.engines.probes.collector import Collector, Insight, R, Trace
@@ -255,8 +256,7 @@ class Session(Generic[R]):
         overdraft = budget.overdraft(now_ns - trace.began_ns, busy_ns, spent_ns)
         if overdraft is None or self._collector.relieve(overdraft[0][1:], overdraft[1]):
             return True
-        cause = f"the trace ended early, as it cost over {self._collector.max_overhead:g}%"
-        self._trace.gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        note_over_budget(self._trace.gaps, self._collector.max_overhead)
         return False
 
     def _delay_ns(self) -> int:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from bpfsee.analysis.syscalls.choice import Choice
 from bpfsee.analysis.syscalls.options import SyscallsOptions
 from bpfsee.analysis.syscalls.single_calls import Clock
+from bpfsee.engines.endings import note_outliving, note_over_budget
 from bpfsee.engines.observer import Observer
 from bpfsee.engines.ptrace.collector import Collector, living_processes, overhead_ns
 from bpfsee.engines.ptrace.exchange import LAYOUTS, Answer, Exchange
@@ -55,10 +56,8 @@ class Session:
             self._server = stacks.server
             self._sources.register(self._server, select.POLLIN)
         self._collector = Collector(options, target.processes, stacks, self._gaps)
-        is_filtered = bool(target.processes.include or target.processes.exclude)
-        self._exchange = Exchange(
-            options, choice, by_image=options.by_process or options.by_thread or is_filtered
-        )
+        by_image = options.by_process or options.by_thread or target.processes.is_selective
+        self._exchange = Exchange(options, choice, by_image)
         cleanup.callback(self._exchange.close)
         layout_fds = self._server.fds if self._server else None
         self._supervisor = Supervisor(
@@ -78,8 +77,7 @@ class Session:
         answer = self._ask("LAST")
         if self.child.poll() is not None:
             for label in living_processes(answer).values():
-                cause = "processes outlived the command, and were traced only until it ended"
-                self._gaps.add(cause, "--wait-all waits for them.", name=label)
+                note_outliving(self._gaps, label)
         result = self._result(answer, is_running=False)
         self._supervisor.close()
         return result
@@ -111,8 +109,7 @@ class Session:
         percent = self._options.max_overhead
         if not percent or cost_ns <= max(wall_ns, _BURST_NS) * percent / (100 + percent):
             return False
-        cause = f"the trace ended early, as it cost over {percent:g}%"
-        self._gaps.add(cause, "Raise --max-overhead, or turn it off with 0.")
+        note_over_budget(self._gaps, percent)
         return True
 
     def _wait(self, timeout_ms: float | None) -> Answer | None:

@@ -9,6 +9,7 @@ from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
 from bpfsee.analysis.leaks.records import Blocks, Holding, Remains
+from bpfsee.analysis.limits import GRACE_NS
 from bpfsee.engines.preload.collector import Trace
 from bpfsee.engines.preload.images import Image
 from bpfsee.engines.preload.leaks.account import Account, LiveBlocks
@@ -19,8 +20,6 @@ from bpfsee.engines.preload.leaks.settings import LAYOUTS, NUMBERS
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.leaks import LeaksResult
 
-# A block that is freed this soon after a scan was in use, though its pointer was in a pipe.
-_GRACE_SECONDS = 0.1
 _NS_PER_CALL = 40  # what recording adds to an allocation or a free, roughly
 _MOST_NAMED_AHEAD = 10_000
 _WHY_NOT_HELD = {
@@ -139,8 +138,7 @@ class Heaps:
                 trouble = f"{str(error).rstrip('.')}."
         account.close()
         is_streamed = bool(capture and capture.needs_process)
-        # After its first pause, a process allocates unseen.
-        has_run_on = runs and (is_streamed or bool(capture and capture.pauses_ns[1:]))
+        has_run_on = runs and capture is not None and capture.misses_allocations
         is_whole = not (has_run_on or any(lane.is_reallocating for lane in account.lanes()))
         inventory = Inventory(image, account, is_present=take is not None)
         if not (is_streamed or runs):
@@ -156,7 +154,7 @@ class Heaps:
         remains.mappings = capture.memory.mappings if capture else None
         remains.has_whole_history = is_whole and self._was_seen_whole(image)
         if runs and capture:
-            time.sleep(_GRACE_SECONDS)
+            time.sleep(GRACE_NS / 1e9)
             remains.freed_since = lambda: _freed(account.blocks())
         self._analysis.add(remains, self._trace.stacks)
         self._pauses_ns += capture.pauses_ns if runs and capture else ()

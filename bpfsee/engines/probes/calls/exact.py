@@ -13,6 +13,7 @@ from bpfsee.analysis.calls.filters import SYSTEM_LIBRARIES
 from bpfsee.analysis.calls.options import CallsOptions
 from bpfsee.analysis.calls.records import Counters, FunctionRecord, RunRecord
 from bpfsee.analysis.calls.rows import counted_result
+from bpfsee.analysis.limits import ATTACHED_OVERHEAD_PERCENT
 from bpfsee.analysis.owners import Owner, Owners
 from bpfsee.binaries.modules import Module
 from bpfsee.binaries.probe_plans import Function
@@ -37,7 +38,6 @@ from bpfsee.results.common import Stack
 from bpfsee.results.gaps import Gaps
 from bpfsee.sources import is_shim
 
-_DEFAULT_OVERHEAD_PERCENT = 10
 _WHOLE_RUN = 0xFFFFFFFF  # in place of a function's number
 _DEAR_NS, _DEAR_SHARE = 500_000_000, 0.1
 
@@ -73,7 +73,7 @@ class CallsCollector(Collector[CallsResult]):
         self._period_ns = clock.FINE_PERIOD_NS if target.launch else clock.PERIOD_NS
         self._is_sampling = False
         self._samples = 0
-        default = 0 if target.launch else _DEFAULT_OVERHEAD_PERCENT
+        default = 0 if target.launch else ATTACHED_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
         self._owners = Owners(options.by_process, target.is_open, by_name=target.is_open)
         self._counted: list[_Counted] = []

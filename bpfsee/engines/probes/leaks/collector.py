@@ -13,6 +13,7 @@ from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.leaks.allocators import has_foreign_allocator, uses_cpp_operators
 from bpfsee.analysis.leaks.analysis import LeakAnalysis
 from bpfsee.analysis.leaks.options import LeaksOptions
+from bpfsee.analysis.limits import ATTACHED_OVERHEAD_PERCENT, GRACE_NS
 from bpfsee.binaries.modules import Module
 from bpfsee.engines.probes.collector import Collector, Insight, Trace
 from bpfsee.engines.probes.following.images import Image, ProcessEvent
@@ -23,12 +24,10 @@ from bpfsee.engines.probes.leaks.capture import Capturer
 from bpfsee.engines.probes.leaks.probes import ProbePlacer, SiteKind
 from bpfsee.engines.probes.leaks.remains import Case, Cases
 from bpfsee.engines.probes.leaks.resources import Resources, Role, mappings_of
-from bpfsee.engines.probes.leaks.windows import GRACE_NS, Phase, Windows
+from bpfsee.engines.probes.leaks.windows import Phase, Windows
 from bpfsee.processes.follower.messages import Stop
 from bpfsee.processes.target import Target
 from bpfsee.results.leaks import CHECKS, LeaksResult
-
-_DEFAULT_OVERHEAD = 10  # percent, for processes that are running already
 
 
 class LeaksCollector(Collector[LeaksResult]):
@@ -41,7 +40,7 @@ class LeaksCollector(Collector[LeaksResult]):
         self._options = options
         self._analysis = LeakAnalysis(options, target, CHECKS)
         self.needs_exits = options.scan
-        default = 0 if target.launch else _DEFAULT_OVERHEAD
+        default = 0 if target.launch else ATTACHED_OVERHEAD_PERCENT
         self.max_overhead = default if options.max_overhead is None else options.max_overhead
         self._windows = Windows(self.max_overhead)
         self._counts_live = options.live or not target.launch or bool(target.duration)
@@ -258,8 +257,7 @@ class LeaksCollector(Collector[LeaksResult]):
         case = self._case_for(image, capture)
         case.mappings, case.descriptors = mappings, descriptors
         is_streamed = bool(case.capture and case.capture.needs_process)
-        # After its first pause, a process allocates unseen.
-        has_run_on = runs and (is_streamed or bool(case.capture and case.capture.pauses_ns[1:]))
+        has_run_on = runs and case.capture is not None and case.capture.misses_allocations
         case.has_whole_history = self._has_whole_history(image) and not (
             has_run_on or self._accounts.is_reallocating(image)
         )

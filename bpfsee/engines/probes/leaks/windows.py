@@ -3,9 +3,9 @@
 import enum
 import time
 
+from bpfsee.analysis.limits import GRACE_NS
+
 _SHORTEST_WINDOW_NS = 200_000_000  # Each ends with a scan, which a shorter one wouldn't repay.
-# A block that is freed this soon after a scan was in use, though its pointer was in a pipe.
-GRACE_NS = 100_000_000
 _SWAP_NS = 2_000_000  # What putting the probes in and taking them out costs the target.
 _MARGIN = 0.7  # Probes cost a real service more than they do in the loop that measures them.
 _UNFELT_SHARE = 0.1  # Under this part of the budget, taken of one CPU, no throughput is lost.

@@ -64,7 +64,7 @@ class SyscallsCollector(Collector[SyscallsResult]):
         self.insight = Insight.STACKS if options.walks_stacks else Insight.NONE
         self.max_overhead = options.max_overhead or 0
         self._by_process = options.by_process or options.by_thread
-        self._is_filtered = bool(target.processes.include or target.processes.exclude)
+        self._is_filtered = target.processes.is_selective
         self._by_image = self._by_process or self._is_filtered or target.is_open
         self._analysis = Analysis(options)
         self._sockets = SocketCompleter(self._analysis.subjects)
