@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 import resource
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from bpfsee.errors import BpfseeError
@@ -56,6 +56,18 @@ class Arena:
     def record(self, layout: Any, reference: int) -> Any:
         """A live view of a ctypes structure."""
         return layout.from_buffer(self.memory, reference * UNIT)
+
+    def linked(self, layout: Any, reference: int, until: int = 0) -> Iterator[tuple[int, Any]]:
+        """Yields a list's references and records, from the newest to the one after `until`.
+
+        A list that the program has overwritten may loop, which ends it, or raise ValueError.
+        """
+        seen = {0, until}
+        while reference not in seen:
+            seen.add(reference)
+            record = self.record(layout, reference)
+            yield reference, record
+            reference = record.previous
 
     def recorder_state(self, layout: Any) -> Any:
         """A live view of `state->recorder`."""

@@ -62,7 +62,7 @@ class Collector(Generic[R]):
         """Its `code` has changed. This comes after `began` too."""
 
     def waiting(self, image: Image) -> None:
-        """Its process is about to end, and is released afterwards. See `needs_last_look`."""
+        """Its process is about to end, and is released afterwards."""
 
     def ended(self, image: Image) -> None:
         """Its chunks and stacks are freed soon after this."""

@@ -36,11 +36,8 @@ class Files:
         """Brings `image.code` up to date."""
         if image.last_module == image.record.last_module:
             return
-        records: dict[int, Any] = {}
-        reference = newest = image.record.last_module
-        while reference and reference != image.last_module and reference not in records:
-            records[reference] = self._arena.record(LAYOUTS.structs["module_record"], reference)
-            reference = records[reference].previous
+        layout, newest = LAYOUTS.structs["module_record"], image.record.last_module
+        records = dict(self._arena.linked(layout, newest, until=image.last_module))
         image.last_module = newest
         for record in reversed(records.values()):
             module = self._module_of(image, record)

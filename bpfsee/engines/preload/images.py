@@ -122,11 +122,8 @@ class Images:
         return begun, ended
 
     def _take_in_new(self) -> None:
-        records: dict[int, Any] = {}
-        reference = newest = self._arena.state.last_image
-        while reference and reference != self._newest and reference not in records:
-            records[reference] = self._arena.record(LAYOUTS.structs["image"], reference)
-            reference = records[reference].previous
+        newest = self._arena.state.last_image
+        records = dict(self._arena.linked(LAYOUTS.structs["image"], newest, until=self._newest))
         self._newest = newest
         for reference, record in reversed(records.items()):
             is_forked = record.origin == NUMBERS["ORIGIN_FORK"]

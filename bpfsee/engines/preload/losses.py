@@ -8,22 +8,22 @@ from bpfsee.faults.executables import obstacle
 from bpfsee.processes.selection import ProcessFilter
 from bpfsee.results.gaps import Gaps
 
-_PROBES = "--engine probes sees them, and needs root."
+USE_PROBES = "--engine probes sees them, and needs root."
 _LOSSES = {
     "ROOM": (
         "records were dropped, as their memory was full",
         "Raise `ulimit -v` and `ulimit -f`, or allow mprotect in the seccomp filter.",
     ),
-    "PROCESS": ("processes were not recorded, as there was no room", _PROBES),
+    "PROCESS": ("processes were not recorded, as there was no room", USE_PROBES),
     "STACK": ("calls have no stack, as the table of stacks was full", "Raise --max-stacks."),
     "STACK_DEPTH": (
         "stacks were cut to 8 frames, as the table of stacks was nearly full",
         "Raise --max-stacks.",
     ),
-    "MODULE": ("files were not followed, as a process had over 4,096 loaded", _PROBES),
+    "MODULE": ("files were not followed, as a process had over 4,096 loaded", USE_PROBES),
     "HOOK": (
         "functions could not be patched, so their calls were missed",
-        f"A breakpoint, or a ban on writable code, has this effect. {_PROBES}",
+        f"A breakpoint, or a ban on writable code, has this effect. {USE_PROBES}",
     ),
     "NAMESPACE": ("libraries that dlmopen loaded were not followed, before glibc 2.35", _PROBES),
 }
@@ -40,4 +40,4 @@ def add_unentered(counts: Mapping[str, int], selection: ProcessFilter, gaps: Gap
         if selection.admits(path, os.path.realpath(path)):
             reason = obstacle(path) or "ended before the library could start, or couldn't reach it"
             cause = "the preload engine can't enter programs"
-            gaps.add(cause, _PROBES, name=f"{path} {reason}", count=count)
+            gaps.add(cause, USE_PROBES, name=f"{path} {reason}", count=count)

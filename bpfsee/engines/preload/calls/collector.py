@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bpfsee.analysis.calls.filters import SPLIT_OFF, SYSTEM_LIBRARIES, Filters
 from bpfsee.analysis.calls.options import CallsOptions
-from bpfsee.analysis.calls.records import Callee, Counters, RunRecord, SampledCall
+from bpfsee.analysis.calls.records import Callee, RunRecord, SampledCall
 from bpfsee.analysis.calls.rows import counted_result, sampled_result
 from bpfsee.analysis.calls.volumes import volume_of
 from bpfsee.analysis.owners import Owners
@@ -17,6 +17,7 @@ from bpfsee.engines.preload.calls.rows import RowKey, Totals, linked, rows_of
 from bpfsee.engines.preload.calls.sampler import Sampler, Samples
 from bpfsee.engines.preload.collector import Collector
 from bpfsee.engines.preload.images import Image
+from bpfsee.engines.preload.losses import USE_PROBES
 from bpfsee.native.build import CALLS_LIBRARY
 from bpfsee.results.calls import CallsResult
 from bpfsee.results.gaps import Gaps
@@ -27,12 +28,11 @@ if TYPE_CHECKING:
 
 _SYSTEM = (*SYSTEM_LIBRARIES, *SPLIT_OFF)
 _QUICK_CALL_NS, _WALK_NS = 3, 40
-_PROBES = "--engine probes sees them, and needs root."
 _LOSSES = {
     "UNCOUNTED_CALL": ("calls were not counted, as their memory was full", "Raise `ulimit -v`."),
     "UNREDIRECTED_MODULE": (
         "files could not be changed in memory, or export too many functions, so calls were missed",
-        _PROBES,
+        USE_PROBES,
     ),
 }
 
@@ -53,7 +53,6 @@ class CallsCollector(Collector[CallsResult]):
         self._times: dict[int, Counter[tuple[int, int]]] = {}  # the samples' sums, by image
         self._living: dict[Image, bool] = {}  # true once it has ended, and its samples are in
         self._ended = Totals()
-        self._ended_calls = Counters()
 
     def prepare(self, arena: Arena) -> None:
         self._plan = write_plan(arena, self._options)
@@ -70,9 +69,8 @@ class CallsCollector(Collector[CallsResult]):
         if not image.pid:  # It was never found, and may go on. Its rows are kept for that.
             return
         if image in self._living:
-            if not self._living.pop(
-                image
-            ):  # Images end in batches, and one answer serves them all.
+            # Images end in batches, and one answer of the sampler serves them all.
+            if not self._living.pop(image):
                 self._collect()
             self._add(self._ended, image)
         self._times.pop(image.reference, None)
@@ -95,7 +93,7 @@ class CallsCollector(Collector[CallsResult]):
             self._add(totals, image)
             if not image.pid and self._sampler:
                 cause = "processes without a known ID weren't sampled, so short calls have no time"
-                gaps.add(cause, _PROBES, name=image.comm, incomplete=False)
+                gaps.add(cause, USE_PROBES, name=image.comm, incomplete=False)
         callees = self._callees(totals)
         if self._options.sample:
             result = self._sampled(totals, callees)

@@ -62,14 +62,9 @@ def rows_of(arena: Arena, image: Image) -> Iterator[tuple[int, Any]]:
 
 
 def linked(arena: Arena, tag: str, reference: int) -> Iterator[tuple[int, Any]]:
-    """Follows a list of records, which the program may have overwritten."""
-    seen = set()
+    """Follows a list of records as far as the program hasn't overwritten it."""
     with suppress(ValueError):
-        while reference and reference not in seen:
-            seen.add(reference)
-            record = arena.record(LAYOUTS.structs[tag], reference)
-            yield reference, record
-            reference = record.previous
+        yield from arena.linked(LAYOUTS.structs[tag], reference)
 
 
 def _soname(arena: Arena, library: int) -> str:

@@ -189,11 +189,8 @@ class _Sampling:
         return self._arena.record(arenas.LAYOUTS.structs["image"], reference)
 
     def _take_in_images(self) -> None:
-        fresh: dict[int, Any] = {}
-        reference = newest = self._arena.state.last_image
-        while reference and reference != self._newest_image and reference not in fresh:
-            fresh[reference] = self._image_at(reference)
-            reference = fresh[reference].previous
+        layout, newest = arenas.LAYOUTS.structs["image"], self._arena.state.last_image
+        fresh = dict(self._arena.linked(layout, newest, until=self._newest_image))
         self._newest_image = newest
         self._announced.update(reversed(fresh.items()))
         for reference, image in list(self._announced.items()):

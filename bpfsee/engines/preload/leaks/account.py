@@ -16,7 +16,6 @@ _ROW, _BAD_FREE, _REGION, _THREAD = (
     np.dtype(LAYOUTS.structs[tag]) for tag in ("row", "bad_free", "region", "thread_entry")
 )
 _SIZE_AT = np.uint64(NUMBERS["SIZE_AT"])
-_MOST_LANES = 1 << 16
 
 
 class LiveBlocks(NamedTuple):
@@ -54,12 +53,8 @@ class Account:
         return max(self.peak_bytes - int(sum(shard.slack for shard in shards)), 0)
 
     def lanes(self) -> Iterator[Any]:
-        reference = self._record.last_lane
-        for _ in range(_MOST_LANES):
-            if not reference:
-                return
-            yield (lane := self._arena.record(LAYOUTS.structs["lane"], reference))
-            reference = lane.previous
+        lanes = self._arena.linked(LAYOUTS.structs["lane"], self._record.last_lane)
+        return (lane for _, lane in lanes)
 
     def rows(self) -> NDArray[Any]:
         """A copy. The figures at the peak are brought up to date."""
