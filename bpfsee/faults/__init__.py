@@ -1,1 +1,1 @@
-"""Fault plans, runs under the shim, and the hunt."""
+"""Fault plans, and runs under the shim or the supervisor."""

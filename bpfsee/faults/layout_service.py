@@ -2,7 +2,6 @@
 
 import os
 import selectors
-import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bpfsee.errors import BpfseeError
+from bpfsee.processes.helpers import start_without_signals
 
 if TYPE_CHECKING:
     from bpfsee.binaries.layout_server import LayoutServer
@@ -34,12 +34,7 @@ class LayoutService:
         address.chmod(0o666)
         self._listener.listen()
         self._thread = threading.Thread(target=self._run, name="layouts", daemon=True)
-        # The thread must take none of the signals that are meant for the main thread or the relay.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        start_without_signals(self._thread)
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)

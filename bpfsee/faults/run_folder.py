@@ -14,7 +14,6 @@ from dataclasses import replace
 
 from bpfsee.errors import BpfseeError
 from bpfsee.faults.executables import needs_supervisor
-from bpfsee.faults.janitor import janitor
 from bpfsee.faults.layout import Option
 from bpfsee.faults.layout_service import LayoutService
 from bpfsee.faults.plan import FaultPlan
@@ -25,6 +24,7 @@ from bpfsee.native.build import FAULT_LIBRARY, FAULT_MATH_LIBRARY, FAULT_SUPERVI
 from bpfsee.native.paths import built_path
 from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
 from bpfsee.processes import program
+from bpfsee.processes.janitor import janitor
 from bpfsee.processes.launch import Launch, environment_of
 from bpfsee.processes.selection import ProcessFilter
 

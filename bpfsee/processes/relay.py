@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from bpfsee.linux import libc
 from bpfsee.processes import caller
+from bpfsee.processes.helpers import kill_and_reap
 
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _ENDS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -80,9 +81,7 @@ class _Witness:
 
     def close(self) -> None:
         os.close(self._lifeline)
-        os.kill(self._pid, signal.SIGKILL)
-        with suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
+        kill_and_reap(self._pid)
 
 
 class Relay:

@@ -24,6 +24,7 @@ from bpfsee.errors import BpfseeError
 from bpfsee.linux import memfd_create, pidfd_getfd, pidfd_open
 from bpfsee.processes import caller
 from bpfsee.processes.caller import HANDOVER_OPTION, Caller, Identity
+from bpfsee.processes.helpers import start_without_signals
 from bpfsee.processes.launch import Child, Launch, caller_environment, pass_on
 from bpfsee.processes.relay import Relay
 
@@ -117,9 +118,7 @@ def take_over(address: str) -> None:
     )
     variables = caller_environment()
     os.environ.update({name: variables[name] for name in _DISPLAY_VARIABLES if name in variables})
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    threading.Thread(target=_repeat_signals, args=(signals,), daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    start_without_signals(threading.Thread(target=_repeat_signals, args=(signals,), daemon=True))
 
 
 class _Sudo(Child):

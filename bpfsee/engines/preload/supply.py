@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from bpfsee.engines.preload.arena import NUMBERS, Arena
 from bpfsee.errors import BpfseeError
-from bpfsee.faults.janitor import janitor
 from bpfsee.native.build import Artifact
 from bpfsee.native.paths import built_path
 from bpfsee.native.run_folder import copy_library, new_library_path, remove_library
+from bpfsee.processes.janitor import janitor
 from bpfsee.processes.launch import Launch, environment_of
 from bpfsee.sources import RECORDER_NAME
 

@@ -5,12 +5,10 @@ program gets no signal and no stop. A thread of bpfsee would have to wait for th
 """
 
 import ctypes
-import gc
 import marshal
 import os
 import resource
 import select
-import signal
 import socket
 import struct
 import time
@@ -22,7 +20,7 @@ from bpfsee.engines.preload import arena as arenas
 from bpfsee.engines.preload.calls.threads import Call, Process, Thread
 from bpfsee.linux import syscall
 from bpfsee.processes import procfs
-from bpfsee.processes.caller import open_descriptors
+from bpfsee.processes.helpers import close_all_but, kill_and_reap
 from bpfsee.processes.launch import fork
 
 _SHORTEST_PERIOD_NS, _LONGEST_PERIOD_NS = 200_000, 2_000_000
@@ -77,15 +75,11 @@ class Sampler:
     def close(self) -> None:
         with suppress(OSError):
             self._channel.close()
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        kill_and_reap(self._pid)
 
 
 def _settle_in(channel: socket.socket) -> None:
-    gc.disable()  # A collected file would close its number again.
-    for fd in set(open_descriptors()) - {channel.fileno()}:
-        os.close(fd)
+    close_all_but(channel.fileno())
     os.dup2(channel.fileno(), 0)  # `select` has the finest timer, but takes only low numbers.
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))

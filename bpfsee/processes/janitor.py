@@ -1,15 +1,13 @@
 """A process that tidies up if bpfsee dies without doing so, as it does of SIGKILL."""
 
-import gc
 import os
 import select
-import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from bpfsee.linux import pidfd_open
 from bpfsee.processes import procfs
-from bpfsee.processes.caller import open_descriptors
+from bpfsee.processes.helpers import close_all_but, kill_and_reap
 from bpfsee.processes.launch import fork
 
 _POLL_MS = 100
@@ -35,15 +33,11 @@ def janitor(tidy: Callable[[], None], on_stop: Callable[[bool], None] | None) ->
         os.setpgid(pid, pid)  # a signal for our whole group must spare it
         yield
     finally:
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+        kill_and_reap(pid)
 
 
 def _outlive(pidfd: int, on_stop: Callable[[bool], None] | None) -> None:
-    gc.disable()  # a collected file would close its number again
-    for fd in set(open_descriptors()) - {pidfd}:
-        os.close(fd)
+    close_all_but(pidfd)
     ended = select.poll()
     ended.register(pidfd, select.POLLIN)
     parent, was_stopped = os.getppid(), False
