@@ -30,6 +30,10 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def bytes_in_blocks(size: int, blocks: int) -> str:
+    return f"{counted(size, 'byte')} in {counted(blocks, 'block')}"
+
+
 def signal_name(number: int) -> str:
     return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
 

@@ -16,7 +16,7 @@ from bpfsee.hunt.trials import Trial
 from bpfsee.results.common import Exit, Stack
 from bpfsee.results.hunt import NoticeKind, Outcome
 from bpfsee.results.leaks import LeakSite
-from bpfsee.wording import counted, ending
+from bpfsee.wording import bytes_in_blocks, counted, ending
 
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
 # An abort or an exit that the program didn't choose: libc, a sanitizer or Go caught a bad access.
@@ -144,7 +144,7 @@ class Baseline:
             return None
         size = sum(extra[key] * site.bytes // site.blocks for key, site in _by_key(new).items())
         worst = max(new, key=lambda site: (site.state == "lost", site.bytes))
-        lost = f"{counted(size, 'byte')} in {counted(extra.total(), 'block')}"
+        lost = bytes_in_blocks(size, extra.total())
         return Judgement(
             "leak", f"{lost} lost on the way out, with {ending(run.exit)}", worst.stack
         )

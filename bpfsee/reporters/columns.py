@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 # Reports are written in ASCII and a few signs, all of which take one cell.
-_UNUSUAL = re.compile(r"[^\x00-\x7fµ…·]")
+_UNUSUAL = re.compile(r"[^\x00-\x7fµ…·≥←]")
 
 
 def width_of(text: str) -> int:

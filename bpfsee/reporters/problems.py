@@ -18,6 +18,7 @@ from bpfsee.results.common import Frame, Result, Stack
 from bpfsee.results.hunt import HuntResult
 from bpfsee.results.leaks import BadFree, LeakSite, LeaksResult, Resource
 from bpfsee.results.toolchain import is_own
+from bpfsee.wording import bytes_in_blocks
 
 Row = TypeVar("Row", bound=LeakSite | BadFree | Resource)
 
@@ -120,7 +121,7 @@ def _leaks(result: LeaksResult) -> Iterator[Problem]:
     for sites in sorted(groups, key=lambda group: (group[0].state != "lost", -_bytes(group))):
         first, blocks = sites[0], sum(site.blocks for site in sites)
         how = "lost" if first.state == "lost" else "indirectly lost"
-        amount = f"{counted(_bytes(sites), 'byte')} in {counted(blocks, 'block')}"
+        amount = bytes_in_blocks(_bytes(sites), blocks)
         yield _in_program(first.state, f"{amount} {how}", first)
 
 

@@ -9,10 +9,11 @@ from collections import defaultdict
 from bpfsee.reporters.document import View
 from bpfsee.reporters.layouts.leaks import is_listed
 from bpfsee.reporters.stacks import Fold, fold_recursion
-from bpfsee.reporters.text import brief_name, counted, frame_name, module_name
+from bpfsee.reporters.text import brief_name, frame_name, module_name
 from bpfsee.results.common import Frame, Stack
 from bpfsee.results.leaks import LeakSite, LeaksResult
 from bpfsee.results.toolchain import is_own
+from bpfsee.wording import bytes_in_blocks
 
 # Which block of a lost cycle counts as its head can change from run to run.
 _KINDS = {"possible": ("possible",), "reachable": ("reachable",)}
@@ -45,7 +46,7 @@ def render(result: LeaksResult, view: View) -> bytes:
 
 def _amount(sites: list[LeakSite]) -> str:
     size, blocks = sum(site.bytes for site in sites), sum(site.blocks for site in sites)
-    return f"{counted(size, 'byte')} in {counted(blocks, 'block')}"
+    return bytes_in_blocks(size, blocks)
 
 
 def _frames(stack: Stack) -> tuple[str, ...]:

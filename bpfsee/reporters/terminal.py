@@ -118,8 +118,8 @@ class Terminal:
             for row in table.rows
         ]
         titles = [self._paint(table.columns[i].title, "dim") for i in widths]
-        # Titles go in as a row, since tabulate pads headers by two more columns each.
         alignments = ["right" if table.columns[i].numeric else "left" for i in widths]
+        # Titles go in as a row, since tabulate pads headers by two more columns each.
         return line_up([titles, *rows], alignments)
 
     def _fit(self, table: doc.Table) -> dict[int, int]:

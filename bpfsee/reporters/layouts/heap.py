@@ -7,6 +7,7 @@ from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts.parts import count_cell, size_cell
 from bpfsee.reporters.text import counted, duration, percent, size
 from bpfsee.results.heap import Group, HeapResult, Holder
+from bpfsee.wording import bytes_in_blocks
 
 REGIONS = {
     "heap": "heap in use",
@@ -60,8 +61,7 @@ def _verdict(result: HeapResult) -> doc.Verdict:
         return doc.Verdict(f"{resident}; its blocks can't be listed", "warn")
     blocks = totals.lost.blocks + totals.indirect.blocks
     if blocks:
-        amount = counted(totals.lost.bytes + totals.indirect.bytes, "byte")
-        lost = f"{amount} in {counted(blocks, 'block')}"
+        lost = bytes_in_blocks(totals.lost.bytes + totals.indirect.bytes, blocks)
         more = "" if result.is_covered else ", and there may be more"
         return doc.Verdict(f"{resident}; lost {lost}{more}", "bad")
     if not result.is_covered:

@@ -10,6 +10,7 @@ from bpfsee.reporters.layouts import leak_profile, leak_resources, parts
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import counted, duration, frame_text, size
 from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
+from bpfsee.wording import bytes_in_blocks
 
 LEAKED = ("lost", "indirect")
 STATES: dict[str, tuple[str, doc.Tone]] = {
@@ -78,7 +79,7 @@ def _sum(sites: Iterable[LeakSite | _Group]) -> Amount:
 
 
 def _amount(amount: Amount | _Group) -> str:
-    return f"{counted(amount.bytes, 'byte')} in {counted(amount.blocks, 'block')}"
+    return bytes_in_blocks(amount.bytes, amount.blocks)
 
 
 def _verdict(result: LeaksResult, foreign: Amount) -> doc.Verdict:
