@@ -11,14 +11,13 @@ from bpfsee.processes.mappings import Mapping, parse_maps
 from bpfsee.results.heap import Region, RegionKind
 
 _HEADER = re.compile(rb"^([0-9a-f]+-[0-9a-f]+ .*\n)", re.MULTILINE)
-_FIGURE = re.compile(rb"^(Rss|Anonymous|Swap|\w+_Hugetlb): +(\d+) kB", re.MULTILINE)
+_FIGURE = re.compile(rb"^(Rss|Anonymous|\w+_Hugetlb): +(\d+) kB", re.MULTILINE)
 
 
 class Resident(NamedTuple):
     mapping: Mapping
     bytes: int
     anonymous_bytes: int  # In a file's private mapping, these are the pages that were written.
-    swapped_bytes: int = 0
 
 
 def of_process(pid: int) -> Iterator[Resident]:
@@ -29,7 +28,7 @@ def of_process(pid: int) -> Iterator[Resident]:
         figures = Counter({name: int(size) << 10 for name, size in _FIGURE.findall(text)})
         own_huge, shared_huge = figures[b"Private_Hugetlb"], figures[b"Shared_Hugetlb"]
         resident = figures[b"Rss"] + own_huge + shared_huge
-        yield Resident(mapping, resident, figures[b"Anonymous"] + own_huge, figures[b"Swap"])
+        yield Resident(mapping, resident, figures[b"Anonymous"] + own_huge)
 
 
 def of_core(memory: Memory) -> Iterator[Resident]:
@@ -43,7 +42,7 @@ def regions_of(
 ) -> list[Region]:
     """The three figures are parts of the anonymous memory. `heap_bytes` includes the free ones."""
     sizes = Counter[RegionKind]()
-    for mapping, size, anonymous_bytes, _ in residents:
+    for mapping, size, anonymous_bytes in residents:
         if mapping.perms[3] == "s":
             is_file = not mapping.path.startswith(SHARED_MEMORY) and mapping.perms[1] != "w"
             sizes["file" if is_file else "shared"] += size

@@ -25,7 +25,6 @@ class Trace:
     images: Images
     gaps: Gaps = field(default_factory=Gaps)
     began_ns: int = 0
-    is_running: bool = True
 
     @functools.cached_property
     def files(self) -> "Files":

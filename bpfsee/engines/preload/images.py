@@ -77,9 +77,6 @@ class Images:
     def __iter__(self) -> Iterator[Image]:
         return iter(list(self._living.values()))
 
-    def __len__(self) -> int:
-        return len(self._living)
-
     def end_unknown(self) -> list[Image]:
         """Ends those whose process is unknown, which can't be seen to end."""
         unknown = [image for image in self if not image.pid]

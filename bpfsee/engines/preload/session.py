@@ -77,7 +77,6 @@ class Session(Generic[R]):
                 self._end(image)
             self._note_leftovers()
             self._collector.finish()
-            trace.is_running = False
             return self._result(wall_ns)
         finally:
             self._stop()
