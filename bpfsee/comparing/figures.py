@@ -15,7 +15,7 @@ from bpfsee.results.common import CallSite, Frame, Result, Stack
 from bpfsee.results.fault import FaultResult
 from bpfsee.results.heap import HeapResult
 from bpfsee.results.hunt import HuntResult
-from bpfsee.results.leaks import LeaksResult
+from bpfsee.results.leaks import LEAKED, LeaksResult
 from bpfsee.results.syscalls import SyscallsResult
 
 Key = tuple[str, str, str]  # section, name, and the names of a stack's frames
@@ -149,7 +149,7 @@ def _heap(result: HeapResult, out: Figures) -> None:
     for group in result.groups:
         name = f"{group.state} {group.type or 'blocks'} of {group.size:,} B"
         figures = {"bytes": group.bytes, "blocks": group.blocks}
-        out.add("group", name, figures, gated=group.state in ("lost", "indirect"))
+        out.add("group", name, figures, gated=group.state in LEAKED)
     for holder in result.holders:
         name = f"held by {_THREAD_NUMBER.sub('thread', holder.name)}"
         out.add("holder", name, {"bytes": holder.bytes, "blocks": holder.blocks}, gated=False)

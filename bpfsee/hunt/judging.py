@@ -15,7 +15,7 @@ from bpfsee.hunt.runner import CHECK, Run, last_line
 from bpfsee.hunt.trials import Trial
 from bpfsee.results.common import Exit, Stack
 from bpfsee.results.hunt import NoticeKind, Outcome
-from bpfsee.results.leaks import LeakSite
+from bpfsee.results.leaks import LEAKED, LeakSite
 from bpfsee.wording import bytes_in_blocks, counted, ending
 
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
@@ -190,7 +190,7 @@ def _paths_in(word: str) -> set[str]:
 
 def _lost_sites(run: Run) -> list[LeakSite]:
     sites = run.leaks.sites if run.leaks else []
-    return [s for s in sites if s.state in ("lost", "indirect") and s.blocks and not s.distribution]
+    return [s for s in sites if s.state in LEAKED and s.blocks and not s.distribution]
 
 
 def _leak_key(site: LeakSite) -> _LeakKey:

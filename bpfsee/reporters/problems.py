@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from bpfsee.quoting import safe, shell_line
 from bpfsee.reporters import document as doc
-from bpfsee.reporters.layouts import leak_resources, verdict_of
+from bpfsee.reporters.layouts import gap_text, leak_resources, verdict_of
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.sources import own_line, path_in_project
 from bpfsee.reporters.text import brief_name, counted, frame_name, frame_text
 from bpfsee.results.common import Frame, Result, Stack
 from bpfsee.results.hunt import HuntResult
-from bpfsee.results.leaks import BadFree, LeakSite, LeaksResult, Resource
+from bpfsee.results.leaks import LEAKED, BadFree, LeakSite, LeaksResult, Resource
 from bpfsee.results.toolchain import is_own
 from bpfsee.wording import bytes_in_blocks
 
@@ -93,7 +93,7 @@ def problems_of(result: Result, most: int | None = None) -> list[Problem]:
         message = f"{counted(len(rest), 'more problem')} left out (--top 0 lists all)"
         problems[most:] = [replace(rest[0], rule="more", message=message, replay="", cause="")]
     if not is_checked or (is_gated and not any(problem.fails for problem in problems)):
-        gaps = (f"{gap.cause.rstrip('.')}. {gap.advice}".rstrip() for gap in result.gaps)
+        gaps = map(gap_text, result.gaps)
         message = " ".join((f"{verdict_of(result).text}.", *gaps))
         problems.append(Problem(rule="incomplete", message=message, fails=is_gated))
     return problems
@@ -116,7 +116,7 @@ def _in_program(rule: str, what: str, row: LeakSite | BadFree | Resource) -> Pro
 
 
 def _leaks(result: LeaksResult) -> Iterator[Problem]:
-    leaked = (site for site in result.sites if site.state in ("lost", "indirect"))
+    leaked = (site for site in result.sites if site.state in LEAKED)
     groups = _grouped(leaked, lambda site: site.state)
     for sites in sorted(groups, key=lambda group: (group[0].state != "lost", -_bytes(group))):
         first, blocks = sites[0], sum(site.blocks for site in sites)

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, get_args
 from bpfsee.results.common import Result, Stack
 
 State = Literal["lost", "indirect", "possible", "reachable", "suppressed", "unknown"]
+LEAKED = ("lost", "indirect")
 # What is looked for besides lost blocks. An engine may do only some.
 Check = Literal[
     "peak", "temporary", "bad_frees", "mismatched", "descriptors", "mappings", "threads"

@@ -23,7 +23,7 @@ from bpfsee.processes.target import Target
 from bpfsee.results.common import Frame, Gap
 from bpfsee.results.gaps import Gaps
 from bpfsee.results.garbage import no_collections
-from bpfsee.results.leaks import CHECKS, Check, FailOn, LeaksResult, State
+from bpfsee.results.leaks import CHECKS, LEAKED, Check, FailOn, LeaksResult, State
 
 _MOST_PAST_SITES = 50_000
 _ESTIMATES_LEEWAY = 3  # An estimate of growth may be this many times the real one.
@@ -95,7 +95,7 @@ class LeakAnalysis:
         if remains.window_scale is None:
             self._unfreed += unfreed
         else:  # Only a block that is lost is sure to stay as it is.
-            lost = [each for each in unfreed if each.state in ("lost", "indirect")]
+            lost = [each for each in unfreed if each.state in LEAKED]
             self._lost_in_windows = merged(self._lost_in_windows + lost)
         if remains.capture:
             remains.capture.close()

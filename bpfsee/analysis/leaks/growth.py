@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bpfsee.analysis.heap.memory import Memory, Numbers, ScanError
+from bpfsee.analysis.heap.memory import ScanError
 from bpfsee.analysis.heap.process import LiveMemory, ProcessMemory
 from bpfsee.analysis.leaks.records import Holding, Origin, Process, Region, Remains
 from bpfsee.processes import procfs
@@ -48,13 +48,14 @@ class ResidentGrowth:
         at_first = self._at_first.pop(remains.process, 0)
         if not at_first or not (now := _resident_bytes(pid)):
             return
-        spans = np.array([region[:2] for region in mappings], np.int64).reshape(-1, 2).T
+        spans = np.array([region[:2] for region in mappings], np.int64).reshape(-1, 2)
         starts = blocks.addresses.astype(np.int64)
+        ends = starts + blocks.sizes.astype(np.int64)
         by_malloc = by_mmap = 0
         with contextlib.suppress(ScanError, OSError), ProcessMemory(pid) as process:
             memory = remains.capture.memory if remains.capture else LiveMemory(process)
-            by_malloc = _written_bytes(memory, starts, starts + blocks.sizes.astype(np.int64))
-            by_mmap = _written_bytes(memory, *spans)
+            by_malloc = memory.written_bytes(np.column_stack([starts, ends]))
+            by_mmap = memory.written_bytes(spans)
         # New blocks may only have taken the place of older ones, whose frees aren't seen.
         grown = now - at_first
         by_mmap = min(by_mmap, max(grown, 0))
@@ -79,7 +80,3 @@ class ResidentGrowth:
 def _resident_bytes(pid: int) -> int:
     text = procfs.status(procfs.live_thread(pid) or pid, "VmRSS")
     return int(text.removesuffix("kB") or 0) << 10
-
-
-def _written_bytes(memory: Memory, starts: Numbers, ends: Numbers) -> int:
-    return 8 * int((memory.index_of(ends) - memory.index_of(starts)).sum())

@@ -17,6 +17,7 @@ from bpfsee.analysis.leaks.verdicts import Unfreed
 from bpfsee.binaries.namer import NamedStack
 from bpfsee.results import leaks as results
 from bpfsee.results.common import Frame
+from bpfsee.results.leaks import LEAKED
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class Report:
         # A rule can tell new[] from new. Finding out which was called takes time.
         name = self._stacks.as_called if has_rules else self._stacks.of
         stack, is_cut = name(unfreed.origin)
-        exe, is_lost = unfreed.real_exe or unfreed.exe, unfreed.state in ("lost", "indirect")
+        exe, is_lost = unfreed.real_exe or unfreed.exe, unfreed.state in LEAKED
         is_suspect = is_lost or unfreed.state == "possible"
         return results.LeakSite(
             pid=unfreed.pid,

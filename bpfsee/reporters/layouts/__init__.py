@@ -26,7 +26,7 @@ def blocks(result: Result, view: View) -> Iterator[Block]:
         return
     if result.gaps:
         yield Heading("Not seen")
-        yield from (Paragraph(_gap_text(gap), "warn", _gap_label(gap)) for gap in result.gaps)
+        yield from (Paragraph(gap_text(gap), "warn", _gap_label(gap)) for gap in result.gaps)
     if result.notes:
         yield Heading("Notes")
         yield from (Paragraph(note) for note in result.notes)
@@ -86,12 +86,12 @@ def _ending(code: int | None, number: int | None) -> str:
 def caveats(result: Result) -> list[str]:
     """What to say beside a format that has no place for gaps."""
     lines = [] if result.complete else ["the result is incomplete, so its figures may be too low."]
-    return lines + [f"{_gap_label(gap)}: {_gap_text(gap)}" for gap in result.gaps]
+    return lines + [f"{_gap_label(gap)}: {gap_text(gap)}" for gap in result.gaps]
 
 
 def _gap_label(gap: Gap) -> str:
     return f"gap ({gap.count:,})" if gap.count > 1 else "gap"
 
 
-def _gap_text(gap: Gap) -> str:
+def gap_text(gap: Gap) -> str:
     return f"{gap.cause.rstrip('.')}. {gap.advice}".rstrip()

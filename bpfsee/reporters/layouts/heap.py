@@ -7,6 +7,7 @@ from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts.parts import count_cell, size_cell
 from bpfsee.reporters.text import counted, duration, percent, size
 from bpfsee.results.heap import Group, HeapResult, Holder
+from bpfsee.results.leaks import LEAKED
 from bpfsee.wording import bytes_in_blocks
 
 REGIONS = {
@@ -18,8 +19,6 @@ REGIONS = {
     "shared": "shared memory",
 }
 STATES = ("lost", "indirect", "possible", "reachable", "unknown", "free")
-
-_LOST = ("lost", "indirect")
 
 
 def layout(result: HeapResult, view: doc.View) -> Iterator[doc.Block]:
@@ -39,10 +38,10 @@ def layout(result: HeapResult, view: doc.View) -> Iterator[doc.Block]:
     )
     if result.allocator:
         yield from _totals(result)
-    lost = [group for group in result.groups if group.state in _LOST]
+    lost = [group for group in result.groups if group.state in LEAKED]
     yield from _groups("Lost: nothing points to these blocks", lost, view)
     yield from _holders(result.holders, view)
-    others = [group for group in result.groups if group.state not in _LOST]
+    others = [group for group in result.groups if group.state not in LEAKED]
     yield from _groups("Blocks in use", others, view)
     if result.pause_ns:
         yield doc.Paragraph(

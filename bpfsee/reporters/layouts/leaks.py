@@ -9,10 +9,9 @@ from bpfsee.reporters.document import Cell, Column
 from bpfsee.reporters.layouts import leak_profile, leak_resources, parts
 from bpfsee.reporters.memo import Memo
 from bpfsee.reporters.text import counted, duration, frame_text, size
-from bpfsee.results.leaks import Amount, LeakSite, LeaksResult
+from bpfsee.results.leaks import LEAKED, Amount, LeakSite, LeaksResult
 from bpfsee.wording import bytes_in_blocks
 
-LEAKED = ("lost", "indirect")
 STATES: dict[str, tuple[str, doc.Tone]] = {
     "lost": ("Lost: nothing points to these blocks", "bad"),
     "indirect": ("Indirectly lost: only lost blocks point to these", "bad"),
