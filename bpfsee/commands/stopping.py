@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def stop_signals() -> Iterator[list[int]]:
-    """Within this, they are only noted in the list."""
+    """Within this, SIGINT, SIGTERM and SIGHUP are only added to the list that it yields."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup

@@ -34,7 +34,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 
 def _pids(context: click.Context, parameter: click.Parameter, values: Any) -> tuple[int, ...]:
-    """As pgrep and pidof print them too."""
+    """Reads PIDs, also in the lists that pgrep and pidof print."""
     for value in values:
         words = words_of(context, parameter, [value])
         if not words or not all(word.isdecimal() and 0 < float(word) < 1 << 31 for word in words):

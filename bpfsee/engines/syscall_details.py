@@ -34,7 +34,7 @@ class SocketCompleter:
 
 
 def details_of(calls: Iterable[OpenCall]) -> dict[int, Details]:
-    """By TID."""
+    """Returns what /proc says about the longest of the open calls, by TID."""
     details = {}
     for call in longest(calls):
         details[call.tid] = known = Details(procfs.comm(call.tid))

@@ -118,7 +118,7 @@ class RunFolder:
         return self._survivors.has(pid)
 
     def kill_survivors(self) -> None:
-        """Also those that have left the session."""
+        """Kills the run's processes, also those that have left its session."""
         if self._state:
             self._survivors.kill(self._state)
 

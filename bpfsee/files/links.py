@@ -59,7 +59,7 @@ def is_stranger(uid: int, folder: os.stat_result) -> bool:
 
 
 def _steps(path: str) -> list[str]:
-    """The first one last."""
+    """Splits a path into its names, in reverse, so that `pop` gives the next."""
     first, *rest = path.split("/")
     return [*(name or "." for name in reversed(rest)), first or "/"]
 

@@ -56,7 +56,7 @@ class RecordedInput:
             raise BpfseeError(f"can't keep a copy of stdin: {error.strerror}.") from None
 
     def open(self) -> IO[bytes]:
-        """With an offset of its own."""
+        """Opens the input anew, so that each run reads it from the start."""
         path = f"/proc/self/fd/{self._file.fileno()}" if self._file.tell() else os.devnull
         return open(path, "rb", buffering=0)
 

@@ -169,7 +169,7 @@ def have_slept(activities: dict[int, Activity]) -> bool:
 
 
 class _Tracer:
-    """It lives in the child."""
+    """Stops the threads and lets them go again. It runs in the forked child."""
 
     def __init__(self, pid: int, but: Collection[int], spares_sleepers: bool) -> None:
         self._pid, self._spares_sleepers = pid, spares_sleepers
@@ -282,7 +282,7 @@ def _examined(tracee: Tracee) -> StoppedThread:
 
 
 def _let_go(tid: int) -> None:
-    """Sooner than our exit would. A thread that stopped for a signal still gets it."""
+    """Detaches sooner than our exit would. A thread that stopped for a signal still gets it."""
     with contextlib.suppress(OSError):
         flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT | WAIT_FOR_THREADS
         if stop := os.waitid(os.P_PID, tid, flags):

@@ -52,7 +52,7 @@ class Choice:
         self.libraries: dict[Module, Library | None] = {}
 
     def take_in(self, modules: Sequence[Module], gaps: Gaps) -> list[Module]:
-        """Gives those that are new."""
+        """Notes which libraries and imports the modules have, and returns the new modules."""
         fresh = [module for module in modules if module not in self.libraries]
         for module in fresh:
             self.libraries[module] = self._library_in(module, gaps)

@@ -65,7 +65,7 @@ class Capture:
 
     @property
     def memory(self) -> Memory:
-        """As it was at first."""
+        """The memory, with the mappings that the process had when it was captured."""
         return self._view.memory
 
     @contextlib.contextmanager

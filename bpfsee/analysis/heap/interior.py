@@ -58,7 +58,10 @@ class InteriorPointers:
         return found, self._empty[nearest[found]]
 
     def may_be_aligned_empty_arrays(self, blocks: Indexes) -> Mask:
-        """Those pad their count. A pointer to such an end may as well be to glibc's next chunk."""
+        """Finds the blocks that may hold only the padded count of an empty, aligned array.
+
+        A pointer to the end of one may as well be to glibc's next chunk.
+        """
         return np.asarray(self._shapes_of(blocks) & _MAY_BE_EMPTY > 0)
 
     def _shapes_of(self, blocks: Indexes) -> NDArray[np.uint8]:

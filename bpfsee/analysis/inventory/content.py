@@ -80,7 +80,7 @@ class Types:
         return first, second
 
     def _constants(self, address: int, size: int) -> bytes:
-        """A copy of a process has few of them."""
+        """Reads constants from the file if the memory lacks them, as a copied one mostly does."""
         return self._memory.constants(address, size) or self._variables.in_file(address, size)
 
     def _is_in_file(self, address: int) -> bool:

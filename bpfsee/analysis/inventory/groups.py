@@ -57,7 +57,7 @@ def add_groups(result: HeapResult, judged: Judged, has_all_roots: bool) -> None:
 
 
 def add_contents(result: HeapResult, judged: Judged, memory: Memory) -> None:
-    """To the largest groups. What isn't text is shown in hexadecimal."""
+    """Shows how a few blocks of the largest groups begin, in hexadecimal unless they are text."""
     states = np.minimum(judged.marks, REACHABLE)
     lost = [group for group in result.groups if group.state not in _STATES[INDIRECT + 1 :]]
     others = [group for group in result.groups if group.state in _STATES[INDIRECT + 1 :]]

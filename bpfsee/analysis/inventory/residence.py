@@ -61,7 +61,7 @@ def regions_of(
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """Without overlaps."""
+    """Returns the ranges in order, with those that overlap joined."""
     result: list[Range] = []
     for start, end in sorted(ranges):
         if result and start <= result[-1][1]:

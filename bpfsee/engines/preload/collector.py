@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Trace:
-    """`files` and `stacks` need numpy, so they are made once the command is running."""
+    """The state of one running trace.
+
+    `files` and `stacks` need numpy, so they are made once the command is running.
+    """
 
     target: Target
     arena: Arena
@@ -51,23 +54,23 @@ class Collector(Generic[R]):
         """Writes the recorder's settings. The command waits for this, so import little."""
 
     def start(self, trace: Trace) -> None:
-        """The command is running already."""
+        """Is called just after the command has started."""
         self.trace = trace
 
     def began(self, image: Image) -> None:
-        """It may have ended too by now."""
+        """Is called for each new image, which may have ended already."""
 
     def notice(self, image: Image) -> None:
-        """Its `code` has changed. This comes after `began` too."""
+        """Is called after `began`, and whenever the image's `code` has changed."""
 
     def waiting(self, image: Image) -> None:
-        """Its process is about to end, and is released afterwards."""
+        """Is called at a process's exit. The process waits until this returns."""
 
     def ended(self, image: Image) -> None:
-        """Its chunks and stacks are freed soon after this."""
+        """Is called after an image's exit or exec. Its chunks and stacks are freed soon after."""
 
     def tick(self) -> None:
-        """Comes about twenty times a second."""
+        """Is called about twenty times a second."""
 
     def progress(self) -> str:
         return ""
@@ -76,11 +79,11 @@ class Collector(Generic[R]):
         return 0
 
     def finish(self) -> None:
-        """The trace is over. Images that are still alive get no `ended`."""
+        """Is called as the trace ends. Images that are still alive get no `ended`."""
 
     def result(self) -> R:
-        """Everything so far. The session adds the gaps of `trace`, and those of naming stacks."""
+        """Returns the result so far. The session adds the gaps of `trace` and of its stacks."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Comes last, and after a failure too."""
+        """Frees what it holds. It is called after a failure too."""

@@ -29,7 +29,7 @@ class Files:
         self._real_path = functools.cache(os.path.realpath)
 
     def loads_of(self, image: Image) -> list[Load]:
-        """Oldest first, with those that have been unloaded."""
+        """Returns the files that an image has loaded, oldest first, with any unloaded ones."""
         return self._loads.get(image, [])
 
     def update(self, image: Image) -> None:

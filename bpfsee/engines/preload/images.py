@@ -78,7 +78,7 @@ class Images:
         return iter(list(self._living.values()))
 
     def end_unknown(self) -> list[Image]:
-        """Ends those whose process is unknown, which can't be seen to end."""
+        """Ends and returns the images without a PID, since their ends can't be seen."""
         unknown = [image for image in self if not image.pid]
         for image in unknown:
             self._forget(image)
@@ -133,7 +133,7 @@ class Images:
             self._watch(image)
 
     def _watch(self, image: Image) -> None:
-        """One that gets no descriptor is looked for in /proc each time."""
+        """Watches for the end of its process. Without a pidfd, `_has_gone` polls /proc."""
         if len(self._by_pidfd) >= _MOST_PIDFDS:
             return
         with contextlib.suppress(OSError):  # It has gone.

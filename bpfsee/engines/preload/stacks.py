@@ -75,7 +75,10 @@ class Stacks:
         self.namer = Namer()
 
     def of(self, image: Image) -> ImageStacks:
-        """Those that it has so far. Read the numbers to look up before calling this."""
+        """Returns the stacks that an image has recorded so far.
+
+        Read any stack numbers from the arena first, or they may be newer than these stacks.
+        """
         known = self._of_image.setdefault(image, ImageStacks())
         references = self._new_references(image, len(known.keys))
         if len(references):

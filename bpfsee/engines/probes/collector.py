@@ -44,7 +44,7 @@ class Trace:
     stacks: Stacks | None
     costs: Costs | None  # measured only for collectors that have probes
     began_ns: int = 0
-    delay_ns: int = 0  # what following has cost the target, apart from hits and holds
+    delay_ns: int = 0  # what following has cost the target, apart from the hits of probes
     busy_ns: int = 0  # the target's CPU time so far, if there is a budget
     is_running: bool = True
 

@@ -63,7 +63,7 @@ class Tally:
             yield owners[number], tuple(rest), counted
 
     def _owned(self, keys: np.ndarray, values: np.ndarray, numbers: dict[Owner, int]) -> _Table:
-        """Without the rows of unreported images. New owners are added to `numbers`."""
+        """Keys rows by owner, and drops those of unreported images. New owners join `numbers`."""
         images = keys["image"].tolist()
         by_image = {
             image: -1 if owner is None else numbers.setdefault(owner, len(numbers))

@@ -152,7 +152,7 @@ class Collector:
 
 
 def living_processes(answer: Answer) -> dict[int, str]:
-    """Their labels, by PID."""
+    """Returns a label such as "make (42)" for each living process, by PID."""
     return {each.tid: _label(each) for each in answer.rows("LIVING", "thread_record")}
 
 

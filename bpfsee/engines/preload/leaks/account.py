@@ -103,7 +103,7 @@ class Account:
         return np.asarray(regions[regions["kind"] >= NUMBERS["REGION_UNMAPPED"]])
 
     def descriptors(self) -> dict[int, int]:
-        """The stack that opened each."""
+        """Returns the stack that opened each descriptor, by the descriptor's number."""
         if not self._record.open_descriptors:
             return {}
         lists, end = self._record.descriptors, self._record.descriptor_end
@@ -111,7 +111,7 @@ class Account:
         return {number: int(stacks[number]) for number in np.flatnonzero(stacks).tolist()}
 
     def unjoined_threads(self) -> NDArray[Any]:
-        """They may still be running."""
+        """Returns the threads that were neither joined nor detached. Some may still run."""
         chunk = self._record.threads * UNIT // CHUNK_SIZE
         entries = np.frombuffer(self._arena.read_chunk(chunk) if chunk else b"", _THREAD)
         return np.asarray(entries[entries["unjoined"] > 0])

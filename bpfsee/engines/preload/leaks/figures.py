@@ -49,7 +49,7 @@ class Figures:
             self._cpp_frees += [Frees(image, *each) for each in columns]
 
     def counts(self, unfinished: Iterable[tuple[Image, Account]]) -> Counts:
-        """Those that have been added, and the others as they are now."""
+        """Returns the sums over the added accounts and the unfinished ones, which stay unadded."""
         figures = self
         for image, account in unfinished:
             figures = self._copy() if figures is self else figures
@@ -94,7 +94,7 @@ class Figures:
 
 
 def _origins_in(rows: NDArray[Any]) -> NDArray[Any]:
-    """Sorted. np.unique would import a part of numpy that takes longer than all the rest here."""
+    """Returns the distinct origins in order, without np.unique, whose imports are slow."""
     return np.flatnonzero(np.bincount(rows["origin"] & HIDDEN_STACK))
 
 

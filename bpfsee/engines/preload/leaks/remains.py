@@ -86,7 +86,10 @@ def _link(pid: int, number: int) -> str | None:
 
 
 def _ended_threads(pid: int, account: Account) -> list[int]:
-    """The stacks that created them. The kernel clears the ID in a thread's record as it ends."""
+    """Returns the stack that created each unjoined thread that has ended.
+
+    The kernel clears the ID in a thread's record as the thread ends.
+    """
     entries = account.unjoined_threads()
     if not len(entries):
         return []

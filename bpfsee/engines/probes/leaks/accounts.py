@@ -36,7 +36,7 @@ class Accounts:
         return int(account["blocks"]) - int(account["frees"])
 
     def is_reallocating(self, image: Image) -> bool:
-        """Then a block's content is in memory that is in no table."""
+        """Returns whether a thread is in realloc, whose block is in no table meanwhile."""
         return bool(self._of(image)["reallocating"])
 
     def close(self, image: Image) -> None:

@@ -194,7 +194,7 @@ class LeaksCollector(Collector[LeaksResult]):
             self._settings["round"] += 1
             for image in self.trace.images:
                 self._accounts.forget_blocks(image)
-            self._analysis.history.sample(self._elapsed_ns(), int, self._analysis.growth.kept)
+            self._analysis.history.sample(self._elapsed_ns(), lambda: 0, self._analysis.growth.kept)
 
     def _open_window(self) -> None:
         self._windows.open(self._cost_ns())
