@@ -1,24 +1,34 @@
+"""Lists every suite, and runs the chosen ones. Each suite yields titled tables."""
+
+import functools
 import os
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 from tabulate import tabulate
 
-from benchmarks import calls, faults, heap, preloaded_leaks, stacks, syscalls
-from benchmarks.suites import SUITES, Bench
+from benchmarks import calls, faults, following, heap, overview, preloaded_leaks, stacks, syscalls
+from benchmarks.tables import Bench, Table
 from benchmarks.tools import tools
 
-SUITES |= {"syscalls": syscalls.probes, "ptrace": syscalls.ptrace}
-SUITES |= {"stacks": stacks.large_programs}
-SUITES |= {"faults": faults.faults}
-SUITES |= {
+SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
+    "start": overview.start_up,
+    "events": overview.events,
+    "small": functools.partial(overview.real_programs, is_large=False),
+    "large": functools.partial(overview.real_programs, is_large=True),
+    "servers": overview.throughput,
+    "following": following.following,
+    "reports": overview.reports,
+    "syscalls": syscalls.probes,
+    "ptrace": syscalls.ptrace,
+    "stacks": stacks.large_programs,
+    "faults": faults.faults,
     "leaks-events": preloaded_leaks.events,
     "leaks-programs": preloaded_leaks.usual_programs,
     "leaks-others": preloaded_leaks.other_programs,
-}
-SUITES |= {"heap": heap.inventories}
-SUITES |= {
+    "heap": heap.inventories,
     "calls-events": calls.events,
     "calls-programs": calls.usual_programs,
     "calls-others": calls.other_programs,

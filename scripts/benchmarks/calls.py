@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.programs import programs
 from benchmarks.running import Command, medians, run
-from benchmarks.suites import Bench, Table, added_costs
+from benchmarks.tables import Bench, Table, added_costs
 from benchmarks.tools import BPFSEE
 
 _PRELOAD = "bpfsee calls --engine preload"

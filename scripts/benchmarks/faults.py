@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 
 from benchmarks.running import run
-from benchmarks.suites import Bench, Table, added_costs
-from benchmarks.tools import BPFSEE, Tool
+from benchmarks.tables import Bench, Table, added_costs
+from benchmarks.tools import BPFSEE, prefixed
 
 _NEVER = "4000000000"
 _STRACE = ["strace", "-f", "-o", os.devnull, "-e", "inject=write:error=EIO:when=65535"]
@@ -36,8 +36,10 @@ def faults(bench: Bench) -> Iterator[Table]:
     source.write_text(_STATIC_WRITER)
     run(["gcc", "-O2", "-static", "-o", static, source])
     tools = {
-        "bpfsee fault, supervised": _after(*BPFSEE, "fault", "--fail", f"write:nth={_NEVER}", "--"),
-        "strace -f -e inject": _after(*_STRACE),
+        "bpfsee fault, supervised": prefixed(
+            *BPFSEE, "fault", "--fail", f"write:nth={_NEVER}", "--"
+        ),
+        "strace -f -e inject": prefixed(*_STRACE),
     }
     bench.tools |= tools
     columns = [bench.compare(list(tools), [static, *more], "cost") for more in ([], ["other"])]
@@ -52,10 +54,6 @@ def faults(bench: Bench) -> Iterator[Table]:
         result = json.loads(saved.read_text())
         rows.append([name, f"{result['wall_ns'] / result['runs'] / 1e6:.1f} ms"])
     yield "A hunt, dynamic and static", [["Program", "A trial takes"], *rows]
-
-
-def _after(*prefix: str) -> Tool:
-    return lambda command: run([*prefix, *command])
 
 
 def _microseconds(figures: tuple[float, ...] | str) -> str:

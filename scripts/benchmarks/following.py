@@ -6,18 +6,15 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from benchmarks.running import background, medians, run
+from benchmarks.tables import Bench, Table
 from benchmarks.tools import BPFSEE, build
-
-if TYPE_CHECKING:
-    from benchmarks.suites import Bench, Table
 
 _LAUNCHED = ["bpfsee calls", "bpfsee leaks", "bpfsee syscalls --stacks"]
 
 
-def following(bench: "Bench") -> Iterator["Table"]:
+def following(bench: Bench) -> Iterator[Table]:
     command = [bench.scratch / "events", "process"]
     quiet = bench.compare(_LAUNCHED, command, "cost")
     with contextlib.ExitStack() as crowd:

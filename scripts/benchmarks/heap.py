@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from benchmarks.running import background, medians, run
-from benchmarks.suites import Bench, Table
+from benchmarks.tables import Bench, Table
 from benchmarks.tools import BPFSEE, build
 
 # The shape, the number of chunks, and their mean size

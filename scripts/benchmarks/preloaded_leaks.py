@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.programs import programs
 from benchmarks.running import Command, run
-from benchmarks.suites import Bench, Figures, Table
+from benchmarks.tables import Bench, Figures, Table
 from benchmarks.tools import BPFSEE, build
 
 _OURS = "bpfsee leaks --engine preload"

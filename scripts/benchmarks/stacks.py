@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.running import Command, medians, run
-from benchmarks.suites import Bench, Table
+from benchmarks.tables import Bench, Table
 from benchmarks.tools import BPFSEE
 
 _PROGRAMS = (["chromium", "--version"], ["node", "--version"])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.running import Command, Sample, background, run
-from benchmarks.suites import Bench, Table, added_costs
-from benchmarks.tools import BPFSEE, Tool
+from benchmarks.tables import Bench, Table, added_costs
+from benchmarks.tools import BPFSEE, Tool, prefixed
 
 _STRACE = ["strace", "-f", "-c", "-o", os.devnull]
 _PTRACE = [*BPFSEE, "syscalls", "--engine", "ptrace"]
@@ -19,10 +19,10 @@ def probes(bench: Bench) -> Iterator[Table]:
     tools = {
         "syscount -L": bench.tools["syscount -L"],
         "bpfsee syscalls": bench.tools["bpfsee syscalls"],
-        "bpfsee syscalls --slower-than 1s": _after(*BPFSEE, "syscalls", "--slower-than=1s", "--"),
+        "bpfsee syscalls --slower-than 1s": prefixed(*BPFSEE, "syscalls", "--slower-than=1s", "--"),
         "two empty hooks": _beside_hooks("raw"),
         "two hooks that read the clock": _beside_hooks("raw", "clock"),
-        "bpfsee syscalls, through perf events": _after(*through_perf),
+        "bpfsee syscalls, through perf events": prefixed(*through_perf),
         "two hooks that read the clock, through perf events": _beside_hooks("perf", "clock"),
     }
     yield _compare(bench, "A system call under the probes", "syscall", tools)
@@ -30,13 +30,13 @@ def probes(bench: Bench) -> Iterator[Table]:
 
 def ptrace(bench: Bench) -> Iterator[Table]:
     tools = {
-        "strace -fc": _after(*_STRACE),
-        "bpfsee syscalls --engine ptrace": _after(*_PTRACE, "--"),
-        "bpfsee syscalls --engine ptrace --by fd": _after(*_PTRACE, "--by=fd", "--"),
-        "bpfsee syscalls --engine ptrace --stacks": _after(*_PTRACE, "--stacks", "--"),
-        "bpfsee syscalls --engine ptrace -e fsync": _after(*_PTRACE, "-e", "fsync", "--"),
-        "strace -fc -e fsync": _after(*_STRACE, "-e", "fsync"),
-        "strace -fc -e fsync --seccomp-bpf": _after(*_STRACE, "-e", "fsync", "--seccomp-bpf"),
+        "strace -fc": prefixed(*_STRACE),
+        "bpfsee syscalls --engine ptrace": prefixed(*_PTRACE, "--"),
+        "bpfsee syscalls --engine ptrace --by fd": prefixed(*_PTRACE, "--by=fd", "--"),
+        "bpfsee syscalls --engine ptrace --stacks": prefixed(*_PTRACE, "--stacks", "--"),
+        "bpfsee syscalls --engine ptrace -e fsync": prefixed(*_PTRACE, "-e", "fsync", "--"),
+        "strace -fc -e fsync": prefixed(*_STRACE, "-e", "fsync"),
+        "strace -fc -e fsync --seccomp-bpf": prefixed(*_STRACE, "-e", "fsync", "--seccomp-bpf"),
     }
     yield _compare(bench, "A 1-byte read under ptrace", "read", tools)
 
@@ -44,10 +44,6 @@ def ptrace(bench: Bench) -> Iterator[Table]:
 def _compare(bench: Bench, title: str, event: str, tools: dict[str, Tool]) -> Table:
     bench.tools |= tools
     return added_costs(bench, event, title, list(tools))
-
-
-def _after(*prefix: str) -> Tool:
-    return lambda command: run([*prefix, *command])
 
 
 def _beside_hooks(*arguments: str) -> Tool:

@@ -43,14 +43,15 @@ def build(name: str, scratch: Path) -> Path:
     return scratch / name
 
 
+def prefixed(*prefix: str | Path) -> Tool:
+    return lambda command: run([*prefix, *command])
+
+
 def tools(scratch: Path) -> dict[str, Tool]:
     libc, strlen = run([build("events", scratch)]).output.split()
     # Peers' uprobes go on a copy, so that no other process pays for them.
     (scratch / "private").mkdir()
     copy = Path(shutil.copy(libc, scratch / "private"))
-
-    def prefixed(*prefix: str | Path) -> Tool:
-        return lambda command: run([*prefix, *command])
 
     def bpfsee(*arguments: str) -> Tool:
         return prefixed(*BPFSEE, *arguments, "--")

@@ -1,21 +1,17 @@
-"""What is measured. Each suite gives titled tables."""
+"""The suites that set every command beside its peers."""
 
 import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import servers
-from benchmarks.following import following
 from benchmarks.programs import programs
-from benchmarks.running import Command, background, medians, run
-from benchmarks.tools import BPFSEE, Tool, build
-
-Table = tuple[str, list[list[str]]]  # the first row is the header
-Figures = tuple[float, ...] | str
+from benchmarks.running import background, medians, run
+from benchmarks.tables import Bench, Table, added_costs, as_mb, as_ms, as_seconds, cell
+from benchmarks.tools import BPFSEE, build
 
 _CALLS = [
     "bpfsee calls",
@@ -61,24 +57,6 @@ _MODES = [
 _SERVERS = {"redis-server": servers.redis, "nginx": servers.nginx, "memcached": servers.memcached}
 
 
-@dataclass
-class Bench:
-    scratch: Path
-    tools: dict[str, Tool]
-    rounds: int
-    pattern: str
-
-    def compare(self, names: list[str], command: Command, label: str = "") -> dict[str, Figures]:
-        """Seconds and peak MB, or the number that the command prints after `label`."""
-
-        def measure(name: str) -> tuple[float, ...]:
-            sample = self.tools[name](command)
-            return (sample.number_after(label),) if label else sample[:2]
-
-        chosen = ["untraced", *(name for name in names if self.pattern in name)]
-        return medians({name: functools.partial(measure, name) for name in chosen}, self.rounds)
-
-
 def start_up(bench: Bench) -> Iterator[Table]:
     quiet = bench.compare(_FAMILIES, ["/bin/true"])
     with contextlib.ExitStack() as crowd:
@@ -86,7 +64,7 @@ def start_up(bench: Bench) -> Iterator[Table]:
             crowd.enter_context(background(["sleep", "600"]))
         crowded = bench.compare(_FAMILIES, ["/bin/true"])
     rows = [
-        [name, _cell(quiet[name], _ms), _cell(crowded[name], _ms), _cell(quiet[name], _mb)]
+        [name, cell(quiet[name], as_ms), cell(crowded[name], as_ms), cell(quiet[name], as_mb)]
         for name in quiet
     ]
     header = ["Tool", "Wall time", "Beside 300 idle processes", "Peak memory"]
@@ -98,25 +76,15 @@ def events(bench: Bench) -> Iterator[Table]:
         yield added_costs(bench, event, title, names)
 
 
-def added_costs(bench: Bench, event: str, title: str, names: list[str]) -> Table:
-    costs = bench.compare(names, [bench.scratch / "events", event], "cost")
-    base = float(costs.pop("untraced")[0])
-    added = {n: c if isinstance(c, str) else (c[0] - base,) for n, c in costs.items()}
-    ours = next(iter(added.values()), "")
-    rows = [
-        [name, _cell(cost, lambda each: _ns(each[0])), _ratio(cost, ours)]
-        for name, cost in added.items()
-    ]
-    return f"{title}: {_ns(base)} untraced", [["Tool", "Adds", "To the first row"], *rows]
-
-
 def real_programs(bench: Bench, is_large: bool) -> Iterator[Table]:
     commands = programs(bench.scratch, is_large)
     names = [name for name in _FAMILIES if name != "syscount -L"]  # it follows no children
     figures = [bench.compare(names, command) for command in commands.values()]
     size = "Large" if is_large else "Small"
-    for title, show in (("wall time in seconds", _seconds), ("peak memory", _mb))[: 1 + is_large]:
-        rows = [[name, *(_cell(each[name], show) for each in figures)] for name in figures[0]]
+    for title, show in (("wall time in seconds", as_seconds), ("peak memory", as_mb))[
+        : 1 + is_large
+    ]:
+        rows = [[name, *(cell(each[name], show) for each in figures)] for name in figures[0]]
         yield f"{size} runs: {title}", [["Tool", *commands], *rows]
 
 
@@ -126,7 +94,7 @@ def throughput(bench: Bench) -> Iterator[Table]:
         with start(bench.scratch) as server, servers.own_cgroup(server) as cgroup:
             cases = {mode: functools.partial(_share_kept, server, cgroup, mode) for mode in modes}
             shares = medians(cases, bench.rounds)
-        columns.append([_cell(shares[mode], lambda each: f"{each[0]:.0%}") for mode in modes])
+        columns.append([cell(shares[mode], lambda each: f"{each[0]:.0%}") for mode in modes])
     rows = [[f"bpfsee {mode}", *cells] for mode, *cells in zip(modes, *columns, strict=True)]
     yield "Throughput kept while attached", [["Mode", *_SERVERS], *rows]
 
@@ -153,7 +121,7 @@ def reports(bench: Bench) -> Iterator[Table]:
         {s: functools.partial(scan, s) for s in ("array", "tree", "list")}, bench.rounds
     )
     rows = [
-        [shape, *(_cell(each, show) for show in (_seconds, lambda f: _seconds(f[2:]), _mb))]
+        [shape, *(cell(each, show) for show in (as_seconds, lambda f: as_seconds(f[2:]), as_mb))]
         for shape, each in shapes.items()
     ]
     yield (
@@ -161,24 +129,13 @@ def reports(bench: Bench) -> Iterator[Table]:
         [["Shape", "In all", "Scan", "Peak memory"], *rows],
     )
     added = medians({"trial": trial}, bench.rounds)["trial"]
-    yield "`hunt` on `sort`", [["A trial adds"], [_cell(added, _ms)]]
+    yield "`hunt` on `sort`", [["A trial adds"], [cell(added, as_ms)]]
     compiler = programs(bench.scratch / "private", is_large=True)["g++"]
     run([*BPFSEE, "leaks", "-o", saved, "--", *compiler])
     formats = ("table", "json", "csv", "html", "folded", "pprof", "prometheus")
     times = medians({each: functools.partial(render, each) for each in formats}, bench.rounds)
     title = f"`report` on the {len(json.loads(saved.read_text())['sites']):,} leak sites of g++"
-    yield title, [list(times), [_cell(each, _ms) for each in times.values()]]
-
-
-SUITES: dict[str, Callable[[Bench], Iterator[Table]]] = {
-    "start": start_up,
-    "events": events,
-    "small": functools.partial(real_programs, is_large=False),
-    "large": functools.partial(real_programs, is_large=True),
-    "servers": throughput,
-    "following": following,
-    "reports": reports,
-}
+    yield title, [list(times), [cell(each, as_ms) for each in times.values()]]
 
 
 def _share_kept(server: servers.Server, cgroup: Path, mode: str) -> tuple[float, ...]:
@@ -189,31 +146,3 @@ def _share_kept(server: servers.Server, cgroup: Path, mode: str) -> tuple[float,
         if mode in ("calls -p", "calls --cgroup"):
             server.requests()  # meanwhile it lifts its hottest probes
         return (server.requests() / untraced,)
-
-
-def _cell(figures: Figures, show: Callable[[tuple[float, ...]], str]) -> str:
-    return figures if isinstance(figures, str) else show(figures)
-
-
-def _ratio(figures: Figures, base: Figures) -> str:
-    if isinstance(figures, str) or isinstance(base, str):
-        return ""
-    return f"{figures[0] / base[0]:,.2f}"
-
-
-def _ns(ns: float) -> str:
-    if abs(ns) < 1000:
-        return f"{ns:.1f} ns" if abs(ns) < 20 else f"{ns:.0f} ns"
-    return f"{ns / 1e3:.3g} µs" if ns < 1e6 else f"{ns / 1e6:.3g} ms"
-
-
-def _seconds(figures: tuple[float, ...]) -> str:
-    return f"{figures[0]:.2f}" if figures[0] >= 0.1 else f"{figures[0]:.3f}"
-
-
-def _ms(figures: tuple[float, ...]) -> str:
-    return f"{figures[0] * 1e3:.0f} ms" if figures[0] >= 0.01 else f"{figures[0] * 1e3:.1f} ms"
-
-
-def _mb(figures: tuple[float, ...]) -> str:
-    return f"{figures[1]:.0f} MB"
