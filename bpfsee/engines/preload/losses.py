@@ -25,7 +25,7 @@ _LOSSES = {
         "functions could not be patched, so their calls were missed",
         f"A breakpoint, or a ban on writable code, has this effect. {USE_PROBES}",
     ),
-    "NAMESPACE": ("libraries that dlmopen loaded were not followed, before glibc 2.35", _PROBES),
+    "NAMESPACE": ("libraries that dlmopen loaded were not followed, before glibc 2.35", USE_PROBES),
 }
 
 
