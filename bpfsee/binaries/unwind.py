@@ -21,7 +21,7 @@ _DWARF_OP = struct.Struct("<8xqq8x")  # An operator comes before these operands.
 
 # One row of an FDE: the instructions that change rules, then the one that advances the address.
 _ROW_INSTRUCTIONS = re.compile(
-    rb"""( (?: [\x00\x0a\x0b\xc0-\xff]
+    rb"""( (?: [\x00\x0a\x0b\x2d\xc0-\xff]
              | [\x06-\x08\x0d\x0e\x13\x2e\x80-\xbf] NUMBER
              | [\x05\x09\x0c\x11\x12\x14\x15\x2f] NUMBER NUMBER )* )
          ( \x02. | \x03.. | \x04.... | . | \Z )""".replace(
@@ -124,16 +124,15 @@ class _Table:
         """Returns the address of the first row with an unusual instruction."""
         address, end, cie, body = fde
         skipped = 1 + body[0] if cie.augmented and body else 0
-        if cie.code_alignment != 1 or skipped > 0x80:
+        if not cie.code_alignment or skipped > 0x80:
             return address
         trie = self._tries.setdefault(cie.content, {})
-        add_start, add_rule = self._starts.append, self._rules.append
+        add_start, add_rule, unit = self._starts.append, self._rules.append, cie.code_alignment
         for changes, advance in _ROW_INSTRUCTIONS.findall(body, skipped):
-            step = _SHORT_ADVANCES.get(advance)
-            if step is None:
-                step = int.from_bytes(advance[1:], "little") if advance else end - address
-                if not step:
-                    break
+            units = _SHORT_ADVANCES.get(advance) or int.from_bytes(advance[1:], "little")
+            step = units * unit if advance else end - address
+            if not step:
+                break
             node = trie.get(changes)
             if node is None:
                 rule, rule_end = self._reader.read(address)

@@ -15,7 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define PAGE 4096
+#define PAGE getpagesize()
 #define THREADS 4
 
 static void *volatile sink;

@@ -54,11 +54,13 @@ class ThreadRoots(NamedTuple):
             return self
         first = max(general.pc - _CODE_BYTES, mapping.start)
         refined = self._replace(code=(memory.constants(first, 2 * _CODE_BYTES), first))
-        count = _WAITS.get(general.syscall_number)
+        count = _WAITS.get(general.syscall_beside(*refined.code))
         if count is None or not self.is_in_c_library(memory):
             return refined
         # Its caller can keep nothing in the other registers during a call of the C library.
-        return refined._replace(registers=[*general.callee_saved, *general.arguments[:count]])
+        vector = self.registers[len(general.values) :][arch.registers.PRESERVED_VECTOR_WORDS]
+        kept = [*general.callee_saved, *general.arguments[:count], *vector]
+        return refined._replace(registers=kept)
 
     def is_in_c_library(self, memory: Memory) -> bool:
         mapping = memory.mapping_at(self.stopped_with.pc) if self.stopped_with else None
@@ -67,10 +69,8 @@ class ThreadRoots(NamedTuple):
     def may_be_in_malloc(self) -> bool:
         if self.stopped_with is None:
             return self.interrupted
-        return (
-            self.stopped_with.syscall_number < 0
-            or self.stopped_with.syscall_number in _MALLOCS_CALLS
-        )
+        number = self.stopped_with.syscall_beside(*self.code)
+        return number < 0 or number in _MALLOCS_CALLS
 
     def may_use_red_zone(self) -> bool:
         if self.stopped_with is None:

@@ -14,11 +14,11 @@ THREAD_RECORD_IS_BELOW = True
 # single-step, and a driver that calls either.
 EMULATED_AT, STEPPED_AT, DRIVER_AT = 0, 8, 16
 TIMING_CODE = struct.pack(
-    "<11I",
+    "<10I",
     *(0x14000001, 0xD65F03C0),  # b .+4; ret
     *(0xAA0003E2, 0xD65F03C0),  # mov x2, x0; ret
     # Calls x0, x1 times, and keeps its own return address in x3.
-    *(0xAA1E03E3, 0xD63F0000, 0xF1000421, 0x54FFFFC1, 0xAA0303FE, 0xD65F03C0, 0),
+    *(0xAA1E03E3, 0xD63F0000, 0xF1000421, 0x54FFFFC1, 0xAA0303FE, 0xD65F03C0),
 )
 
 

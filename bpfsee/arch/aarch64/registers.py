@@ -11,9 +11,11 @@ from bpfsee.arch.stopped import GENERAL_SET, Stopped
 RED_ZONE_BYTES = 0
 BREAKPOINT = struct.pack("<I", 0xD42000A0)  # brk #5, as the kernel's uprobes write it
 VECTOR_SET, VECTOR_WORDS = 2, 64  # NT_PRFPREG
+PRESERVED_VECTOR_WORDS = slice(16, 32, 2)  # A call must preserve d8 to d15.
 THREAD_POINTER_SET = 0x401  # NT_ARM_TLS
 
 SYSCALL_BYTES = 4
+CAN_RESTORE_FIRST_ARGUMENT = False  # The kernel has only that of the thread's latest call.
 
 _SYSCALL = struct.pack("<I", 0xD4000001)  # svc #0
 _SYSCALL_SET = 0x404  # NT_ARM_SYSTEM_CALL
@@ -106,6 +108,15 @@ class Registers(ctypes.Structure):
         while size >= len(frame) and not (below := _read(thread, self.sp - size, size)):
             size -= 1024  # The stack may begin closer than that.
         return frame in below
+
+    def syscall_beside(self, code: bytes, code_address: int) -> int:
+        """`syscall_number`, also for a core's thread, of which only its code tells."""
+        at = self.pc - code_address
+        is_at_call = at >= 0 and _SYSCALL in (
+            code[at - SYSCALL_BYTES : at],
+            code[at : at + SYSCALL_BYTES],
+        )
+        return int(self.x[8] if is_at_call else self.syscall_number)
 
     @property
     def is_64_bit(self) -> bool:

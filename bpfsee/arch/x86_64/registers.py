@@ -10,9 +10,11 @@ RED_ZONE_BYTES = 128  # Code may keep data this far below its stack pointer.
 BREAKPOINT = b"\xcc"
 # The set that PTRACE_GETREGSET calls NT_X86_XSTATE, up to the end of AVX-512's registers.
 VECTOR_SET, VECTOR_WORDS = 0x202, 336
+PRESERVED_VECTOR_WORDS = slice(0)  # A call may change them all.
 THREAD_POINTER_SET: int | None = None  # It is in the general set.
 
 SYSCALL_BYTES = 2
+CAN_RESTORE_FIRST_ARGUMENT = True
 
 _NAMES = (
     "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss"
@@ -88,6 +90,10 @@ class Registers(ctypes.Structure):
     def syscall_number(self) -> int:
         """Negative unless the thread stopped in a system call, or on its way out of one."""
         return int(self.orig_rax)
+
+    def syscall_beside(self, code: bytes, code_address: int) -> int:
+        """`syscall_number`, which a core has too, so the thread's code isn't needed."""
+        return self.syscall_number
 
     @property
     def arguments(self) -> list[int]:

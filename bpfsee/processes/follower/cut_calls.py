@@ -29,13 +29,14 @@ _SOCKET_TIMEOUTS = {
     **dict.fromkeys(("write", "writev", "sendto", "sendmsg", "sendmmsg"), socket.SO_SNDTIMEO),
 }
 # For each call that moves one run of bytes, which arguments are the address and the length.
-_RUNS = {
+_RUNS: dict[str, tuple[int | None, int]] = {
     "write": (1, 2),
     "sendto": (1, 2),
     "recvfrom": (1, 2),
-    "getrandom": (0, 1),
     "sendfile": (None, 3),
 }
+if registers.CAN_RESTORE_FIRST_ARGUMENT:  # Else a second cut would advance the address twice.
+    _RUNS["getrandom"] = (0, 1)
 _PAIR = struct.Struct("2q")  # a `struct iovec` or a `struct timespec`
 _MESSAGE = struct.Struct("16x2q24x")  # a `struct msghdr` with only its vector
 _STREAMS = (b"TCP", b"UNIX-STREAM", b"MPTCP")

@@ -1,6 +1,7 @@
 """The peak, bad frees, and what leaks besides blocks."""
 
 import collections
+import os
 import re
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 pytestmark = [pytest.mark.kernel, pytest.mark.engines("probes", "preload")]
 
 GATE = ("--error-exitcode", 9)
-PAGE = 4096
+PAGE = os.sysconf("SC_PAGESIZE")
 PLAIN = ("-O0", "-fno-builtin", "-w")
 
 
