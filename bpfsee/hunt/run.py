@@ -80,6 +80,7 @@ def hunt(
             return cleanup.enter_context(Runner(launch, options, stdin, should_stop))
 
         runner, survey = new_runner(options), _Survey()
+        started = time.monotonic()  # Building the shim on first use is no part of the budget.
         with suppress(StoppedError):
             stdin.record(launch.stdin, runner.waits_for, should_stop)
             _run_clean(runner, launch.argv, options, survey)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from bpfsee import api
-from bpfsee.engines.probes.calls import sampled
+from bpfsee.engines.probes.calls import clock
 from bpfsee.engines.probes.kernel import program, tracepoints
 
 pytestmark = pytest.mark.kernel
@@ -59,7 +59,7 @@ def test_times_hold_in_a_time_namespace(tmp_path):
 
 def test_a_low_limit_on_samples_is_a_gap(monkeypatch, tmp_path):
     (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(sampled, "_RATE_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(clock, "_RATE_LIMIT", tmp_path / "limit")
     result = api.calls(["true"], api.CallsOptions(sample=True))
     assert not result.complete and any("held samples back" in gap.cause for gap in result.gaps)
 

@@ -31,7 +31,8 @@ def installed(source, tmp_path_factory):
     built = subprocess.run(command, capture_output=True, text=True, cwd=place)
     assert built.returncode == 0, built.stdout + built.stderr
     with zipfile.ZipFile(next(place.glob("*.whl"))) as wheel:
-        wheel.extractall(place)
+        for entry in wheel.infolist():  # pip keeps each file's mode, but zipfile doesn't.
+            os.chmod(wheel.extract(entry, place), entry.external_attr >> 16 & 0o777)
     return place
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.kernel
 SEED = 1
 # The program's start-up code calls these.
 NOT_SWEPT = {"__libc_start_main", "__cxa_finalize"}
-# A program that imports these gets no private libc, which the driver's raw forks need.
+# With made-up arguments, these could change the machine's mounts.
 NOT_SWEPT |= {"mount", "umount", "umount2", "fsmount", "move_mount"}
 
 UNTIMED = {
@@ -42,7 +42,7 @@ def test_every_export(profile, engine, workload, tmp_path, library):
     assert sum(map(bool, returned.values())) > 0.8 * len(names)
 
     missing = {name for name in names if returned[name] and name not in seen.rows}
-    assert all(name in seen.gaps for name in missing), missing
+    assert all(name in seen.gaps for name in missing), (missing, seen.gaps)
     wrong, untimed = {}, set()
     for row in seen.result["functions"]:
         if row["library"] == library and NOT_SWEPT.isdisjoint(row["names"]):
