@@ -175,7 +175,9 @@ static struct module_record *record_for(const struct module *module)
     uint64_t changed_ns = status.st_mtim.tv_sec * 1000000000ull + status.st_mtim.tv_nsec;
     for (uint32_t earlier = last_module; earlier;) {
         struct module_record *record = referent(earlier);
-        if (record->start < module->end && module->start < record->end) {
+        /* The kernel may put the vDSO in a hole between the loader's segments. */
+        if (record->start < module->end && module->start < record->end &&
+            !after(referent(record->path), "linux-vdso")) {
             if (record->bias == module->bias && record->end == module->end &&
                 record->inode == status.st_ino && record->changed_ns == changed_ns &&
                 same(referent(record->path), referent(path)))

@@ -10,12 +10,14 @@ static bool is_loading(void)
     uintptr_t sp = stopped->call.sp & -8ul;
     size_t count = (process->first_sp - sp) / 8;
     const uintptr_t *words = count <= MOST_STACK_WORDS ? view(sp, count * 8) : NULL;
+    uintptr_t unsaved = plain_address(UNSAVED_RETURN(stopped));
     bool has_begun = !words;
     for (size_t index = 0; index < process->mapping_count; index++) {
         const struct code_mapping *code = &process->mappings[index];
-        for (size_t at = 0; words && code->owner == EXECUTABLE && at < count; at++)
-            has_begun |= code->start < words[at] && words[at] < code->end &&
-                         words[at] != process->entry;
+        for (size_t at = 0; words && code->owner == EXECUTABLE && at <= count; at++) {
+            uintptr_t word = at < count ? plain_address(words[at]) : unsaved;
+            has_begun |= code->start < word && word < code->end && word != process->entry;
+        }
     }
     if (has_begun)
         process->first_sp = 0;

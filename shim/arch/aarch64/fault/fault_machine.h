@@ -34,13 +34,14 @@ enum {
 /* In the registers that ptrace gives. A call that restarts takes its number from x8 again. */
 #define PC_IN(r) ((r)->pc)
 #define SP_IN(r) ((r)->sp)
+#define UNSAVED_RETURN(task) ({ registers r; get_registers(task, &r) ? r.x[30] : 0; })
 #define PUT_NUMBER(r, new) ((r)->x[8] = ((r)->number = (new)) < 0 ? (r)->x[8] : (uint64_t)(new))
 
 /* Returns whether these bytes put a constant in x8, by movz or by orr, and then make the call. */
 #define FIXED_CALL_SIZE 8
 static inline bool makes_fixed_call(const uint8_t *code, long number)
 {
-    uint32_t load = *(const uint32_t *)code;
+    uint32_t load = *(const uint32_t *)code | 1u << 31; /* The form for w8 does as well. */
     return load == (0xd2800008 | number << 5) || (load & 0xff8003ff) == 0xb20003e8;
 }
 

@@ -26,6 +26,7 @@
 /* In the registers that ptrace gives. */
 #define PC_IN(r) ((r)->rip)
 #define SP_IN(r) ((r)->rsp)
+#define UNSAVED_RETURN(task) 0 /* Every return address is on the stack. */
 #define PUT_NUMBER(r, number) ((r)->orig_rax = (number))
 
 /* Returns whether these bytes end in `mov $number, %eax; syscall`, or its form with xor for 0. */
