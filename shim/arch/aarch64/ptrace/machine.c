@@ -118,8 +118,11 @@ void watch_signal(struct task *task, int signal)
 {
     registers r;
     bool is_nested = task->entries_to_watch > 1;
-    if (!get_registers(task, &r) || !(is_nested || r.number >= 0 || has_call_at(task, r.pc)) ||
-        !is_caught(task, signal))
+    if (!get_registers(task, &r))
+        return;
+    /* One handler may also follow another at once, with the same call still behind them. */
+    bool is_near_call = task->entries_to_watch || r.number >= 0 || has_call_at(task, r.pc);
+    if (!is_near_call || !is_caught(task, signal))
         return;
     if (task->is_sent_back) {
         r.result = -EINTR;
