@@ -91,5 +91,5 @@ def test_a_result_from_x86_is_reported_and_compared(bpfsee, cases, tmp_path):
     bpfsee("syscalls", "--engine", "probes", "-o", ours, "--", cases, "callers")
     compared = bpfsee("diff", SAVED / "syscalls.json", ours)
     assert (compared.returncode, compared.stderr) == (0, "")
-    assert re.search(r"\bfsync +0 +5\b", compared.stdout)
+    assert re.search(r"\bfsync +calls +0 +5\b", compared.stdout)
     assert "(x86_64)" not in compared.stdout and "(aarch64)" not in compared.stdout

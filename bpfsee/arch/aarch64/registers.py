@@ -1,8 +1,6 @@
 """A stopped thread's registers, and how a tracer has that thread make a system call."""
 
-import contextlib
 import ctypes
-import errno
 import struct
 from collections.abc import Sequence
 
@@ -21,7 +19,6 @@ _SYSCALL = struct.pack("<I", 0xD4000001)  # svc #0
 _SYSCALL_SET = 0x404  # NT_ARM_SYSTEM_CALL
 _GENERAL_WORDS = 34
 _IS_32_BIT = 0x10  # in pstate
-_LARGEST_SIGNAL_FRAME = 16 << 10
 _RESTARTING = -512  # ERESTARTSYS
 
 
@@ -72,42 +69,20 @@ class Registers(ctypes.Structure):
             thread.read_set(_SYSCALL_SET, number)
             registers.thread_pointer, registers.syscall_number = pointer[0], number[0]
             if registers.syscall_number < 0:
-                with contextlib.suppress(PermissionError, IndexError):
-                    registers._recall_syscall(thread)
+                registers._recall_syscall(thread)
         return registers
 
     def give_to(self, thread: Stopped) -> None:
         thread.write_set(GENERAL_SET, (ctypes.c_int64 * _GENERAL_WORDS).from_buffer_copy(self))
 
     def _recall_syscall(self, thread: Stopped) -> None:
-        """Before a stop for a signal, the kernel forgets which call the thread was in. If it means
-        to restart the call, it has also moved the thread back to its instruction."""
-        number = self.x[8]
-        code = _read(thread, self.pc - SYSCALL_BYTES, 2 * SYSCALL_BYTES)
-        if not 0 <= number < 1 << 16:
-            return
-        if code[SYSCALL_BYTES:] == _SYSCALL:
-            self.syscall_number, self.will_restart = number, True
-        elif code[:SYSCALL_BYTES] == _SYSCALL and not self._may_follow_a_handler(thread):
-            # The result has replaced the first argument. /proc shows that while there is a number.
-            thread.write_set(_SYSCALL_SET, (ctypes.c_int32 * 1)(number))
-            try:
-                with open(f"/proc/{thread.tid}/syscall", "rb") as shown:
-                    first = int(shown.read().split()[1], 16)
-            finally:
-                thread.write_set(_SYSCALL_SET, (ctypes.c_int32 * 1)(-1))
-            self.syscall_number, self.first_argument = number, first
+        """Before a stop for a signal, the kernel forgets which call the thread was in.
 
-    def _may_follow_a_handler(self, thread: Stopped) -> bool:
-        """After a handler's return, the kernel has the arguments of that return instead. The
-        handler's frame then still lies below the stack pointer, with these very registers."""
-        if self.result < 0 and self.result != -errno.EINTR:
-            return False
-        frame = bytes(self)[: 8 * (_GENERAL_WORDS - 1)]
-        size = _LARGEST_SIGNAL_FRAME
-        while size >= len(frame) and not (below := _read(thread, self.sp - size, size)):
-            size -= 1024  # The stack may begin closer than that.
-        return frame in below
+        A call that it will restart shows in the code. One that has returned counts as none: its
+        result has replaced its first argument, so no tracer could make the rest of it.
+        """
+        if 0 <= self.x[8] < 1 << 16 and _read(thread, self.pc, SYSCALL_BYTES) == _SYSCALL:
+            self.syscall_number, self.will_restart = self.x[8], True
 
     def syscall_beside(self, code: bytes, code_address: int) -> int:
         """`syscall_number`, also for a core's thread, of which only its code tells."""
