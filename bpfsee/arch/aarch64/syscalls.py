@@ -29,6 +29,7 @@ _ARGUMENT_COUNTS = {
 class Syscall(NamedTuple):
     abi: str
     nr: int
+    operation: int = 0  # No call here stands for several others.
 
     @property
     def name(self) -> str:
