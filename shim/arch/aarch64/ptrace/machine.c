@@ -33,22 +33,7 @@ static bool has_call_at(struct task *task, u64 address)
     return instruction == SYSCALL_INSTRUCTION;
 }
 
-/* The kernel still has the first argument, and /proc shows it while the thread has a number. */
-static bool recall_first_argument(struct task *task, registers *r)
-{
-    char line[256];
-    set_number(task, r->x[8]);
-    read_proc(task->tid, "syscall", line, sizeof line);
-    set_number(task, -1);
-    if (sscanf(line, "%*d %llx", &r->first_argument) != 1)
-        return false;
-    const struct amendment *last = &task->amendment; /* It may have moved that argument on. */
-    if (r->x[8] == SYS_getrandom && r->x[1] == last->arguments[1] &&
-        r->first_argument == last->arguments[0] + last->written)
-        r->first_argument = last->arguments[0];
-    return true;
-}
-
+/* A call that has returned counts as none, since its result has replaced its first argument. */
 static void recall_call(struct task *task, registers *r)
 {
     bool follows_handler = task->entries_to_watch && task->call.what == SYS_rt_sigreturn;
@@ -58,8 +43,6 @@ static void recall_call(struct task *task, registers *r)
     if (task->is_sent_back || (was_made_here && has_call_at(task, r->pc))) {
         r->pc += 4;
         r->result = -ERESTARTSYS;
-        r->number = r->x[8];
-    } else if (has_call_at(task, r->pc - 4) && recall_first_argument(task, r)) {
         r->number = r->x[8];
     }
 }
