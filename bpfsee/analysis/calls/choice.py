@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from bpfsee.analysis.calls.filters import SPLIT_OFF, SYSTEM_LIBRARIES, Filters, is_libm
 from bpfsee.analysis.calls.options import CallsOptions
+from bpfsee.arch import machine
 from bpfsee.binaries.elf import ElfError, open_elf
 from bpfsee.binaries.files import system_library
 from bpfsee.binaries.modules import Module
@@ -126,6 +127,9 @@ def _linked_library(module: Module, gaps: Gaps) -> Library | None:
     elif not module.has_c_library:
         advice = "`bpfsee syscalls` sees what they ask of the kernel."
         gaps.add("programs use no C library", advice, name=module.elf.path, incomplete=False)
+    elif not machine.COUNTS_STATIC_CALLS:
+        cause = f"static programs' calls aren't counted on {machine.TITLE}"
+        gaps.add(cause, "Trace a build that is linked dynamically.", name=module.elf.path)
     else:
         return Library(module, *module.plans.linked_library(_system_names()))
     return None

@@ -9,6 +9,7 @@ LOADER = "/lib/ld-linux-aarch64.so.1"  # glibc's
 POINTER_BITS = 56  # The CPU ignores the rest of a pointer to data, so programs keep tags there.
 # libc's record of a thread ends at the thread pointer, and its variables lie above that.
 THREAD_RECORD_IS_BELOW = True
+COUNTS_STATIC_CALLS = False  # No test has yet shown exact counts for a static program here.
 
 # For timing probes: a function whose first instruction the kernel emulates, one whose first it must
 # single-step, and a driver that calls either.

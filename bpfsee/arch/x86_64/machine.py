@@ -8,6 +8,7 @@ LOADER = "/lib64/ld-linux-x86-64.so.2"  # glibc's
 POINTER_BITS = 64  # There are no tags.
 # libc's record of a thread begins at the thread pointer, and its variables lie below that.
 THREAD_RECORD_IS_BELOW = False
+COUNTS_STATIC_CALLS = True
 
 # For timing probes: a function whose first instruction the kernel emulates, one whose first it must
 # single-step, and a driver that calls either.
