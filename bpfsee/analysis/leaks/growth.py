@@ -16,12 +16,18 @@ from bpfsee.results.leaks import MemoryGrowth
 class ResidentGrowth:
     def __init__(self) -> None:
         self._at_first: dict[Process, int] = {}
+        self._at_last: dict[Process, int] = {}
         self._kept_bytes: Counter[tuple[Process, Origin]] = Counter()  # an estimate, from windows
         self._kept_blocks = self._kept_bytes.copy()
         self._sums: list[int] = []  # in all, by malloc and by mmap
 
     def begin(self, process: Process) -> None:
         self._at_first.setdefault(process, _resident_bytes(process.pid))
+
+    def stop(self, process: Process) -> None:
+        """Counting has ended. What the process adds during its scan could not be explained."""
+        if process in self._at_first:
+            self._at_last[process] = _resident_bytes(process.pid)
 
     def add_window(self, remains: Remains, scale: float) -> None:
         """What outlives a window is taken to stay, though its later free would go unseen."""
@@ -46,7 +52,8 @@ class ResidentGrowth:
             del self._kept_blocks[key]
         pid, blocks = remains.process.pid, remains.blocks
         at_first = self._at_first.pop(remains.process, 0)
-        if not at_first or not (now := _resident_bytes(pid)):
+        now = self._at_last.pop(remains.process, 0)
+        if not at_first or not now or not _resident_bytes(pid):
             return
         spans = np.array([region[:2] for region in mappings], np.int64).reshape(-1, 2)
         starts = blocks.addresses.astype(np.int64)

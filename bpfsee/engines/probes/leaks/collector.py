@@ -253,6 +253,8 @@ class LeaksCollector(Collector[LeaksResult]):
             return
         is_seen = image.is_alive and self.trace.images.is_reported(image)
         mappings = mappings_of(image) if is_seen else []
+        if is_seen:
+            self._analysis.growth.stop(image)
         descriptors = list(self._resources.open_descriptors(image)) if is_seen else []
         case = self._case_for(image, capture)
         case.mappings, case.descriptors = mappings, descriptors
